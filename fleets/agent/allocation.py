@@ -1,0 +1,60 @@
+"""What one agent knows of an allocation."""
+
+from __future__ import annotations
+
+from .control import KILL, STOP, dial
+from .folder import Outcome, WorkloadFolder
+from .procfs import boot_id
+from .protocol import Desired
+from .survivors import kill_survivors
+
+
+class Allocation:
+    """Follows a workload through its folder and its supervisor, whichever agent started it."""
+
+    def __init__(self, folder: WorkloadFolder) -> None:
+        self.folder = folder
+        self.started = False
+        self.output_size = 0
+        self.outcome: Outcome | None = None  # Set once no process is left and the output is whole.
+        self.line = dial(folder.path)
+        self._read_folder()
+
+    @property
+    def is_unsupervised(self) -> bool:
+        return self.line is None and self.outcome is None
+
+    def ask(self, desired: Desired) -> None:
+        if self.line and desired != "run":
+            self.line.send(KILL if desired == "kill" else STOP)
+
+    def refresh(self) -> None:
+        """Take in the supervisor's news."""
+        if self.line:
+            self.line.receive()
+            if not self.line.is_open:
+                self.line = None
+            self._read_folder()
+
+    def write_off(self) -> None:
+        """Kill what a vanished supervisor left. Repeat until there is an outcome."""
+        claim = self.folder.read_claim()
+        if claim and claim.boot_id == boot_id():
+            if kill_survivors(claim.mark):
+                return
+            message = "The job's supervisor process was killed."
+        elif self.folder.is_claimed():
+            message = "The host rebooted while the job was on it."
+        else:
+            message = "The host has no record of the job."
+        self.outcome = Outcome("lost", started=self.started, message=message)
+
+    def _read_folder(self) -> None:
+        if self.line is None:
+            self.outcome = self.folder.read_outcome()
+        # The size comes first: output is never known of before the start is.
+        self.output_size = self.folder.output_size()
+        if self.outcome:
+            self.started = self.outcome.started
+        elif not self.started:
+            self.started = self.folder.has_started()

@@ -1,0 +1,52 @@
+"""A job's environment variables. None is taken from the agent's own."""
+
+from __future__ import annotations
+
+import os
+import pwd
+from collections import defaultdict
+from pathlib import Path
+from string import Template
+from typing import Mapping
+
+from .protocol import Workload
+
+
+def job_environment(workload: Workload, cwd: Path, files: Mapping[str, Path]) -> dict[str, str]:
+    devices = {
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, workload["gpus"])),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The order in which nvidia-smi listed them.
+    }
+    base = {
+        "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+        "LANG": "C.UTF-8",
+        "TERM": "xterm-256color",
+        "PAGER": "cat",  # Output goes to a terminal, but nobody is there to turn the page.
+        "DSTACK_WORKING_DIR": str(cwd),
+        "DSTACK_REPO_DIR": str(cwd),
+        **_account(fallback_home=cwd),
+        **{name: str(path) for name, path in files.items()},
+        **devices,
+    }
+    templates = {name: text for name, text in workload["env"].items() if name not in devices}
+    return {**base, **_expand(templates, base)}
+
+
+def _account(*, fallback_home: Path) -> dict[str, str]:
+    try:
+        entry = pwd.getpwuid(os.getuid())
+        name, home = entry.pw_name, entry.pw_dir
+    except KeyError:  # Containers are often run under a bare number.
+        name, home = str(os.getuid()), str(fallback_home)
+    return {"HOME": home, "USER": name, "LOGNAME": name}
+
+
+def _expand(templates: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
+    """Expand references one level deep, so that order does not matter and cycles end."""
+    defaults = defaultdict(str, base)
+    scope = defaultdict(str, base)
+    scope.update({name: Template(text).safe_substitute(defaults) for name, text in templates.items()})
+    return {
+        name: Template(text).safe_substitute(scope, **{name: defaults[name]})
+        for name, text in templates.items()
+    }

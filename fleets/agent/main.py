@@ -1,0 +1,77 @@
+"""The agent: one process for one connection, until the link goes away or a later one takes over."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from select import POLLIN
+
+from .connection import Connection, Disconnected
+from .fence import Fence, Outranked
+from .host import host_facts
+from .polling import wait
+from .protocol import ProtocolError, ToAgent
+from .reconciler import Reconciler
+from .reporter import Reporter
+from .state import StateDir
+from .trash import Trash
+
+
+class Agent:
+    def __init__(self, state: StateDir) -> None:
+        state.create()
+        self._state = state
+        self._connection = Connection()
+        self._fence = Fence(state.fence)
+        self._trash = Trash(state.trash)
+        self._reporter = Reporter(self._connection)
+        self._reconciler = Reconciler(state, self._fence, self._trash, self._reporter)
+
+    def serve(self) -> None:
+        host = host_facts(self._state.path)
+        self._connection.send({"type": "hello", "epoch": self._fence.epoch(), "host": host})
+        try:
+            while True:
+                self._take_turn()
+        except Outranked:
+            self._connection.send_last({"type": "superseded"})
+
+    def _take_turn(self) -> None:
+        supervised = self._reconciler.supervised()
+        interests = {**self._connection.interests(), **dict.fromkeys(supervised, POLLIN)}
+        ready = wait(interests, self._next_deadline())
+        for fd in ready.keys() & supervised.keys():
+            self._reconciler.refresh(supervised[fd])
+        for message in self._connection.receive(ready):
+            self._handle(message)
+        self._reconciler.retry_if_due()
+        self._reporter.report()
+        self._connection.flush()
+        self._trash.empty_if_due()
+
+    def _next_deadline(self) -> float:
+        if self._reporter.can_send_output:
+            return 0.0
+        return min(self._reconciler.retry_at, self._trash.empty_at)
+
+    def _handle(self, message: ToAgent) -> None:
+        if message["type"] == "sync":
+            self._reconciler.apply(message)
+        elif message["type"] == "ack":
+            self._reporter.acknowledge(message["size"])
+        elif message["type"] == "ping":
+            self._connection.send({"type": "pong"})
+
+
+def main() -> None:
+    if len(sys.argv) != 2:
+        sys.exit(f"usage: python -I -S {sys.argv[0]} STATE_DIR")
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Dying at any moment is safe, and needs no traceback.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If inherited as ignored, children cannot be waited for.
+    try:
+        with suppress(Disconnected):
+            Agent(StateDir(Path(sys.argv[1]).resolve())).serve()
+    except (OSError, ProtocolError) as error:
+        sys.exit(f"The dstackd agent cannot go on: {error}")

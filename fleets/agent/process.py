@@ -1,0 +1,149 @@
+"""The process runtime: a workload as a tree of ordinary processes under its supervisor."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Iterator, Mapping, Sequence
+
+from .environment import job_environment
+from .folder import WorkloadFolder
+from .procfs import descendants, list_processes
+from .protocol import Workload
+
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class StartFailed(Exception):
+    """The message is for the user, and holds no value of `env`."""
+
+
+class ProcessTree:
+    """Starts a workload. Every descendant of the calling process is taken to be part of it."""
+
+    def __init__(self, workload: Workload, folder: WorkloadFolder, terminal_fd: int) -> None:
+        self.is_alive = True  # While any process is left.
+        self.exit_status: int | None = None  # Of the main process.
+        _adopt_orphans()
+        _reset_inheritance()
+        self._wakeup_fd = _wake_on_child_exit()
+        self._main = _spawn(workload, folder, terminal_fd)
+
+    def fileno(self) -> int:
+        """Readable when `refresh` has something to find."""
+        return self._wakeup_fd
+
+    def refresh(self) -> None:
+        os.read(self._wakeup_fd, 4096)
+        try:
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if pid == 0:
+                    return
+                if pid == self._main.pid and self.exit_status is None:
+                    self.exit_status = _shell_status(status)
+        except ChildProcessError:
+            self.is_alive = False
+
+    def terminate(self) -> None:
+        _signal_descendants(signal.SIGTERM, signal.SIGCONT)
+
+    def kill(self) -> None:
+        """May miss a process that is changing its group: repeat while the tree is alive."""
+        _signal_descendants(signal.SIGKILL)
+
+
+def _adopt_orphans() -> None:
+    if _libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))) != 0:
+        raise StartFailed(f"Cannot keep track of the job's processes: {os.strerror(ctypes.get_errno())}.")
+
+
+def _reset_inheritance() -> None:
+    """Undo what the job would take over from whoever started the agent, such as nohup."""
+    os.umask(0o022)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    # The supervisor needs these two ignored, and Popen restores them for the job.
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _wake_on_child_exit() -> int:
+    read_fd, write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(write_fd, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return read_fd
+
+
+def _spawn(workload: Workload, folder: WorkloadFolder, terminal_fd: int) -> subprocess.Popen[bytes]:
+    if not workload["argv"]:
+        raise StartFailed("The job has no command.")
+    cwd = folder.work / (workload["working_dir"] or "")  # An absolute path replaces the folder.
+    with _explaining(f"Cannot use the working directory {_quote(str(cwd))}"):
+        cwd.mkdir(parents=True, exist_ok=True)
+        os.chdir(cwd)
+    with _explaining("Cannot write the job's files"):
+        files = _write_files(workload["files"], folder.files)
+    if workload["cpus"] is not None:
+        _pin_to_cpus(workload["cpus"])
+    environment = job_environment(workload, cwd, files)
+    with _explaining(f"Cannot run {_quote(workload['argv'][0])}"):
+        # Encoded here, since the agent's locale may not be the job's UTF-8.
+        return subprocess.Popen(
+            [argument.encode() for argument in workload["argv"]],
+            env={name.encode(): value.encode() for name, value in environment.items()},
+            stdin=subprocess.DEVNULL,
+            stdout=terminal_fd,
+            stderr=terminal_fd,
+            start_new_session=True,
+        )
+
+
+def _write_files(texts: Mapping[str, str], directory: Path) -> dict[str, Path]:
+    paths = {name: directory / str(number) for number, name in enumerate(texts)}
+    for name, path in paths.items():
+        directory.mkdir(exist_ok=True)
+        path.write_text(texts[name], encoding="utf-8")
+    return paths
+
+
+def _pin_to_cpus(positions: Sequence[int]) -> None:
+    usable = sorted(os.sched_getaffinity(0))
+    if not positions or not all(0 <= position < len(usable) for position in positions):
+        raise StartFailed(f"Cannot run on the CPUs {positions}: the host has {len(usable)}.")
+    os.sched_setaffinity(0, [usable[position] for position in positions])
+
+
+@contextmanager
+def _explaining(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartFailed(f"{failure}: {error.strerror}.") from None
+    except UnicodeError:  # Its own text would quote the value, which may be a secret.
+        raise StartFailed(f"{failure}: some text is not valid Unicode.") from None
+    except ValueError as error:
+        raise StartFailed(f"{failure}: {error}.") from None
+
+
+def _quote(text: str) -> str:
+    return repr(text[:300])  # Escapes NUL, which the server's database would refuse.
+
+
+def _shell_status(wait_status: int) -> int:
+    return 128 + os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else os.WEXITSTATUS(wait_status)
+
+
+def _signal_descendants(*numbers: int) -> None:
+    # By group, which also reaches a child forked since the listing. The job has its own session,
+    # so its groups hold no other process.
+    for group in {process.group for process in descendants([os.getpid()], list_processes())}:
+        if group > 0:  # A process that is being reaped shows none.
+            with suppress(ProcessLookupError, PermissionError):
+                for number in numbers:
+                    os.killpg(group, number)

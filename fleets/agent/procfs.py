@@ -1,0 +1,49 @@
+"""The host's processes, as /proc shows them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Iterable, NamedTuple
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    start_ticks: int  # Tells it from a later process with the same pid.
+    is_dead: bool
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def read_process(pid: int) -> Process | None:
+    try:
+        stat = Path(f"/proc/{pid}/stat").read_bytes()
+    except OSError:
+        return None
+    fields = stat.rpartition(b")")[2].split()  # The name before it may hold any character.
+    state, parent, group, threads, start_ticks = (fields[index] for index in (0, 1, 2, 17, 19))
+    # A process whose first thread has ended shows as a zombie while the others run.
+    is_dead = state in b"ZX" and int(threads) <= 1
+    return Process(pid, int(parent), int(group), int(start_ticks), is_dead)
+
+
+def list_processes() -> list[Process]:
+    processes = (read_process(int(path.name)) for path in Path("/proc").iterdir() if path.name.isdigit())
+    return [process for process in processes if process]
+
+
+def descendants(pids: Iterable[int], processes: Iterable[Process]) -> list[Process]:
+    children = defaultdict(list)
+    for process in processes:
+        children[process.parent].append(process)
+    found = []
+    parents = list(pids)
+    while parents:
+        for child in children.pop(parents.pop(), []):
+            found.append(child)
+            parents.append(child.pid)
+    return found
