@@ -43,6 +43,12 @@ _TAG_PREFIX = "tag:yaml.org,2002:"
 _PLAIN_KINDS = ("null", "bool", "int", "float", "str", "timestamp", "seq", "map", "merge")
 _PLAIN_TAGS = {None, "!", *(_TAG_PREFIX + kind for kind in _PLAIN_KINDS)}
 _LONGEST_INTEGER = 2 * MAX_INTEGER_BITS  # In binary, with an underscore after each digit.
+# What pasting and editors leave in a file, and the parser's messages do not name.
+_YAML_SLIPS = {
+    r"^ *\t": "indent with spaces, not tabs",
+    r"\xa0": "replace non-breaking spaces with plain ones",
+    r"^```": "remove the Markdown fence",
+}
 
 
 def load_json(data: bytes) -> Any:
@@ -66,7 +72,7 @@ def load_yaml(data: bytes) -> Any:
         root = yaml.compose(text, Loader=_YAML_PARSER)
         value = None if root is None else _Constructor().construct_document(root)
     except yaml.MarkedYAMLError as error:
-        raise _yaml_refusal(error.problem_mark, error.problem) from None
+        raise _explain_yaml_error(text, error.problem_mark, error.problem) from None
     _check_value(value)
     return value
 
@@ -106,6 +112,13 @@ def _explain_json_error(data: bytes, cause: str) -> MalformedDocument:
         with suppress(ValueError, RecursionError):
             _check_value(json.loads(text))
     return MalformedDocument(f"Invalid JSON: {cause.replace('recursion limit exceeded', _TOO_DEEP)}.")
+
+
+def _explain_yaml_error(text: str, mark: Any, cause: str | None) -> MalformedDocument:
+    # The parser may notice a slip only on the line after it.
+    nearby = "\n".join(text.splitlines()[max(mark.line - 1, 0) : mark.line + 1])
+    hints = [hint for slip, hint in _YAML_SLIPS.items() if re.search(slip, nearby, re.MULTILINE)]
+    return _yaml_refusal(mark, "; ".join([str(cause), *hints]))
 
 
 def _check_value(value: Any, path: tuple[Any, ...] = ()) -> None:
