@@ -1,0 +1,4 @@
+type: dev-environment
+inactivity_duration: off
+max_duration: off
+resources: {gpu: tt}

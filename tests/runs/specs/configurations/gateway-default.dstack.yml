@@ -1,0 +1,3 @@
+type: gateway
+backend: azure
+region: westeurope

@@ -1,0 +1,3 @@
+type: volume
+backend: daytona
+volume_id: abc123
