@@ -14,7 +14,8 @@ from .protocol import GpuFacts, HostFacts
 _MIB = 1024 * 1024
 _ARCHES: dict[str, Literal["x86", "arm"]] = {"x86_64": "x86", "aarch64": "arm"}
 _GPU_QUERY = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
-_GPU_QUERY_SECONDS = 20  # Without persistence mode, the driver takes a second or two to wake each card.
+# The driver may take a second to wake each card, but the link must hear Hello before it hangs up.
+_GPU_QUERY_SECONDS = 15
 _BRAND = re.compile(r"\b(NVIDIA|Tesla|GeForce|Quadro|Generation|Blackwell.*)\b|\bRTX (?=A\d)")
 _DATA_CENTER_MODEL = re.compile(r"[A-Z]{1,2}\d+[A-Z]?\b( NVL\b)?")
 
