@@ -1,1 +1,139 @@
-SECRET_KEY = "placeholder"
+"""Django's settings. Importing them touches neither the disk nor the network."""
+
+import os
+from typing import Any
+
+import dj_database_url
+from django.utils.functional import lazy
+
+from dstackd.core.encryption import signing_key
+from dstackd.environment import read_environment
+
+_environment = read_environment(os.environ)
+
+EMBEDDED = _environment.database_url is None
+DATA_DIR = _environment.data_dir
+REDIS_URL = _environment.redis_url
+SECRET_KEYS = _environment.secret_keys
+ADMIN_TOKEN = _environment.admin_token
+LOCAL_BLOCKS = _environment.local_blocks
+LOG_QUOTA_MIB = _environment.log_quota_mib
+MANAGERS_MANAGE_SECRETS = _environment.managers_manage_secrets
+WEB_THREADS = _environment.web_threads
+WORKER_THREADS = _environment.worker_threads
+
+SECRET_KEY = lazy(signing_key, str)()  # Lazy, because the first use may write the data folder's key.
+ALLOWED_HOSTS = ["*"]  # Nothing is built from the Host header, and nothing is trusted for its address.
+CSRF_TRUSTED_ORIGINS = list(_environment.public_origins)
+SESSION_COOKIE_NAME = "dstackd_session"
+CSRF_COOKIE_NAME = "dstackd_csrf"
+SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = "/admin/"
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = bool(CSRF_TRUSTED_ORIGINS) and all(
+    origin.startswith("https://") for origin in CSRF_TRUSTED_ORIGINS
+)
+DATA_UPLOAD_MAX_MEMORY_SIZE = 8 * 1024 * 1024
+
+INSTALLED_APPS = [
+    "django.contrib.admin",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "django_celery_beat",
+    "dstackd.core",
+    "fleets",
+    "runs",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+                "django.template.context_processors.request",
+            ]
+        },
+    }
+]
+ROOT_URLCONF = "dstackd.urls"
+STATIC_URL = "/static/"
+WHITENOISE_USE_FINDERS = True  # Served from the installed packages, so there is nothing to collect.
+TIME_ZONE = "UTC"
+USE_I18N = False
+
+AUTH_USER_MODEL = "core.User"
+AUTHENTICATION_BACKENDS = ["dstackd.core.sign_in.TokenBackend"]
+SILENCED_SYSTEM_CHECKS = ["auth.W004"]  # A name is unique among undeleted users, as the backend expects.
+LOGIN_REDIRECT_URL = "/admin/"
+
+
+def _database() -> dict[str, Any]:
+    if _environment.database_url is None:
+        pragmas = "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL"
+        options = {"transaction_mode": "IMMEDIATE", "timeout": 30, "init_command": pragmas}
+        return {"ENGINE": "django.db.backends.sqlite3", "NAME": DATA_DIR / "dstackd.db", "OPTIONS": options}
+    database = dict(dj_database_url.parse(_environment.database_url))
+    # A frozen process must not keep its row locks, or it would hold up stop and abort.
+    defaults = {"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=10s"}
+    return database | {"OPTIONS": defaults | database.get("OPTIONS", {})}  # type: ignore[operator]
+
+
+DATABASES = {"default": _database() | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["dstackd.core.api.authentication.BearerAuthentication"],
+    "DEFAULT_PERMISSION_CLASSES": ["rest_framework.permissions.IsAuthenticated"],
+    "DEFAULT_PARSER_CLASSES": ["rest_framework.parsers.MultiPartParser"],
+    "DEFAULT_RENDERER_CLASSES": ["dstackd.core.api.wire.JsonRenderer"],
+    "EXCEPTION_HANDLER": "dstackd.core.api.errors.handle_exception",
+}
+
+if REDIS_URL is None:
+    CELERY_BROKER_URL = "memory://localhost/"
+    CELERY_BROKER_TRANSPORT = "dstackd.core.coordination.broker:Transport"
+else:
+    CELERY_BROKER_URL = REDIS_URL
+    CELERY_BROKER_TRANSPORT_OPTIONS = {
+        "global_keyprefix": "dstackd:",
+        "socket_timeout": 3,
+        "socket_connect_timeout": 1,
+        "max_retries": 0,
+        "ack_emulation": False,  # The sweeps make up for a lost message.
+    }
+CELERY_BROKER_CONNECTION_MAX_RETRIES = None
+CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True
+CELERY_TASK_DEFAULT_QUEUE = "fast"
+CELERY_TASK_ROUTES = {"process_instance": {"queue": "slow"}}
+CELERY_TASK_IGNORE_RESULT = True
+CELERY_TASK_PUBLISH_RETRY = False
+CELERY_RESULT_EXPIRES = None  # Otherwise beat schedules a clean-up of results that do not exist.
+CELERY_WORKER_PREFETCH_MULTIPLIER = 0  # With a limit, a thread pool stalls until the consumer's next poll.
+CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
+CELERY_WORKER_DISABLE_RATE_LIMITS = True
+CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {
+        "django": {"handlers": [], "level": "ERROR"},
+        **{app: {"level": _environment.log_level} for app in ("dstackd", "backends", "fleets", "runs")},
+    },
+}

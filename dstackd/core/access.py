@@ -1,0 +1,60 @@
+"""Who may do what. A global admin counts as an admin of every project."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from django.conf import settings
+from django.db.models import QuerySet
+
+from dstackd.core.errors import Forbidden
+from dstackd.core.models import Project, ProjectRole, User
+
+_RANKS = {None: 0, ProjectRole.USER: 1, ProjectRole.MANAGER: 2, ProjectRole.ADMIN: 3}
+
+
+@dataclass(frozen=True)
+class Access:
+    """A user's standing in a project."""
+
+    user: User
+    project: Project
+    role: ProjectRole | None
+
+    def has(self, role: ProjectRole) -> bool:
+        return self.user.is_global_admin or _RANKS[self.role] >= _RANKS[role]
+
+    def require(self, role: ProjectRole) -> None:
+        if not self.has(role):
+            raise Forbidden(f"This takes the role '{role}' in project '{self.project}'.")
+
+    @property
+    def may_manage_secrets(self) -> bool:
+        return self.has(secrets_role())
+
+
+def secrets_role() -> ProjectRole:
+    return ProjectRole.MANAGER if settings.MANAGERS_MANAGE_SECRETS else ProjectRole.ADMIN
+
+
+def find_access(user: User, project_name: str) -> Access | None:
+    """Return None if there is no such project."""
+    project = Project.objects.existing().filter(name=project_name).first()
+    if project is None:
+        return None
+    if user.is_global_admin:
+        return Access(user, project, ProjectRole.ADMIN)
+    role = project.members.filter(user=user).values_list("role", flat=True).first()
+    return Access(user, project, ProjectRole(role) if role else None)
+
+
+def visible_projects(user: User, names: Collection[str] | None = None) -> QuerySet[Project]:
+    """Those whose runs, fleets and events the user may see, among `names` if given."""
+    projects = Project.objects.existing()
+    if not user.is_global_admin:
+        projects = projects.filter(members__user=user)
+    return projects if names is None else projects.filter(name__in=names)
+
+
+def require_global_admin(user: User) -> None:
+    if not user.is_global_admin:
+        raise Forbidden("This takes the global role 'admin'.")

@@ -1,0 +1,60 @@
+"""Managers manage managers and users, and only admins manage admins. Anyone may leave, or join in public."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from django.db.models import Q
+
+from dstackd.core.access import Access
+from dstackd.core.actions.projects import lock_project
+from dstackd.core.changes import atomic_changes
+from dstackd.core.errors import NotFound, Refused
+from dstackd.core.models import Member, ProjectRole, User
+
+Roles = Mapping[User, ProjectRole]
+
+
+def find_user(name_or_email: str) -> User:
+    matches = Q(name=name_or_email) | (Q(email__iexact=name_or_email) & ~Q(email=""))
+    users = list(User.objects.existing().filter(matches)[:2])
+    if len(users) > 1:
+        raise Refused(f"Several users have the address '{name_or_email}'. Give a user name instead.")
+    if not users:
+        raise NotFound(f"User '{name_or_email}' does not exist.")
+    return users[0]
+
+
+def set_members(access: Access, roles: Roles) -> None:
+    _change_members(access, lambda _: roles)
+
+
+def add_members(access: Access, roles: Roles) -> None:
+    """Those who are members already take the new role."""
+    _change_members(access, lambda current: {**current, **roles})
+
+
+def remove_members(access: Access, users: Collection[User]) -> None:
+    _change_members(access, lambda current: {user: current[user] for user in current if user not in users})
+
+
+def _change_members(access: Access, change: Callable[[Roles], Roles]) -> None:
+    project = access.project
+    with atomic_changes(access.user) as changes:
+        lock_project(project)  # Each change starts from the last one's result, so none is lost.
+        old = {member.user: ProjectRole(member.role) for member in project.members.select_related("user")}
+        new = change(old)
+        for user in [user for user in {**old, **new} if old.get(user) != new.get(user)]:
+            _authorize(access, user, old.get(user), new.get(user))
+            if user in new:
+                Member.objects.update_or_create(project=project, user=user, defaults={"role": new[user]})
+                changes.record(f"Member {user} has the role {new[user]}", project, user)
+            else:
+                project.members.filter(user=user).delete()
+                changes.record(f"Member {user} removed", project, user)
+        if ProjectRole.ADMIN in old.values() and ProjectRole.ADMIN not in new.values():
+            raise Refused(f"That would leave project '{project}' without an admin. Name another one first.")
+
+
+def _authorize(access: Access, user: User, old: ProjectRole | None, new: ProjectRole | None) -> None:
+    joins = access.project.is_public and old is None and new == ProjectRole.USER
+    if user != access.user or not (joins or new is None):
+        access.require(ProjectRole.ADMIN if ProjectRole.ADMIN in (old, new) else ProjectRole.MANAGER)

@@ -1,0 +1,129 @@
+import secrets
+from collections.abc import Collection
+from uuid import UUID
+
+from django.db import IntegrityError
+from django.utils import timezone
+
+from dstackd.core.changes import atomic_changes
+from dstackd.core.encryption import encrypt
+from dstackd.core.errors import AlreadyExists, NotFound, Refused
+from dstackd.core.models import GlobalRole, PublicKey, Token, User
+from dstackd.core.names import USER_NAME
+from dstackd.core.ssh_keys import generate_key_pair, parse_public_key
+
+
+def get_user(name: str) -> User:
+    user = User.objects.existing().filter(name=name).first()
+    if user is None:
+        raise NotFound(f"User '{name}' does not exist.")
+    return user
+
+
+def create_user(
+    name: str, *, global_role: GlobalRole, email: str = "", is_active: bool = True, actor: User | None
+) -> User:
+    """Create a user with an SSH key pair, and no token yet."""
+    USER_NAME.check("user", name)
+    user = User(name=name, global_role=global_role, email=email, is_active=is_active)
+    user.set_unusable_password()
+    _give_key_pair(user)
+    try:
+        with atomic_changes(actor) as changes:
+            changes.create(user)
+            changes.record(f"User created with the global role {global_role}", user)
+    except IntegrityError:
+        raise AlreadyExists(f"User '{name}' already exists.") from None
+    return user
+
+
+def update_user(user: User, *, global_role: GlobalRole, email: str, is_active: bool, actor: User) -> None:
+    with atomic_changes(actor) as changes:
+        if global_role != GlobalRole.ADMIN or not is_active:
+            _keep_an_admin(without=[user])
+        user.global_role, user.email, user.is_active = global_role, email, is_active
+        user.save(update_fields=["global_role", "email", "is_active"])
+        changes.record(f"User updated: {global_role}, {'active' if is_active else 'inactive'}", user)
+
+
+def delete_users(names: Collection[str], *, actor: User) -> None:
+    """Their runs and events keep their name, and a new user may take it."""
+    users = [get_user(name) for name in set(names)]
+    with atomic_changes(actor) as changes:
+        _keep_an_admin(without=users)
+        for user in users:
+            user.tokens.all().delete()
+            user.public_keys.all().delete()
+            user.memberships.all().delete()
+            user.is_active, user.deleted_at = False, timezone.now()
+            user.save(update_fields=["is_active", "deleted_at"])
+            changes.record("User deleted", user)
+
+
+def add_token(user: User, token: str | None = None, *, actor: User | None) -> str:
+    """Return the token. It cannot be read again."""
+    token = token or generate_token()
+    with atomic_changes(actor) as changes:
+        changes.create(Token(user=user, digest=Token.digest_of(token)))
+        changes.record("Token created", user)
+    return token
+
+
+def refresh_token(user: User, *, actor: User | None) -> str:
+    """Replace the user's tokens with a new one, and end the admin sessions that they opened."""
+    token = generate_token()
+    with atomic_changes(actor) as changes:
+        end_sessions(user)  # Locks the user's row, so of two refreshes only the later token is left.
+        user.tokens.all().delete()
+        changes.create(Token(user=user, digest=Token.digest_of(token)))
+        changes.record("Token refreshed", user)
+    return token
+
+
+def generate_token() -> str:
+    return secrets.token_hex(24)
+
+
+def end_sessions(user: User) -> None:
+    user.set_unusable_password()
+    user.save(update_fields=["password"])
+
+
+def refresh_ssh_key(user: User, *, actor: User) -> None:
+    with atomic_changes(actor) as changes:
+        _give_key_pair(user)
+        user.save(update_fields=["ssh_public_key", "encrypted_ssh_private_key"])
+        changes.record("SSH key refreshed", user)
+
+
+def add_public_key(user: User, text: str, *, name: str | None) -> PublicKey:
+    parsed = parse_public_key(text)
+    name = name or parsed.comment[:200] or parsed.fingerprint
+    key = PublicKey(user=user, name=name, type=parsed.type, key=parsed.key, fingerprint=parsed.fingerprint)
+    try:
+        with atomic_changes(user) as changes:
+            changes.create(key)
+            changes.record(f"Public key added: {key.fingerprint}", user)
+    except IntegrityError:
+        raise AlreadyExists(f"You already have the key {key.fingerprint}.") from None
+    return key
+
+
+def delete_public_keys(user: User, ids: Collection[UUID]) -> None:
+    with atomic_changes(user) as changes:
+        keys = user.public_keys.filter(id__in=ids)
+        for key in keys:
+            changes.record(f"Public key deleted: {key.fingerprint}", user)
+        keys.delete()
+
+
+def _give_key_pair(user: User) -> None:
+    pair = generate_key_pair(user.name)
+    user.ssh_public_key, user.encrypted_ssh_private_key = pair.public, encrypt(pair.private)
+
+
+def _keep_an_admin(*, without: Collection[User]) -> None:
+    # Locked, so that two admins cannot remove each other at once.
+    admins = User.objects.filter(global_role=GlobalRole.ADMIN, is_active=True).order_by("id")
+    if not set(admins.select_for_update(no_key=True)) - set(without):
+        raise Refused("That would leave no active global admin. Make another user one first.")

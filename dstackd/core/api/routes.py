@@ -1,0 +1,98 @@
+"""Turns typed functions into DRF views. A route states who may call it; its handler states its body."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from django.urls import URLPattern, path
+from rest_framework import exceptions
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from dstackd.core.access import Access, find_access, require_global_admin
+from dstackd.core.api.wire import ClientVersion, client_version, parse_body
+from dstackd.core.models import Project, ProjectRole, User
+
+Handler = TypeVar("Handler", bound=Callable[..., object])
+Guard = Callable[[Access], None]
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+
+    @property
+    def user(self) -> User:
+        return cast(User, self.request.user)
+
+    @property
+    def token(self) -> str:
+        return cast(str, self.request.auth)
+
+    @property
+    def client_version(self) -> ClientVersion:
+        return client_version(self.request)
+
+
+@dataclass(frozen=True)
+class ProjectCall(Call):
+    access: Access
+
+    @property
+    def project(self) -> Project:
+        return self.access.project
+
+
+def at_least(role: ProjectRole) -> Guard:
+    return lambda access: access.require(role)
+
+
+MEMBERS = at_least(ProjectRole.USER)
+
+
+class Routes:
+    """A module's routes. Handlers take the call and, if they have one, a parameter named `body`."""
+
+    def __init__(self) -> None:
+        self.urls: list[URLPattern] = []
+
+    def server(self, route: str, *, admins_only: bool = False) -> Callable[[Handler], Handler]:
+        """A route for any user with a token, or for global admins."""
+
+        def admit(request: Request) -> Call:
+            call = Call(request)
+            if admins_only:
+                require_global_admin(call.user)
+            return call
+
+        return lambda handler: self._add(f"api/{route}", admit, handler)
+
+    def project(
+        self, route: str, guard: Guard = MEMBERS, *, under: str = "project"
+    ) -> Callable[[Handler], Handler]:
+        """A route within a project, for those whom `guard` lets in."""
+
+        def admit(request: Request, project_name: str) -> ProjectCall:
+            access = find_access(cast(User, request.user), project_name)
+            if access is None:
+                raise exceptions.NotFound(f"Project '{project_name}' does not exist.")
+            guard(access)
+            return ProjectCall(request, access)
+
+        return lambda handler: self._add(f"api/{under}/<slug:project_name>/{route}", admit, handler)
+
+    def _add(self, route: str, admit: Callable[..., Call], handler: Handler) -> Handler:
+        body = inspect.signature(handler).parameters.get("body")
+
+        class View(APIView):
+            http_method_names = ["post"]
+
+            def post(self, request: Request, **path_parts: Any) -> Response:
+                call = admit(request, **path_parts)
+                result = handler(call, parse_body(request, body.annotation)) if body else handler(call)
+                return Response({} if result is None else result)
+
+        self.urls.append(path(route, View.as_view()))
+        return handler

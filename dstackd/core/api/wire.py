@@ -1,0 +1,53 @@
+"""Bodies on their way in and out."""
+
+import re
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import to_json
+from rest_framework.renderers import BaseRenderer
+from rest_framework.request import Request
+
+from dstackd.core.documents import load_json, load_yaml
+from dstackd.core.specs.problems import describe_problems
+
+MAX_LIST_ITEMS = 1000
+
+Json = dict[str, Any]
+Names = Annotated[list[str], Field(max_length=MAX_LIST_ITEMS)]
+ClientVersion = tuple[int, ...] | None  # None: the latest.
+BodyT = TypeVar("BodyT", bound=BaseModel)
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+class InvalidBody(Exception):
+    def __init__(self, problems: list[Json]) -> None:
+        self.problems = problems
+
+
+def parse_body(request: Request, model: type[BodyT]) -> BodyT:
+    """Read JSON, or YAML if the content type says so. No body is the same as `{}`."""
+    load = load_yaml if "yaml" in request.content_type.lower() else load_json
+    try:
+        return model.model_validate(load(request.body) if request.body.strip() else {})
+    except ValidationError as error:
+        problems = [{**problem, "loc": ["body", *problem["loc"]]} for problem in describe_problems(error)]
+        raise InvalidBody(problems) from None
+
+
+def client_version(request: Request) -> ClientVersion:
+    match = re.match(r"([0-9]{1,4})\.([0-9]{1,4})\.([0-9]{1,4})", request.META.get("HTTP_X_API_VERSION", ""))
+    version = tuple(map(int, match.groups())) if match else ()
+    return version if any(version) else None  # A client run from its source calls itself 0.0.0.
+
+
+class JsonRenderer(BaseRenderer):
+    media_type = "application/json"
+    format = "json"
+    charset = None
+
+    def render(self, data: Any, accepted_media_type: Any = None, renderer_context: Any = None) -> bytes:
+        return to_json(data)

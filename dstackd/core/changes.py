@@ -1,0 +1,123 @@
+"""The one door for writes: rows, their events and their nudges, in one transaction."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+from uuid import UUID
+
+from django.db import models, transaction
+from django.utils import timezone
+
+from dstackd.core.bulk import update_rows
+from dstackd.core.models import Event, EventTarget, Stateful, Subject, User
+from dstackd.core.nudges import Nudge, Task, send_nudges
+from dstackd.core.text import storable
+
+Row = TypeVar("Row", bound=models.Model)
+
+
+class Conflict(Exception):
+    """Another writer changed a row after it was loaded. Nothing was written: load and decide again."""
+
+
+class IllegalStep(Exception):
+    """A status change that the lifecycle does not have. Always a bug."""
+
+
+@contextmanager
+def atomic_changes(actor: User | None = None) -> Iterator["Changes"]:
+    """Open a transaction, and write what was gathered as it ends. No actor means the server itself."""
+    with transaction.atomic():
+        changes = Changes(actor)
+        yield changes
+        changes.write()
+
+
+class Changes:
+    """Gathers writes, so that many steps of a row cost one UPDATE and many rows cost few queries.
+
+    Rows change in memory at once. After an exception they are ahead of the database: drop them.
+    """
+
+    def __init__(self, actor: User | None) -> None:
+        self._actor = actor
+        self._changed_fields: defaultdict[Stateful, set[str]] = defaultdict(set)
+        self._created: defaultdict[type[models.Model], list[Any]] = defaultdict(list)
+        self._nudges: dict[Nudge, None] = {}
+        self._link_instance_ids: set[UUID] = set()
+        self._last_event_at: datetime | None = None
+
+    def transition(self, row: Stateful, status: str, *, why: str = "", **fields: object) -> None:
+        """Change a status, if the step is legal and the row's version unchanged, and record the event."""
+        if status not in row.STEPS.get(row.status, ()):
+            raise IllegalStep(f"{row._meta.model_name} {row.id} cannot go from {row.status} to {status}")
+        step = f"{row.status} -> {status}" + (f" ({why})" if why else "")
+        self.record(f"{row.KIND.capitalize()} status changed: {step}", row)
+        self._set(row, fields | {"status": status})
+
+    def update(self, row: Stateful, **fields: object) -> None:
+        """Change other fields, if the row's version is unchanged. With no fields, only check and raise it."""
+        if "status" in fields:
+            raise IllegalStep("a status changes only through `transition`")
+        self._set(row, fields)
+
+    def create(self, row: Row) -> Row:
+        self._created[type(row)].append(row)
+        return row
+
+    def record(self, message: str, *subjects: Subject) -> None:
+        event = self.create(
+            Event(message=storable(message), actor=self._actor, recorded_at=self._event_time())
+        )
+        for subject in subjects:
+            self.create(EventTarget.of(subject, event))
+
+    def nudge(self, task: Task, subject_id: UUID) -> None:
+        self._nudges[task, subject_id] = None
+
+    def wake_link(self, instance_id: UUID) -> None:
+        self._link_instance_ids.add(instance_id)
+
+    def write(self) -> None:
+        # Updates go first, since they may vacate a unique key. One order of tables and rows avoids deadlocks.
+        groups: defaultdict[str, list[Stateful]] = defaultdict(list)
+        for row in self._changed_fields:
+            groups[row._meta.label].append(row)
+        for _, rows in sorted(groups.items()):
+            self._write_updates(rows)
+        for model, new_rows in self._created.items():
+            model._base_manager.bulk_create(new_rows)
+        if self._nudges or self._link_instance_ids:
+            transaction.on_commit(
+                lambda: send_nudges(self._nudges, link_instance_ids=self._link_instance_ids), robust=True
+            )
+
+    def _set(self, row: Stateful, fields: dict[str, object]) -> None:
+        for name, value in fields.items():
+            setattr(row, name, value)
+        if not row._state.adding:
+            self._changed_fields[row].update(fields)
+
+    def _write_updates(self, rows: Sequence[Stateful]) -> None:
+        versions = {row.id: row.version for row in rows}
+        table = type(rows[0])._base_manager.all()
+        if len(rows) == 1:
+            table = table.filter(version=rows[0].version)
+        else:
+            locked = table.filter(id__in=versions).order_by("id").select_for_update(no_key=True)
+            if dict(locked.values_list("id", "version")) != versions:
+                raise Conflict(f"one of {len(rows)} {rows[0]._meta.verbose_name_plural}")
+        for row in rows:
+            row.version += 1
+        if not update_rows(table, {row: self._changed_fields[row] | {"version"} for row in rows}):
+            raise Conflict(f"{rows[0]._meta.model_name} {rows[0].id}")
+
+    def _event_time(self) -> datetime:
+        """Events are listed by time, so those of one transaction never share one."""
+        now = timezone.now()
+        if self._last_event_at is not None:
+            now = max(now, self._last_event_at + timedelta(microseconds=1))
+        self._last_event_at = now
+        return now

@@ -1,0 +1,104 @@
+"""The DSTACKD_* variables, read and checked in one place. `docs/settings.md` describes them."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from dstackd.core.errors import CannotStart
+
+MAX_LOCAL_BLOCKS = 1024
+MIN_SECRET_KEY_LENGTH = 32
+
+_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+
+@dataclass(frozen=True)
+class Environment:
+    data_dir: Path
+    database_url: str | None = field(repr=False)
+    redis_url: str | None = field(repr=False)
+    secret_keys: tuple[str, ...] = field(repr=False)
+    admin_token: str | None = field(repr=False)
+    local_blocks: int | None
+    public_origins: tuple[str, ...]
+    log_quota_mib: int
+    managers_manage_secrets: bool
+    web_threads: int
+    worker_threads: int
+    log_level: str
+
+
+def read_environment(variables: Mapping[str, str]) -> Environment:
+    read = _Reader(variables)
+    environment = Environment(
+        data_dir=Path(read.text("DATA_DIR") or "~/.dstackd").expanduser().absolute(),
+        database_url=read.url("DATABASE_URL", ("postgresql", "postgres")),
+        redis_url=read.url("REDIS_URL", ("redis", "rediss")),
+        secret_keys=read.items("SECRET_KEY"),
+        admin_token=read.text("ADMIN_TOKEN"),
+        local_blocks=read.number("LOCAL_BLOCKS", 0, MAX_LOCAL_BLOCKS),
+        public_origins=tuple(origin.rstrip("/") for origin in read.items("PUBLIC_URL")),
+        log_quota_mib=50 if (quota := read.number("LOG_QUOTA_MIB", 0, 2**30)) is None else quota,
+        managers_manage_secrets=_FLAGS[read.choice("MANAGERS_MANAGE_SECRETS", _FLAGS) or "no"],
+        web_threads=read.number("WEB_THREADS", 1, 256) or 8,
+        worker_threads=read.number("WORKER_THREADS", 1, 256) or 4,
+        log_level=(read.choice("LOG_LEVEL", ("debug", "info", "warning", "error")) or "info").upper(),
+    )
+    _check(environment)
+    return environment
+
+
+def _check(environment: Environment) -> None:
+    if (environment.database_url is None) != (environment.redis_url is None):
+        raise CannotStart("Set both DSTACKD_DATABASE_URL and DSTACKD_REDIS_URL, or neither to run embedded.")
+    if any(len(key) < MIN_SECRET_KEY_LENGTH for key in environment.secret_keys):
+        raise CannotStart(
+            f"DSTACKD_SECRET_KEY needs {MIN_SECRET_KEY_LENGTH} characters or more. "
+            "`openssl rand -hex 32` makes one."
+        )
+    if environment.admin_token and not re.fullmatch(r"[!-~]+", environment.admin_token):
+        raise CannotStart("DSTACKD_ADMIN_TOKEN travels in a header, so it must be ASCII without spaces.")
+    if not all(re.fullmatch(r"https?://[^/\s]+", origin) for origin in environment.public_origins):
+        raise CannotStart("DSTACKD_PUBLIC_URL must look like https://gpu.example.com, with no path.")
+
+
+@dataclass(frozen=True)
+class _Reader:
+    variables: Mapping[str, str]
+
+    def text(self, name: str) -> str | None:
+        return self.variables.get(f"DSTACKD_{name}", "").strip() or None
+
+    def items(self, name: str) -> tuple[str, ...]:
+        return tuple(filter(None, map(str.strip, (self.text(name) or "").split(","))))
+
+    def choice(self, name: str, choices: Collection[str]) -> str | None:
+        value = self.text(name)
+        if value is not None and value.lower() not in choices:
+            raise CannotStart(f"DSTACKD_{name} must be one of {', '.join(choices)}, not {value!r}.")
+        return value and value.lower()
+
+    def number(self, name: str, lowest: int, highest: int) -> int | None:
+        value = self.text(name)
+        if value is None:
+            return None
+        if not re.fullmatch(r"[0-9]{1,12}", value) or not lowest <= int(value) <= highest:
+            raise CannotStart(f"DSTACKD_{name} must be a number from {lowest} to {highest}, not {value!r}.")
+        return int(value)
+
+    def url(self, name: str, schemes: tuple[str, ...]) -> str | None:
+        value = self.text(name)
+        if value is None:
+            return None
+        # The value is never shown: it may hold a password.
+        problem = f"DSTACKD_{name} must look like {schemes[0]}://user:password@host:port/database."
+        try:
+            parts = urlsplit(value)
+            _ = parts.port
+        except ValueError:
+            raise CannotStart(problem) from None
+        if parts.scheme not in schemes:
+            raise CannotStart(problem)
+        return value
