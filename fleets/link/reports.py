@@ -1,0 +1,108 @@
+"""What agents say, checked. Users' jobs run beside an agent, so nothing from it is taken on trust."""
+
+import zlib
+from contextlib import suppress
+from typing import Annotated, Any, Self
+from uuid import UUID
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from backends.offers import Gpu, Hardware
+from backends.resources import CpuArch, GpuVendor
+from dstackd.core.text import storable
+from fleets.agent.protocol import MAX_CHUNK_BYTES, ProtocolError
+from fleets.statuses import Ending
+
+_Amount = Annotated[int, Field(ge=0, lt=2**53)]
+_Text = Annotated[str, AfterValidator(storable)]
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class GpuFacts(Report):
+    vendor: GpuVendor
+    name: _Text
+    memory_mib: _Amount
+    compute_capability: tuple[_Amount, _Amount] | None = None
+
+
+class HostFacts(Report):
+    cpus: Annotated[int, Field(ge=1, le=16384)]
+    arch: CpuArch | None
+    memory_mib: _Amount
+    disk_mib: _Amount
+    gpus: Annotated[list[GpuFacts], Field(max_length=256)]
+
+    @property
+    def hardware(self) -> Hardware:
+        gpus = tuple(Gpu(**dict(gpu)) for gpu in self.gpus)
+        return Hardware(self.cpus, self.memory_mib, self.disk_mib, gpus, self.arch)
+
+
+class Hello(Report):
+    epoch: _Amount
+    host: HostFacts
+
+
+class Pong(Report):
+    pass
+
+
+class Superseded(Report):
+    pass
+
+
+class WorkloadReport(Report):
+    id: UUID
+
+
+class Started(WorkloadReport):
+    pass
+
+
+class Output(WorkloadReport):
+    offset: _Amount
+    size: Annotated[int, Field(ge=1, le=MAX_CHUNK_BYTES)]
+    payload: bytes
+
+    @property
+    def data(self) -> bytes:
+        return zlib.decompress(self.payload)
+
+    @model_validator(mode="after")
+    def _check_payload(self) -> Self:
+        decompressor = zlib.decompressobj()
+        with suppress(zlib.error):
+            if len(decompressor.decompress(self.payload, self.size + 1)) == self.size and decompressor.eof:
+                return self
+        raise ValueError("the payload is not that many bytes, compressed")
+
+
+class Ended(WorkloadReport):
+    ending: Ending
+    started: bool
+    exit_status: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None
+    message: _Text
+
+
+_REPORTS: dict[str, type[Report]] = {
+    "hello": Hello,
+    "pong": Pong,
+    "superseded": Superseded,
+    "started": Started,
+    "output": Output,
+    "ended": Ended,
+}
+
+
+def read_report(message: dict[str, Any], payload: bytes) -> Report:
+    kind = str(message["type"])
+    if kind not in _REPORTS:
+        raise ProtocolError(f"unknown message {kind[:40]!r}")
+    try:
+        return _REPORTS[kind].model_validate(message | {"payload": payload})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ProtocolError(f"bad {kind} message at {problem['loc']}: {problem['msg']}") from None

@@ -1,0 +1,142 @@
+from datetime import timedelta
+from typing import Any
+from uuid import UUID, uuid4
+
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Now
+from django.utils import timezone
+from pydantic import TypeAdapter
+
+from backends.offers import Offer
+from dstackd.core.models import Project, Stateful, TargetKind
+from dstackd.core.models.base import choices_of
+from fleets.statuses import ENDING_STATUSES, FLEET_STEPS, INSTANCE_STEPS, FleetStatus, InstanceStatus
+
+LEASE_TTL = timedelta(seconds=8)
+
+_OFFER = TypeAdapter(Offer)
+
+
+class FleetKind(models.TextChoices):
+    LOCAL = "local"
+
+
+class FleetQuerySet(models.QuerySet["Fleet"]):
+    def existing(self) -> "FleetQuerySet":
+        return self.exclude(status=FleetStatus.TERMINATED)
+
+
+class Fleet(Stateful):
+    KIND = TargetKind.FLEET
+    STEPS = FLEET_STEPS
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="fleets")
+    kind = models.CharField(max_length=16, choices=FleetKind)
+    status = models.CharField(
+        max_length=16, choices=choices_of(FleetStatus), default=FleetStatus.ACTIVE.value
+    )
+    spec = models.JSONField()
+    is_cluster = models.BooleanField("cluster", default=False)
+    created_at = models.DateTimeField(default=timezone.now)
+    due_at = models.DateTimeField(null=True)
+
+    objects = FleetQuerySet.as_manager()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["project", "name"], condition=~Q(status="terminated"), name="one_fleet_per_name"
+            )
+        ]
+        indexes = [models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="fleets_due")]
+
+
+class LinkQuerySet(models.QuerySet["Link"]):
+    def alive(self) -> "LinkQuerySet":
+        return self.filter(seen_at__gt=Now() - LEASE_TTL)  # The database's clock: the one that all share.
+
+
+class Link(models.Model):
+    """A running link. Its leases last as long as it keeps `seen_at` fresh."""
+
+    id = models.UUIDField(primary_key=True, default=uuid4, editable=False)
+    seen_at = models.DateTimeField()
+
+    objects = LinkQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return f"link {self.id}"
+
+
+class InstanceQuerySet(models.QuerySet["Instance"]):
+    def existing(self) -> "InstanceQuerySet":
+        return self.exclude(status=InstanceStatus.TERMINATED)
+
+    def in_service(self) -> "InstanceQuerySet":
+        return self.existing().exclude(status__in=ENDING_STATUSES)
+
+    def unlinked(self) -> "InstanceQuerySet":
+        return self.filter(Q(link_id=None) | ~Q(link_id__in=Link.objects.alive().values("id")))
+
+    def locked(self) -> "InstanceQuerySet":
+        """Many jobs come and go on one instance, so its writers queue up rather than conflict."""
+        return self.order_by("id").select_for_update(no_key=True, of=["self"])
+
+
+class Instance(Stateful):
+    KIND = TargetKind.INSTANCE
+    STEPS = INSTANCE_STEPS
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="instances")
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="instances")
+    number = models.PositiveIntegerField()
+    status = models.CharField(
+        max_length=16, choices=choices_of(InstanceStatus), default=InstanceStatus.PENDING.value
+    )
+    status_message = models.TextField(blank=True, help_text="Why it is not ready, or why it was terminated.")
+    termination_reason = models.CharField(max_length=64, blank=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    finished_at = models.DateTimeField(null=True)
+    due_at = models.DateTimeField(null=True)
+
+    hostname = models.CharField(max_length=255)
+    local_machine_id = models.UUIDField(null=True, help_text="The server's machine that this instance is.")
+    offer_data = models.JSONField("offer", null=True)
+    requested_blocks = models.PositiveIntegerField(null=True, help_text="Empty means auto.")
+    total_blocks = models.PositiveIntegerField(null=True)
+
+    silent_for = models.DurationField(null=True, help_text="Empty while the host answers.")
+    unreachable = models.BooleanField(default=False)
+
+    # The lease. Links write it by compare-and-set on the epoch, apart from the version.
+    link_id = models.UUIDField(null=True)
+    link_epoch = models.PositiveBigIntegerField(default=0)
+
+    objects = InstanceQuerySet.as_manager()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["fleet", "number"], condition=~Q(status="terminated"), name="one_instance_per_number"
+            ),
+            models.UniqueConstraint(
+                fields=["local_machine_id"],
+                condition=~Q(status__in=["terminating", "terminated"]),
+                name="one_instance_per_local_machine",
+            ),
+        ]
+        indexes = [models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="instances_due")]
+
+    @property
+    def event_parent_id(self) -> UUID:
+        return self.fleet_id
+
+    @property
+    def offer(self) -> Offer | None:
+        """What the machine is. None until it has been reached."""
+        return self.offer_data and _OFFER.validate_python(self.offer_data)
+
+    @staticmethod
+    def dump_offer(offer: Offer) -> Any:
+        return _OFFER.dump_python(offer, mode="json")

@@ -1,0 +1,52 @@
+from enum import StrEnum
+
+
+class FleetStatus(StrEnum):
+    ACTIVE = "active"
+    TERMINATING = "terminating"
+    TERMINATED = "terminated"
+
+
+class InstanceStatus(StrEnum):
+    PENDING = "pending"
+    PROVISIONING = "provisioning"
+    IDLE = "idle"
+    BUSY = "busy"
+    TERMINATING = "terminating"
+    TERMINATED = "terminated"
+
+
+class Desired(StrEnum):
+    """What an allocation's workload should be doing. It only ever moves down this list."""
+
+    RUN = "run"
+    STOP = "stop"
+    KILL = "kill"
+
+
+class Ending(StrEnum):
+    """How a workload ended. The agent reports all but the last."""
+
+    EXITED = "exited"
+    STOPPED = "stopped"
+    TIMED_OUT = "timed_out"
+    OVER_LOG_QUOTA = "over_log_quota"
+    FAILED_TO_START = "failed_to_start"
+    LOST = "lost"
+    UNREACHABLE = "unreachable"
+
+
+READY_STATUSES = (InstanceStatus.IDLE, InstanceStatus.BUSY)
+ENDING_STATUSES = (InstanceStatus.TERMINATING, InstanceStatus.TERMINATED)
+
+FLEET_STEPS: dict[str, set[str]] = {
+    FleetStatus.ACTIVE: {FleetStatus.TERMINATING},
+    FleetStatus.TERMINATING: {FleetStatus.TERMINATED},
+}
+INSTANCE_STEPS: dict[str, set[str]] = {
+    InstanceStatus.PENDING: {InstanceStatus.PROVISIONING, InstanceStatus.TERMINATING},
+    InstanceStatus.PROVISIONING: {InstanceStatus.IDLE, InstanceStatus.TERMINATING},
+    InstanceStatus.IDLE: {InstanceStatus.BUSY, InstanceStatus.TERMINATING},
+    InstanceStatus.BUSY: {InstanceStatus.IDLE, InstanceStatus.TERMINATING},
+    InstanceStatus.TERMINATING: {InstanceStatus.TERMINATED},
+}
