@@ -1,0 +1,133 @@
+"""What users do to runs. Each records intent and returns; the loops do the rest."""
+
+from collections.abc import Callable, Collection
+from datetime import datetime
+from uuid import UUID
+
+from django.utils import timezone
+
+from dstackd.core.actions.projects import lock_project
+from dstackd.core.changes import Changes, atomic_changes
+from dstackd.core.errors import AlreadyExists, NotFound, Refused
+from dstackd.core.models import Project, User
+from dstackd.core.nudges import Task
+from dstackd.core.text import quoted
+from runs.admission import admit
+from runs.decisions.updates import changed_fields, frozen_changes
+from runs.jobs import submit_jobs
+from runs.models import Run
+from runs.naming import generate_run_name
+from runs.specs.run import RunSpec
+from runs.statuses import RunReason, RunStatus
+
+
+def get_run(project: Project, *, name: str | None = None, run_id: UUID | None = None) -> Run:
+    """By id, a deleted run is found too."""
+    if name is None and run_id is None:
+        raise Refused("Give the run's `run_name` or `id`.")
+    runs = project.runs.filter(id=run_id) if run_id else project.runs.existing().filter(name=name)
+    for run in runs.with_names():
+        return run
+    raise NotFound(f"Run '{run_id or name}' does not exist in project '{project}'.")
+
+
+def apply_run(project: Project, spec: RunSpec, *, was_planned: Callable[[Run], bool], actor: User) -> Run:
+    """Create the run, or update the active one of that name if it is still as the plan saw it."""
+    spec = admit(spec, project, actor)
+    with atomic_changes(actor) as changes:
+        lock_project(project)
+        now = timezone.now()
+        spec = spec.model_copy(update={"run_name": spec.run_name or generate_run_name(project)})
+        current = project.runs.existing().filter(name=spec.run_name).locked().first()
+        if current is not None and current.finished_at is None:
+            if not was_planned(current):
+                raise AlreadyExists(
+                    f"Run '{current}' is active, and is not as the plan saw it. "
+                    "Plan again, or use another name."
+                )
+            return _update(changes, current, spec)
+        if current is not None:
+            _delete(changes, current, now)
+        return _create(changes, project, spec, actor, now)
+
+
+def stop_runs(project: Project, names: Collection[str], *, abort: bool, actor: User) -> None:
+    """Ask runs to end, without waiting for them. An abort overrides a stop, never the reverse."""
+    reason = RunReason.ABORTED_BY_USER if abort else RunReason.STOPPED_BY_USER
+    with atomic_changes(actor) as changes:
+        for run in _lock_runs(project, names):
+            if run.finished_at is None and run.reason not in (reason, RunReason.ABORTED_BY_USER):
+                changes.transition(
+                    run, RunStatus.TERMINATING, why=reason, reason=reason, due_at=timezone.now()
+                )
+                changes.nudge(Task.PROCESS_RUN, run.id)
+
+
+def delete_runs(project: Project, names: Collection[str], *, actor: User) -> None:
+    """Delete all of them or none."""
+    with atomic_changes(actor) as changes:
+        runs = _lock_runs(project, names)
+        if active := sorted(run.name for run in runs if run.finished_at is None):
+            raise Refused(f"Active runs cannot be deleted. Stop {quoted(active)} first.")
+        for run in runs:
+            _delete(changes, run, timezone.now())
+
+
+def refuse_while_it_has_active_runs(project: Project, **_: object) -> None:
+    if names := project.runs.unfinished().values_list("name", flat=True)[:10]:
+        raise Refused(f"Project '{project}' still has active runs. Stop {quoted(names)} first.")
+
+
+def _lock_runs(project: Project, names: Collection[str]) -> list[Run]:
+    """Unknown names are passed over: the client repeats a request whose answer it did not get."""
+    return list(project.runs.existing().filter(name__in=names).defer("spec").locked())
+
+
+def _create(changes: Changes, project: Project, spec: RunSpec, user: User, now: datetime) -> Run:
+    schedule = spec.merged_profile.schedule
+    trigger = schedule.next_after(now) if schedule else None
+    run = Run(
+        project=project,
+        user=user,
+        name=spec.run_name or "",
+        spec=spec.model_dump(mode="json"),
+        repo_name=spec.repo_id or "",
+        priority=spec.configuration.priority or 0,
+        status=RunStatus.PENDING if trigger else RunStatus.SUBMITTED,
+        submitted_at=now,
+        triggered_at=now,
+        processed_at=now,
+        resume_at=trigger,
+        due_at=trigger,
+    )
+    run.run_spec = spec
+    changes.create(run)
+    changes.record(f"Run created with the status {run.status}", run)
+    if trigger is None:
+        submit_jobs(changes, run, now=now)
+    return run
+
+
+def _update(changes: Changes, run: Run, spec: RunSpec) -> Run:
+    if frozen := frozen_changes(run.run_spec, spec):
+        raise Refused(
+            f"Run '{run}' is active, so {quoted(frozen)} cannot change. Stop it first, or use another name."
+        )
+    if run.status == RunStatus.TERMINATING:
+        raise Refused(f"Run '{run}' is terminating. Wait until it has finished, or use another name.")
+    fields = ", ".join(changed_fields(run.run_spec, spec)) or "nothing"
+    changes.update(
+        run,
+        spec=spec.model_dump(mode="json"),
+        priority=spec.configuration.priority,
+        deployment_num=run.deployment_num + 1,
+        due_at=timezone.now(),
+    )
+    changes.record(f"Run updated to deployment {run.deployment_num}, changing {fields}", run)
+    changes.nudge(Task.PROCESS_RUN, run.id)
+    return run
+
+
+def _delete(changes: Changes, run: Run, now: datetime) -> None:
+    changes.update(run, deleted_at=now)
+    changes.record("Run deleted", run)

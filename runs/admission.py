@@ -1,0 +1,125 @@
+"""What plan and apply both do first: refuse what cannot run, and fill in the server's defaults."""
+
+import hashlib
+import tarfile
+from collections.abc import Iterator
+
+from django.utils import timezone
+
+from backends.resources import DEFAULT_GPU
+from dstackd.core.errors import Refused
+from dstackd.core.models import Project, User
+from dstackd.core.names import RESOURCE_NAME
+from dstackd.core.specs.env import EnvSentinel
+from fleets.specs.mounts import VolumeMount
+from fleets.specs.profile import StartupOrder
+from runs.interpolation import as_env_template, references
+from runs.job_specs import build_job_specs
+from runs.models import DEFAULT_REPO_NAME
+from runs.specs.code import VirtualRepoData
+from runs.specs.run import RunSpec
+from runs.specs.task import TaskConfiguration
+from runs.workloads import load_secrets
+
+EMPTY_ARCHIVE = bytes(tarfile.RECORDSIZE)  # What older clients upload as the code of the default repo.
+MAX_ARGUMENT_BYTES = 128 * 1024  # Linux's limit for one argument or one variable of a process.
+
+
+class UnknownRepo(Refused):
+    code = "repo_does_not_exist"
+
+
+def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
+    """Return the effective spec. Admitting that again changes nothing."""
+    if spec.run_name is not None:
+        RESOURCE_NAME.check("run", spec.run_name)
+    _check_repo(spec, project)
+    task = spec.configuration
+    if not isinstance(task, TaskConfiguration):
+        raise Refused(f"`type: {task.type}` is not supported. This server runs tasks.")
+    spec = _with_defaults(spec, task, user)
+    if unsupported := next(_unsupported_fields(spec, task), None):
+        raise Refused(f"{unsupported} is not supported by this server. Remove it.")
+    _check_paths(task)
+    _check_commands(spec, task)
+    _check_env(task, project)
+    schedule = spec.merged_profile.schedule
+    if schedule is not None and schedule.next_after(timezone.now()) is None:
+        raise Refused("`schedule` names a date that never comes.")
+    return spec
+
+
+def _with_defaults(spec: RunSpec, task: TaskConfiguration, user: User) -> RunSpec:
+    """Client versions spell the defaults differently. Here they become one, so a file is the same file."""
+    resources = task.resources.model_copy(update={"gpu": task.resources.gpu or DEFAULT_GPU})
+    defaults = {"priority": task.priority or 0, "nodes": task.node_count, "resources": resources}
+    has_code = spec.repo_code_hash not in (None, hashlib.sha256(EMPTY_ARCHIVE).hexdigest())
+    return spec.model_copy(
+        update={
+            "configuration": task.model_copy(update=defaults),
+            "repo_id": spec.repo_id or DEFAULT_REPO_NAME,
+            "repo_data": spec.repo_data or VirtualRepoData(),
+            "repo_code_hash": spec.repo_code_hash if has_code else None,
+            "ssh_key_pub": spec.ssh_key_pub or user.ssh_public_key,
+        }
+    )
+
+
+def _check_repo(spec: RunSpec, project: Project) -> None:
+    if (spec.repo_id is None) != (spec.repo_data is None):
+        raise Refused("`repo_id` and `repo_data` go together. Send both or neither.")
+    if spec.repo_id not in (None, DEFAULT_REPO_NAME) and not project.repos.filter(name=spec.repo_id).exists():
+        raise UnknownRepo(f"Repo '{spec.repo_id}' does not exist in project '{project}'. Run `dstack init`.")
+
+
+def _unsupported_fields(spec: RunSpec, task: TaskConfiguration) -> Iterator[str]:
+    yield from (f"`{field}`" for field in ("groups", "dstack", "setup", "repos", "files") if task.uses(field))
+    yield from (
+        f"`{field}`" for field in ("file_archives", "repo_code_hash", "working_dir") if getattr(spec, field)
+    )
+    profile = spec.merged_profile
+    if not isinstance(spec.repo_data, VirtualRepoData):
+        yield "A repo"
+    if task.home_dir != "/root":
+        yield "`home_dir`"
+    if any(isinstance(mount, VolumeMount) for mount in task.volumes):
+        yield "A network volume in `volumes`"
+    if profile.utilization_policy is not None:
+        yield "`utilization_policy`"
+    if task.node_count > 1 and profile.startup_order not in (None, StartupOrder.ANY):
+        yield "`startup_order`"
+    yield from (f"The tag `{tag}`" for tag in profile.tags or () if tag.startswith("dstackd-"))
+
+
+def _check_paths(task: TaskConfiguration) -> None:
+    if task.working_dir is not None and task.working_dir.partition("/")[0] not in ("", "~"):
+        raise Refused("`working_dir` must start with `/` or `~/`.")
+    paths = [mount.path for mount in task.volumes]
+    for path in paths:
+        if path == "/" or paths.count(path) > 1:
+            raise Refused(f"`volumes` cannot mount anything at '{path}': it is the root, or is listed twice.")
+
+
+def _check_commands(spec: RunSpec, task: TaskConfiguration) -> None:
+    for reference in (name for command in task.commands for name in references(command)):
+        if reference.startswith("secrets."):
+            raise Refused(
+                f"`commands` cannot use `{reference}`, since anyone on the host could read it there. "
+                "Give it to a variable in `env`, and use the variable."
+            )
+    argv = build_job_specs(spec)[0].commands
+    if not argv and not task.image:
+        raise Refused("`entrypoint` is empty, so there is nothing to run.")
+    if any(len(argument.encode()) >= MAX_ARGUMENT_BYTES for argument in argv):
+        raise Refused(
+            f"`commands` are over the limit of {MAX_ARGUMENT_BYTES // 1024} KiB. Put them in a script."
+        )
+
+
+def _check_env(task: TaskConfiguration, project: Project) -> None:
+    secrets = load_secrets(project.id, (value for value in task.env.values() if isinstance(value, str)))
+    for name, value in task.env.items():
+        if isinstance(value, EnvSentinel):
+            raise Refused(f"`env` has no value for {name}. Write `{name}=value`, or set it where you apply.")
+        if len(name) + len(as_env_template(value, secrets).encode()) >= MAX_ARGUMENT_BYTES:
+            raise Refused(f"{name} in `env` is over the limit of {MAX_ARGUMENT_BYTES // 1024} KiB.")

@@ -1,0 +1,63 @@
+from base64 import b64encode
+from datetime import datetime
+from typing import Annotated
+from uuid import UUID
+
+from pydantic import Field
+
+from dstackd.core.api.paging import Moment
+from dstackd.core.api.routes import ProjectCall, Routes
+from dstackd.core.api.wire import Body, Json
+from dstackd.core.errors import NotFound
+from dstackd.core.models import Event
+from fleets.output import read_output
+from runs.models import Job
+
+routes = Routes()
+
+
+class PollLogsBody(Body):
+    run_name: str
+    job_submission_id: UUID
+    start_time: Moment | None = None
+    end_time: Moment | None = None
+    descending: bool = False
+    next_token: Annotated[str, Field(pattern=r"^[0-9]{1,18}$")] | None = None
+    limit: Annotated[int, Field(ge=0, le=1000)] = 100
+    diagnose: bool = False
+
+
+@routes.project("logs/poll")
+def poll_logs(call: ProjectCall, body: PollLogsBody) -> Json:
+    job_id = body.job_submission_id
+    if not Job.objects.filter(id=job_id, project=call.project, run__name=body.run_name).exists():
+        raise NotFound(f"Run '{body.run_name}' has no job submission {job_id} in project '{call.project}'.")
+    if body.diagnose:
+        return {"logs": _history(body), "next_token": None}
+    page = read_output(
+        job_id,
+        from_offset=int(body.next_token) if body.next_token else None,
+        after=body.start_time,
+        before=body.end_time,
+        descending=body.descending,
+        limit=body.limit,
+    )
+    logs = [_present(piece.received_at, piece.data) for piece in page.pieces]
+    return {"logs": logs, "next_token": None if page.next_offset is None else str(page.next_offset)}
+
+
+def _history(body: PollLogsBody) -> list[Json]:
+    """`dstack logs --diagnose` shows the job's events. A submission has about ten, so they make one page."""
+    events = Event.objects.filter(targets__subject_id=body.job_submission_id)
+    if body.start_time:
+        events = events.filter(recorded_at__gt=body.start_time)
+    if body.end_time:
+        events = events.filter(recorded_at__lt=body.end_time)
+    return [
+        _present(event.recorded_at, f"{event.recorded_at:%Y-%m-%d %H:%M:%S} {event.message}\n".encode())
+        for event in events.order_by("-recorded_at" if body.descending else "recorded_at")
+    ]
+
+
+def _present(moment: datetime, data: bytes) -> Json:
+    return {"timestamp": moment, "log_source": "stdout", "message": b64encode(data).decode()}

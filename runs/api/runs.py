@@ -1,0 +1,151 @@
+from typing import Annotated
+from uuid import UUID
+
+from pydantic import ConfigDict, Field
+
+from dstackd.core.access import visible_projects
+from dstackd.core.api.paging import Moment, page_of
+from dstackd.core.api.routes import Call, ProjectCall, Routes
+from dstackd.core.api.wire import Body, Json, Names
+from runs import actions
+from runs.api.presentation import present_run, present_runs
+from runs.decisions.updates import changed_fields
+from runs.job_specs import build_job_specs
+from runs.models import Run
+from runs.placements import present_seat
+from runs.planning import plan_run
+from runs.specs.older_clients import patch_run_spec
+from runs.specs.run import RunSpec
+
+DEFAULT_MAX_OFFERS = 50
+MAX_LISTED_SUBMISSIONS = 10
+
+routes = Routes()
+
+
+class ListRunsBody(Body):
+    project_name: str | None = None
+    repo_id: str | None = None
+    username: str | None = None
+    only_active: bool = False
+    include_jobs: bool = True
+    job_submissions_limit: Annotated[int, Field(ge=0, le=MAX_LISTED_SUBMISSIONS)] | None = None
+    prev_submitted_at: Moment | None = None
+    prev_run_id: UUID | None = None
+    limit: Annotated[int, Field(ge=0, le=100)] = 100
+    ascending: bool = False
+
+
+class GetRunBody(Body):
+    run_name: str | None = None
+    id: UUID | None = None
+
+
+class PlanRunBody(Body):
+    run_spec: RunSpec
+    max_offers: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    reverse_offers: bool = False
+    # These three shape the offers of clouds, and so change nothing about existing instances.
+    full_offers: bool = False
+    unallocated_resources: bool = False
+    for_offers_only: bool = False
+
+
+class PlannedRun(Body):
+    """The client sends back the whole run that the plan showed it."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    id: UUID
+    run_spec: RunSpec
+
+
+class RunPlanInput(Body):
+    run_spec: RunSpec
+    current_resource: PlannedRun | None = None
+
+
+class ApplyRunBody(Body):
+    plan: RunPlanInput
+    force: bool = False
+
+
+class RunNamesBody(Body):
+    runs_names: Names
+
+
+class StopRunsBody(RunNamesBody):
+    abort: bool = False
+
+
+@routes.server("runs/list")
+def list_runs(call: Call, body: ListRunsBody) -> list[Json]:
+    projects = visible_projects(call.user, [body.project_name] if body.project_name else None)
+    # By value, so that the database can walk one project's index in order.
+    runs = Run.objects.existing().filter(project__in=list(projects.values_list("id", flat=True)))
+    if body.repo_id is not None:
+        runs = runs.filter(repo_name=body.repo_id)
+    if body.username is not None:
+        runs = runs.filter(user__name=body.username)
+    page = page_of(
+        (runs.unfinished() if body.only_active else runs).with_names(),
+        "submitted_at",
+        after=body.prev_submitted_at,
+        after_id=body.prev_run_id,
+        ascending=body.ascending,
+        limit=body.limit,
+    )
+    limit = MAX_LISTED_SUBMISSIONS if body.job_submissions_limit is None else body.job_submissions_limit
+    return present_runs(page, call.client_version, submissions=limit if body.include_jobs else None)
+
+
+@routes.project("runs/get")
+def get_run(call: ProjectCall, body: GetRunBody) -> Json:
+    return present_run(actions.get_run(call.project, name=body.run_name, run_id=body.id), call.client_version)
+
+
+@routes.project("runs/get_plan")
+def get_plan(call: ProjectCall, body: PlanRunBody) -> Json:
+    plan, version = plan_run(call.project, body.run_spec, call.user), call.client_version
+    shown = (plan.offers[::-1] if body.reverse_offers else plan.offers)[
+        : body.max_offers or DEFAULT_MAX_OFFERS
+    ]
+    offers = {
+        "offers": [present_seat(offer.seat, availability=offer.availability) for offer in shown],
+        "total_offers": len(plan.offers),
+        "max_price": max((offer.seat.price for offer in plan.offers), default=None),
+        "no_offers_reason": plan.why_no_offers or None,
+    }
+    return {
+        "project_name": call.project.name,
+        "user": call.user.name,
+        "run_spec": patch_run_spec(body.run_spec.model_dump(mode="json"), version),
+        "effective_run_spec": patch_run_spec(plan.effective_spec.model_dump(mode="json"), version),
+        "job_plans": [{"job_spec": spec, **offers} for spec in build_job_specs(plan.effective_spec)],
+        "current_resource": plan.current and present_run(plan.current, version),
+        "action": "update" if plan.is_update else "create",
+    }
+
+
+@routes.project("runs/apply")
+def apply_run(call: ProjectCall, body: ApplyRunBody) -> Json:
+    seen = body.plan.current_resource
+
+    def was_planned(run: Run) -> bool:
+        if body.force or seen is None or seen.id != run.id:
+            return body.force
+        as_shown = RunSpec.model_validate(patch_run_spec(run.spec, call.client_version))
+        return not changed_fields(seen.run_spec, as_shown)
+
+    run = actions.apply_run(call.project, body.plan.run_spec, was_planned=was_planned, actor=call.user)
+    return present_run(run, call.client_version)
+
+
+@routes.project("runs/stop")
+def stop_runs(call: ProjectCall, body: StopRunsBody) -> None:
+    actions.stop_runs(call.project, body.runs_names, abort=body.abort, actor=call.user)
+
+
+@routes.project("runs/delete")
+def delete_runs(call: ProjectCall, body: RunNamesBody) -> None:
+    actions.delete_runs(call.project, body.runs_names, actor=call.user)

@@ -1,0 +1,56 @@
+"""The few words that `dstack ps` prints under STATUS and ERROR. The client colours some by their text."""
+
+from collections.abc import Sequence
+
+from runs.models import Job, Run
+from runs.statuses import JobReason, JobStatus, RunReason, RunStatus
+
+_ENDINGS: dict[str, str] = {
+    JobReason.NO_CAPACITY: "no capacity",
+    JobReason.INTERRUPTED: "interrupted",
+    JobReason.TERMINATED_BY_USER: "stopped",
+}
+_SELF_EXPLANATORY = (
+    "",
+    JobReason.DONE_BY_RUNNER,
+    JobReason.EXITED_WITH_ERROR,
+    JobReason.ABORTED_BY_USER,
+    JobReason.TERMINATED_BY_USER,
+    JobReason.TERMINATED_BY_SERVER,
+)
+
+
+def job_status_message(job: Job) -> str:
+    if job.status == JobStatus.SUBMITTED and job.waits_for:
+        return f"waiting: {_plain(job.waits_for[0].lower() + job.waits_for[1:])}"
+    if not job.is_finished:
+        return job.status
+    if job.reason in (JobReason.DONE_BY_RUNNER, JobReason.EXITED_WITH_ERROR):
+        return f"exited ({job.exit_status if job.status == JobStatus.FAILED else 0})"
+    return _ENDINGS.get(job.reason, "error" if job.status == JobStatus.FAILED else job.status)
+
+
+def job_error(job: Job) -> str | None:
+    if job.reason in _SELF_EXPLANATORY:
+        return None
+    return _plain(job.message) or job.reason.replace("_", " ")
+
+
+def run_status_message(run: Run, jobs: Sequence[Job]) -> str:
+    if run.status == RunStatus.PENDING and run.retry_count:
+        return "retrying"
+    if run.status == RunStatus.SUBMITTED and jobs:
+        return job_status_message(jobs[0])
+    if jobs and all(job.status == JobStatus.PULLING for job in jobs):
+        return JobStatus.PULLING
+    return run.status
+
+
+def run_error(run: Run) -> str | None:
+    is_error = run.reason in (RunReason.RETRY_LIMIT_EXCEEDED, RunReason.SERVER_ERROR)
+    return run.reason.replace("_", " ") if is_error else None
+
+
+def _plain(text: str) -> str:
+    """The client reads square brackets as markup, and crashes on a stray closing tag."""
+    return text.replace("[", "(").replace("]", ")")

@@ -1,0 +1,11 @@
+from django.apps import AppConfig
+
+
+class RunsConfig(AppConfig):
+    name = "runs"
+
+    def ready(self) -> None:
+        from dstackd.core.actions.projects import deleting_project
+        from runs.actions import refuse_while_it_has_active_runs
+
+        deleting_project.connect(refuse_while_it_has_active_runs)

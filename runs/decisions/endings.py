@@ -1,0 +1,19 @@
+"""Why a job ends, from how its workload did."""
+
+from fleets.statuses import Ending
+from runs.statuses import JobReason
+
+_REASONS = {
+    Ending.STOPPED: JobReason.TERMINATED_BY_SERVER,
+    Ending.TIMED_OUT: JobReason.MAX_DURATION_EXCEEDED,
+    Ending.OVER_LOG_QUOTA: JobReason.LOG_QUOTA_EXCEEDED,
+    Ending.FAILED_TO_START: JobReason.EXECUTOR_ERROR,
+}
+
+
+def decide_job_reason(ending: Ending, exit_status: int | None, *, on_spot: bool) -> JobReason:
+    if ending is Ending.EXITED:
+        return JobReason.DONE_BY_RUNNER if exit_status == 0 else JobReason.EXITED_WITH_ERROR
+    if ending in (Ending.LOST, Ending.UNREACHABLE):
+        return JobReason.INTERRUPTED if on_spot else JobReason.INSTANCE_UNREACHABLE
+    return _REASONS[ending]

@@ -1,0 +1,156 @@
+"""What each job of a run is to do: the run's spec, with every default resolved. The fields are the wire's."""
+
+import shlex
+from collections.abc import Sequence
+
+from backends.options import BackendOptionsList
+from backends.resources import ResourcesSpec
+from dstackd.core.errors import Refused
+from dstackd.core.specs.base import Spec
+from fleets.specs.mounts import InstanceMount, Mount
+from fleets.specs.profile import Profile, SpotPolicy
+from runs.decisions.demand import Demand
+from runs.decisions.retry import RetryRule
+from runs.interpolation import fill
+from runs.specs.base import RegistryAuth, UnixUser
+from runs.specs.run import RunSpec
+from runs.specs.task import TaskConfiguration
+
+DEFAULT_STOP_SECONDS = 300
+UNNAMED = "dry-run"
+_DEMANDED_BY_PROFILE = (
+    "backends",
+    "regions",
+    "availability_zones",
+    "instance_types",
+    "reservation",
+    "max_price",
+    "fleets",
+    "instances",
+)
+
+# Not `&&` between the commands, which would switch off a `set -e` inside them.
+_STOP_ON_FAILURE = 'dstackd_status=$?; [ "$dstackd_status" = 0 ] || exit "$dstackd_status"'
+
+
+class Requirements(Spec):
+    resources: ResourcesSpec
+    max_price: float | None
+    spot: bool | None
+    reservation: str | None
+    multinode: bool
+    backend_options: BackendOptionsList | None
+
+
+class AppSpec(Spec):
+    """A port that the client forwards when it attaches."""
+
+    app_name: str
+    port: int
+    map_to_port: int | None
+
+
+class JobSpec(Spec):
+    job_name: str
+    replica_num: int = 0
+    job_num: int
+    jobs_per_replica: int
+    requirements: Requirements
+    retry: RetryRule | None
+    max_duration: int | None
+    stop_duration: int | None
+    image_name: str  # Empty if the run names none.
+    registry_auth: RegistryAuth | None
+    user: UnixUser | None
+    privileged: bool
+    volumes: list[Mount]
+    commands: list[str]  # The program and its arguments.
+    env: dict[str, str]  # As written: secrets are filled in only on the way to the host.
+    working_dir: str | None
+    app_specs: list[AppSpec]
+
+
+def build_job_specs(spec: RunSpec) -> list[JobSpec]:
+    """One for each node."""
+    task, profile = _task_of(spec), spec.merged_profile
+    name = spec.run_name or UNNAMED
+    master = JobSpec(
+        job_name=f"{name}-0-0",
+        job_num=0,
+        jobs_per_replica=task.node_count,
+        requirements=Requirements(
+            resources=task.resources,
+            max_price=profile.max_price,
+            spot=_wants_spot(profile),
+            reservation=profile.reservation,
+            multinode=task.node_count > 1,
+            backend_options=profile.backend_options,
+        ),
+        retry=RetryRule.of(profile.retry),
+        max_duration=_seconds(profile.max_duration, default=None),
+        stop_duration=_seconds(profile.stop_duration, default=DEFAULT_STOP_SECONDS),
+        image_name=task.image or "",
+        registry_auth=task.registry_auth,
+        user=UnixUser.parse(task.user) if task.user else None,
+        privileged=task.privileged or bool(task.docker),
+        volumes=task.volumes,
+        commands=_argv(task),
+        env={name: value for name, value in task.env.items() if isinstance(value, str)},
+        working_dir=task.working_dir,
+        app_specs=[
+            AppSpec(app_name=f"app_{index}", port=port.container_port, map_to_port=port.local_port)
+            for index, port in enumerate(task.ports)
+        ],
+    )
+    numbers = range(task.node_count)
+    return [master.model_copy(update={"job_num": num, "job_name": f"{name}-{num}-0"}) for num in numbers]
+
+
+def build_demand(spec: RunSpec) -> Demand:
+    task, profile = _task_of(spec), spec.merged_profile
+    container_fields = [field for field in ("image", "docker", "privileged", "user") if task.uses(field)]
+    if any(isinstance(mount, InstanceMount) and not mount.optional for mount in task.volumes):
+        container_fields.append("volumes")
+    return Demand(
+        resources=task.resources,
+        nodes=task.node_count,
+        container_fields=container_fields,
+        spot=_wants_spot(profile),
+        **{field: getattr(profile, field) for field in _DEMANDED_BY_PROFILE},
+    )
+
+
+def shell_script(commands: Sequence[str]) -> str:
+    """Runs them in order and stops at the first failure. Under `eval`, each may end in `&` or a comment."""
+    return f"\n{_STOP_ON_FAILURE}\n".join(f"eval {shlex.quote(command)}" for command in commands)
+
+
+def _argv(task: TaskConfiguration) -> list[str]:
+    # The client fills in the arguments after `--`. A run that came another way has none.
+    commands = [fill(command, {"run.args": ""}) for command in task.commands]
+    if task.entrypoint is not None:
+        try:
+            return shlex.split(task.entrypoint) + commands
+        except ValueError as error:
+            raise Refused(f"`entrypoint` cannot be split into words: {str(error).lower()}.") from None
+    shell = task.shell or ("sh" if task.image else "bash")
+    return (
+        [shell if shell.startswith("/") else f"/bin/{shell}", "-c", shell_script(commands)]
+        if commands
+        else []
+    )
+
+
+def _task_of(spec: RunSpec) -> TaskConfiguration:
+    assert isinstance(spec.configuration, TaskConfiguration), "only tasks are admitted"
+    return spec.configuration
+
+
+def _wants_spot(profile: Profile) -> bool | None:
+    return None if profile.spot_policy is SpotPolicy.AUTO else profile.spot_policy is SpotPolicy.SPOT
+
+
+def _seconds(duration: int | str | None, *, default: int | None) -> int | None:
+    if duration is None:
+        return default
+    return duration if isinstance(duration, int) else None

@@ -1,0 +1,51 @@
+"""Steps in a job's life, shared by the actions, the scheduler and the run loop."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from dstackd.core.changes import Changes
+from dstackd.core.nudges import Task
+from dstackd.core.text import storable
+from runs.decisions.retry import decide_wait_until
+from runs.job_specs import build_demand, build_job_specs
+from runs.models import Job, Run
+from runs.statuses import JobReason, JobStatus
+
+
+def submit_jobs(
+    changes: Changes, run: Run, previous: Sequence[Job] = (), *, is_retry: bool = False, now: datetime
+) -> list[Job]:
+    """Queue a new submission of each of the run's jobs, in place of the `previous` ones, which have ended."""
+    demand = build_demand(run.run_spec)
+    shared = {"demand": demand.model_dump(mode="json"), "shape": demand.shape, "submitted_at": now}
+    earlier = {job.job_num: job for job in previous}
+    # The replica waits as one, so all of its jobs count from the last of them to end.
+    window_from = max(job.next_window_from(now) for job in previous) if is_retry else run.triggered_at
+    jobs = []
+    for spec in build_job_specs(run.run_spec):
+        before = earlier.get(spec.job_num)
+        job = Job(
+            project_id=run.project_id,
+            run=run,
+            name=spec.job_name,
+            replica_num=spec.replica_num,
+            job_num=spec.job_num,
+            submission_num=before.submission_num + 1 if before else 0,
+            deployment_num=run.deployment_num,
+            spec=spec.model_dump(mode="json"),
+            retry_window_from=window_from,
+            wait_until=decide_wait_until(spec.retry, window_from=window_from),
+            earlier_cost=before.total_cost(now) if before else 0,
+            **shared,
+        )
+        jobs.append(changes.create(job))
+        changes.record(f"Job created, submission {job.submission_num}", job)
+    for job in previous:
+        changes.update(job, superseded=True)
+    changes.nudge(Task.PROCESS_DOMAIN, run.project_id)
+    return jobs
+
+
+def terminate_job(changes: Changes, job: Job, reason: JobReason, message: str = "") -> None:
+    why = f"{reason}: {message}" if message else reason
+    changes.transition(job, JobStatus.TERMINATING, why=why, reason=reason, message=storable(message))

@@ -1,0 +1,195 @@
+from datetime import datetime, timedelta
+from functools import cached_property
+from uuid import UUID, uuid4
+
+from django.db import models
+from django.db.models import Q
+
+from dstackd.core.models import Project, Stateful, TargetKind, User
+from dstackd.core.models.base import choices_of
+from fleets.models import Allocation, Fleet
+from runs.job_specs import JobSpec
+from runs.specs.run import RunSpec
+from runs.statuses import FINAL_JOB_STATUSES, JOB_STEPS, RUN_STEPS, JobReason, JobStatus, RunReason, RunStatus
+
+DEFAULT_REPO_NAME = "none"  # The client's name for having no repo. Every project knows it.
+
+
+class Repo(models.Model):
+    id = models.UUIDField(primary_key=True, default=uuid4, editable=False)
+    project = models.ForeignKey(Project, models.CASCADE, related_name="repos", db_index=False)
+    name = models.CharField(max_length=200, help_text="The client's `repo_id`.")
+    info = models.JSONField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["project", "name"], name="one_repo_per_name")]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class RunQuerySet(models.QuerySet["Run"]):
+    def existing(self) -> "RunQuerySet":
+        return self.filter(deleted_at=None)
+
+    def unfinished(self) -> "RunQuerySet":
+        return self.filter(finished_at=None)
+
+    def with_names(self) -> "RunQuerySet":
+        """Also loads the names of the project, user and fleet, and nothing else of them."""
+        own = [field.name for field in Run._meta.fields]
+        return self.select_related("project", "user", "fleet").only(
+            *own, "project__name", "user__name", "fleet__name"
+        )
+
+    def locked(self) -> "RunQuerySet":
+        """For users' actions, which must not lose a race. One order, so that two cannot deadlock."""
+        return self.order_by("id").select_for_update(no_key=True, of=["self"])
+
+
+class Run(Stateful):
+    """Whoever changes one of its jobs also raises its version, so the version guards them all."""
+
+    KIND = TargetKind.RUN
+    STEPS = RUN_STEPS
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="runs", db_index=False)
+    user = models.ForeignKey(User, models.PROTECT, related_name="runs")
+    fleet = models.ForeignKey(Fleet, models.PROTECT, null=True, related_name="+")
+    spec = models.JSONField()
+    repo_name = models.CharField(max_length=200)
+    priority = models.PositiveSmallIntegerField()
+    deployment_num = models.PositiveIntegerField(default=0)
+
+    status = models.CharField(max_length=16, choices=choices_of(RunStatus))
+    reason = models.CharField(max_length=64, choices=choices_of(RunReason), blank=True)
+    retry_count = models.PositiveIntegerField(
+        default=0, help_text="Retries in a row. It sets the next pause."
+    )
+    error_count = models.PositiveSmallIntegerField(default=0, help_text="Passes in a row that crashed on it.")
+
+    submitted_at = models.DateTimeField()
+    triggered_at = models.DateTimeField(
+        help_text="Its place in the queue: its submission, or latest trigger."
+    )
+    resume_at = models.DateTimeField(null=True, help_text="While it is pending: the next retry or trigger.")
+    processed_at = models.DateTimeField()
+    due_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+    deleted_at = models.DateTimeField(null=True)
+
+    objects = RunQuerySet.as_manager()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["project", "name"], condition=Q(deleted_at=None), name="one_run_per_name"
+            ),
+            models.CheckConstraint(
+                condition=Q(deleted_at=None) | Q(finished_at__isnull=False),
+                name="only_finished_runs_are_deleted",
+            ),
+        ]
+        # The partial ones keep finished runs from slowing live ones.
+        indexes = [
+            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="runs_due"),
+            models.Index(
+                fields=["project", "submitted_at", "id"], condition=Q(finished_at=None), name="runs_active"
+            ),
+            models.Index(fields=["project", "submitted_at", "id"], name="runs_by_project"),
+            models.Index(fields=["submitted_at", "id"], name="runs_by_time"),
+        ]
+
+    @cached_property
+    def run_spec(self) -> RunSpec:
+        return RunSpec.model_validate(self.spec)
+
+
+class JobQuerySet(models.QuerySet["Job"]):
+    def current(self) -> "JobQuerySet":
+        return self.filter(superseded=False).order_by("replica_num", "job_num")
+
+    def waiting(self) -> "JobQuerySet":
+        return self.filter(status=JobStatus.SUBMITTED)
+
+
+class Job(Stateful):
+    """One submission of a job. A retry adds a row and supersedes this one."""
+
+    KIND = TargetKind.JOB
+    STEPS = JOB_STEPS
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
+    run = models.ForeignKey(Run, models.CASCADE, related_name="jobs", db_index=False)
+    replica_num = models.PositiveIntegerField()
+    job_num = models.PositiveIntegerField()
+    submission_num = models.PositiveIntegerField()
+    deployment_num = models.PositiveIntegerField()
+    superseded = models.BooleanField(default=False)
+    spec = models.JSONField()
+
+    demand = models.JSONField()
+    shape = models.CharField(max_length=32, help_text="A digest of the demand.")
+    retry_window_from = models.DateTimeField()
+    wait_until = models.DateTimeField(help_text="From then on, finding no room fails it.")
+    # Only an explanation, so the scheduler writes it to a whole queue at once, apart from the version.
+    waits_for = models.TextField(blank=True)
+
+    allocation = models.OneToOneField(Allocation, models.PROTECT, null=True, related_name="job")
+    placement = models.JSONField(null=True, help_text="Where it ran, as the client reads it.")
+    price = models.FloatField(default=0, help_text="In dollars an hour.")
+    on_spot = models.BooleanField(default=False)
+    earlier_cost = models.FloatField(default=0, help_text="Of the submissions before this one.")
+
+    status = models.CharField(max_length=16, choices=choices_of(JobStatus), default=JobStatus.SUBMITTED.value)
+    reason = models.CharField(max_length=64, choices=choices_of(JobReason), blank=True)
+    message = models.TextField(blank=True)
+    exit_status = models.IntegerField(null=True)
+
+    submitted_at = models.DateTimeField()
+    placed_at = models.DateTimeField(null=True)
+    started_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+
+    objects = JobQuerySet.as_manager()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["run", "replica_num", "job_num", "submission_num"], name="one_row_per_submission"
+            ),
+            models.UniqueConstraint(
+                fields=["run", "replica_num", "job_num"],
+                condition=Q(superseded=False),
+                name="one_live_submission",
+            ),
+            models.CheckConstraint(
+                condition=Q(superseded=False) | Q(finished_at__isnull=False),
+                name="only_finished_jobs_are_superseded",
+            ),
+        ]
+        indexes = [
+            models.Index(fields=["project", "shape"], condition=Q(status="submitted"), name="jobs_waiting"),
+            models.Index(fields=["submitted_at", "id"], name="jobs_by_time"),
+        ]
+
+    @property
+    def event_parent_id(self) -> UUID:
+        return self.run_id
+
+    @cached_property
+    def job_spec(self) -> JobSpec:
+        return JobSpec.model_validate(self.spec)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status in FINAL_JOB_STATUSES
+
+    def total_cost(self, now: datetime) -> float:
+        """Of this submission and those before it. Waiting for room is free."""
+        held_for = (self.finished_at or now) - self.placed_at if self.placed_at else timedelta()
+        return self.earlier_cost + self.price * (held_for / timedelta(hours=1))
+
+    def next_window_from(self, now: datetime) -> datetime:
+        """Where the retry window starts once this submission has ended."""
+        return (self.finished_at or now) if self.placed_at else self.retry_window_from

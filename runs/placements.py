@@ -1,0 +1,37 @@
+"""Where a job runs, in the client's terms. It is kept with the job, since instances change and go."""
+
+from typing import Any
+
+from backends.matching import MIB_PER_GB
+from backends.wire import present_instance_type, present_offer
+from runs.decisions.placement import Seat
+
+
+def describe_placement(seat: Seat) -> dict[str, Any]:
+    host, offer = seat.host, seat.host.offer_of(seat.blocks)
+    provisioning = {
+        "backend": offer.backend,
+        "instance_type": present_instance_type(offer),
+        "instance_id": str(host.id),
+        "hostname": host.hostname,
+        "internal_ip": host.internal_address,
+        "region": offer.region,
+        "availability_zone": offer.availability_zone,
+        "price": offer.price,
+        "username": "root",
+        "ssh_port": 22,
+        "dockerized": False,
+    }
+    runtime = {
+        "network_mode": "host",
+        "cpu": offer.hardware.cpus,
+        "gpu": len(offer.hardware.gpus),
+        "memory": offer.hardware.memory_mib / MIB_PER_GB,
+        "offer": present_seat(seat, availability="busy"),
+    }
+    return {"job_provisioning_data": provisioning, "job_runtime_data": runtime}
+
+
+def present_seat(seat: Seat, *, availability: str) -> dict[str, Any]:
+    offer, total = seat.host.offer_of(seat.blocks), seat.host.total_blocks
+    return present_offer(offer, availability=availability, blocks=len(seat.blocks), total_blocks=total)

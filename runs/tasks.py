@@ -1,0 +1,29 @@
+from celery import shared_task
+from django.utils import timezone
+
+from dstackd.core.loops import answer_nudge, fan_out
+from dstackd.core.nudges import Task
+from runs.queue import waiting_project_ids
+from runs.reconciler import due_run_ids, reconcile_run
+from runs.scheduler import schedule_project
+
+
+@shared_task(name="process_runs")
+def process_runs() -> None:
+    fan_out(Task.PROCESS_RUN, due_run_ids(timezone.now()))
+
+
+@shared_task(name=Task.PROCESS_RUN.value)
+def process_run(run_id: str) -> None:
+    answer_nudge(Task.PROCESS_RUN, run_id, reconcile_run)
+
+
+@shared_task(name="process_submitted_jobs")
+def process_submitted_jobs() -> None:
+    fan_out(Task.PROCESS_DOMAIN, waiting_project_ids())
+
+
+@shared_task(name=Task.PROCESS_DOMAIN.value)
+def process_domain(project_id: str) -> None:
+    """A scheduling domain is one project, as no fleet is shared."""
+    answer_nudge(Task.PROCESS_DOMAIN, project_id, schedule_project)

@@ -1,0 +1,58 @@
+"""From a placed job to what its host is to run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from uuid import UUID
+
+from django.conf import settings
+
+from dstackd.core.models import Secret
+from fleets.agent.protocol import Workload
+from runs.decisions.placement import Seat
+from runs.interpolation import as_env_template, literal, secret_names
+from runs.models import Job
+
+
+def load_secrets(project_id: UUID, texts: Iterable[str]) -> dict[str, str]:
+    """The values of those of the project's secrets that `texts` refer to."""
+    names = {name for text in texts for name in secret_names(text)}
+    return {
+        secret.name: secret.value for secret in Secret.objects.filter(project_id=project_id, name__in=names)
+    }
+
+
+def build_workload(job: Job, seats: Sequence[Seat], secrets: Mapping[str, str]) -> Workload:
+    """`seats` are those of the whole replica. Raises `Refused` if a secret has been deleted."""
+    spec, seat = job.job_spec, seats[job.job_num]
+    layout = seat.host.layout
+    own_env = {name: as_env_template(value, secrets) for name, value in spec.env.items()}
+    return {
+        "argv": spec.commands,
+        "env": {name: literal(str(value)) for name, value in _dstack_variables(job, seats).items()} | own_env,
+        "working_dir": spec.working_dir,
+        "files": {"DSTACK_MPI_HOSTFILE": _mpi_hostfile(seats)},
+        "cpus": None if len(seat.blocks) == layout.total else layout.cpu_positions(seat.blocks),
+        "gpus": seat.gpus,
+        "max_seconds": spec.max_duration,
+        "stop_seconds": spec.stop_duration,
+        "log_bytes_per_hour": settings.LOG_QUOTA_MIB * 2**20 or None,
+    }
+
+
+def _dstack_variables(job: Job, seats: Sequence[Seat]) -> dict[str, object]:
+    return {
+        "DSTACK_RUN_ID": job.run_id,
+        "DSTACK_JOB_ID": job.id,
+        "DSTACK_RUN_NAME": job.run.name,
+        "DSTACK_REPO_ID": job.run.repo_name,
+        "DSTACK_NODES_IPS": "\n".join(seat.host.internal_address for seat in seats),
+        "DSTACK_MASTER_NODE_IP": seats[0].host.internal_address,
+        "DSTACK_NODE_RANK": job.job_num,
+        "DSTACK_NODES_NUM": len(seats),
+        "DSTACK_GPUS_PER_NODE": len(seats[job.job_num].gpus),
+        "DSTACK_GPUS_NUM": sum(len(seat.gpus) for seat in seats),
+    }
+
+
+def _mpi_hostfile(seats: Sequence[Seat]) -> str:
+    lines = (seat.host.internal_address + (f" slots={len(seat.gpus)}" if seat.gpus else "") for seat in seats)
+    return "".join(f"{line}\n" for line in lines)
