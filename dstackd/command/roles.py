@@ -1,0 +1,112 @@
+"""The three roles. Embedded or not, each is the same threads; only the broker and the database differ."""
+
+import logging
+import socket
+import threading
+import time
+from collections.abc import Sequence
+
+import uvicorn
+from celery.beat import Service
+from django.conf import settings
+from django.db import connection
+from django.urls import get_resolver
+
+from dstackd.celery import app, create_app
+from dstackd.command.shutdown import GRACE_SECONDS, Shutdown
+from dstackd.core.errors import CannotStart
+from dstackd.core.models import Project
+from fleets.link.leases import forget_all_links
+from fleets.link.link import Link
+from fleets.local import join_local_fleet, local_machine_id
+from fleets.models import Instance
+from fleets.statuses import InstanceStatus
+
+LOCAL_SET_UP_SECONDS = 30
+
+logger = logging.getLogger(__name__)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port before anything else. Requests wait in its backlog until the server is ready."""
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        return socket.create_server((host, port), family=family, backlog=1024)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (")[0].lower()
+        raise CannotStart(
+            f"Cannot listen on {host} port {port}: {cause}. Choose with --host and --port."
+        ) from None
+
+
+def start_web(shutdown: Shutdown, listener: socket.socket) -> None:
+    from dstackd.asgi import application
+
+    _ = get_resolver().url_patterns  # Loaded now, not by the first request.
+    config = uvicorn.Config(
+        application,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=75,  # Longer than proxies keep theirs, so that they never reuse a closing one.
+        timeout_graceful_shutdown=int(GRACE_SECONDS) - 1,
+    )
+    server = uvicorn.Server(config)
+    shutdown.spawn("web", lambda: server.run([listener]), stop=lambda: setattr(server, "should_exit", True))
+
+
+def start_worker(shutdown: Shutdown, queues: Sequence[str], main_project: Project) -> None:
+    """Start the link and one Celery worker for each queue, so that slow calls never delay fast passes."""
+    _start_link(shutdown, main_project)
+    app.loader.import_default_modules()
+    for queue in dict.fromkeys(queues):
+        # Celery has one event loop for a whole process, so each worker blocks on its connection instead.
+        worker = create_app().WorkController(
+            hostname=f"{queue}@{socket.gethostname()}",
+            queues=[queue],
+            pool_cls="threads",
+            concurrency=settings.WORKER_THREADS,
+            use_eventloop=False,
+            without_gossip=True,
+            without_mingle=True,
+            without_heartbeat=True,
+        )
+        shutdown.spawn(f"worker-{queue}", worker.start)
+
+
+def start_beat(shutdown: Shutdown) -> None:
+    shutdown.spawn("beat", lambda: _keep_beating(shutdown.requested))
+
+
+def _start_link(shutdown: Shutdown, main_project: Project) -> None:
+    if settings.EMBEDDED:
+        forget_all_links()
+    has_local_fleet = settings.EMBEDDED if settings.LOCAL_BLOCKS is None else settings.LOCAL_BLOCKS > 0
+    machine_id = local_machine_id() if has_local_fleet else None
+    instance = machine_id and join_local_fleet(main_project, machine_id, blocks=settings.LOCAL_BLOCKS)
+    link = Link(machine_id)
+    shutdown.spawn("link", link.run, stop=link.stop)
+    if instance:
+        _await_set_up(instance, shutdown.requested)
+
+
+def _await_set_up(instance: Instance, stopping: threading.Event) -> None:
+    """A run that came before this would find no room, and fail."""
+    deadline = time.monotonic() + LOCAL_SET_UP_SECONDS
+    while instance.status == InstanceStatus.PENDING and not stopping.wait(0.01):
+        instance.refresh_from_db()
+        if time.monotonic() > deadline:
+            raise CannotStart(f"The local fleet's agent does not start. {instance.status_message}")
+
+
+def _keep_beating(stopping: threading.Event) -> None:
+    while not stopping.is_set():
+        try:
+            Service(app).start()
+        except Exception as error:  # noqa: BLE001  # Beat gives up when the database or the broker is away.
+            logger.warning("Beat starts over: %s", error)
+            connection.close()
+            stopping.wait(2)

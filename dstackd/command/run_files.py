@@ -1,0 +1,124 @@
+"""`dstackd up FILE...`: what `dstack apply` does, for those who have no client yet."""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from uuid import UUID
+
+from django.db import transaction
+from pydantic import ValidationError
+
+from dstackd.core.errors import Refused
+from dstackd.core.models import Project, User
+from dstackd.core.specs.env import EnvSentinel
+from dstackd.core.specs.problems import describe_problems
+from fleets.output import read_output
+from runs.actions import apply_run
+from runs.models import Job, Run
+from runs.specs.base import BaseRunConfiguration
+from runs.specs.files import parse_configuration
+from runs.specs.run import RunSpec
+from runs.statuses import JobReason, RunStatus
+
+POLL_SECONDS = 0.1
+
+
+def read_run_file(path: Path) -> RunSpec:
+    try:
+        configuration = parse_configuration(path.read_bytes())
+    except OSError as error:
+        raise Refused(f"{path}: {error.strerror}.") from None
+    except Refused as error:
+        raise Refused(f"{path}: {error}") from None
+    except ValidationError as error:
+        problems = (
+            [".".join(map(str, problem["loc"])), problem["msg"]] for problem in describe_problems(error)
+        )
+        raise Refused(f"{path}: " + "; ".join(": ".join(filter(None, parts)) for parts in problems)) from None
+    if not isinstance(configuration, BaseRunConfiguration):
+        raise Refused(f"{path}: this is a {configuration.type}, not a run. Apply it with the dstack client.")
+    # As with the client, a name without a value takes the one that it has here.
+    env = {
+        name: os.environ.get(value.key, value) if isinstance(value, EnvSentinel) else value
+        for name, value in configuration.env.items()
+    }
+    configuration = configuration.model_copy(update={"env": env})
+    return RunSpec(run_name=configuration.name, configuration=configuration, configuration_path=str(path))
+
+
+@transaction.atomic
+def apply_files(specs: Sequence[RunSpec], project: Project, user: User) -> list[Run]:
+    """Apply all of them or none. A run that is active from an earlier start is picked up, not repeated."""
+    runs = {}
+    for spec in specs:
+        try:
+            run = apply_run(project, spec, was_planned=lambda _: True, actor=user)
+        except Refused as error:
+            raise Refused(f"{spec.configuration_path}: {error}") from None
+        runs[run.id] = run
+    return list(runs.values())
+
+
+def follow_runs(runs: Sequence[Run], stopping: threading.Event) -> int | None:
+    """Stream the runs' output to their end, and return the first failure's status. None: interrupted."""
+    followers = [_Follower(run.id) for run in runs]
+    while not all([follower.catch_up(stopping) for follower in followers]):  # noqa: C419  # Each gets its turn.
+        if stopping.wait(POLL_SECONDS):
+            return None
+    return next((follower.status for follower in followers if follower.status), 0)
+
+
+@dataclass
+class _Follower:
+    run_id: UUID
+    status: int | None = None
+    offsets: dict[UUID, int] = field(default_factory=dict)
+    ended_jobs: set[UUID] = field(default_factory=set)
+
+    def catch_up(self, stopping: threading.Event) -> bool:
+        """Print what is new, and say whether the run is over."""
+        if self.status is None:
+            # Rows before output: what was final when it was read has all of its output stored.
+            run = Run.objects.only("name", "status", "finished_at").get(id=self.run_id)
+            jobs = run.jobs.exclude(id__in=self.ended_jobs).defer("spec", "demand", "placement")
+            for job in jobs.order_by("submission_num", "job_num"):
+                self._print_output(job, stopping)
+            if run.finished_at is not None and not stopping.is_set():
+                self.status = _conclude(run)
+        return self.status is not None
+
+    def _print_output(self, job: Job, stopping: threading.Event) -> None:
+        while not stopping.is_set() and (
+            pieces := read_output(job.id, from_offset=self.offsets.get(job.id)).pieces
+        ):
+            self.offsets[job.id] = pieces[-1].offset + len(pieces[-1].data)
+            with suppress(BrokenPipeError):  # Nobody reads along any more. The server serves on.
+                sys.stdout.buffer.write(b"".join(piece.data for piece in pieces))
+                sys.stdout.buffer.flush()
+        if job.is_finished:
+            self.ended_jobs.add(job.id)
+
+
+def _conclude(run: Run) -> int:
+    if run.status == RunStatus.DONE:
+        print(f"Run {run} is done.", file=sys.stderr)
+        return 0
+    jobs = list(run.jobs.current())
+    cause = next(
+        (job for job in jobs if job.reason != JobReason.TERMINATED_BY_SERVER and job.status != "done"), None
+    )
+    details = (
+        [cause.reason, cause.exit_status and f"exit status {cause.exit_status}", cause.message]
+        if cause
+        else []
+    )
+    print(f"Run {run} {run.status}: " + ", ".join(map(str, filter(None, details))), file=sys.stderr)
+    return (
+        cause.exit_status
+        if cause and cause.exit_status and cause.reason == JobReason.EXITED_WITH_ERROR
+        else 1
+    )

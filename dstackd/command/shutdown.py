@@ -1,0 +1,69 @@
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+GRACE_SECONDS = 3.0
+
+logger = logging.getLogger(__name__)
+
+
+class Shutdown:
+    """Runs a process's parts in threads, and ends it promptly on SIGTERM or Ctrl-C, or when a part dies.
+
+    Any moment is safe to end at, since the truth is in the database. The grace is only politeness: requests
+    get their answers, and leases are handed back.
+    """
+
+    def __init__(self) -> None:
+        self.requested = threading.Event()
+        self.signal_number = 0
+        self._has_failed = False
+        self._stoppable: list[tuple[threading.Thread, Callable[[], None]]] = []
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+
+    def spawn(self, name: str, run: Callable[[], None], *, stop: Callable[[], None] | None = None) -> None:
+        thread = threading.Thread(target=self._watch, args=(name, run), name=name, daemon=True)
+        thread.start()
+        if stop is not None:
+            self._stoppable.append((thread, stop))
+
+    def wait(self) -> int:
+        self.requested.wait()
+        return 0
+
+    def exit(self, status: int) -> NoReturn:
+        self.requested.set()
+        deadline = time.monotonic() + GRACE_SECONDS
+        for _, stop in self._stoppable:
+            stop()
+        for thread, _ in self._stoppable:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(1 if self._has_failed else status)  # A normal exit would wait for every pool's threads.
+
+    def _watch(self, name: str, run: Callable[[], None]) -> None:
+        try:
+            run()
+        except BaseException:
+            logger.exception("The %s thread crashed", name)
+        if not self.requested.is_set():
+            self._has_failed = True
+            self.requested.set()
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self.signal_number = number
+        # The main thread may be stuck in start-up, or inside the very event that is to be set.
+        threading.Thread(target=self._insist, daemon=True).start()
+
+    def _insist(self) -> None:
+        self.requested.set()
+        time.sleep(GRACE_SECONDS + 1)
+        os._exit(128 + self.signal_number)
