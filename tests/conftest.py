@@ -1,0 +1,68 @@
+import os
+
+import pytest
+from django.conf import settings
+from hypothesis import settings as hypothesis_settings
+
+from dstackd.core.actions.projects import create_project
+from dstackd.core.actions.users import add_token, create_user
+from dstackd.core.models import GlobalRole, Member
+from tests.support.api import Api
+from tests.support.services import Postgres, Redis
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"In CI, a skipped test is a failure: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def redis():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings(postgres):
+    settings.DATABASES["default"]["PORT"] = postgres.port
+
+
+@pytest.fixture
+def admin(db):
+    return create_user("admin", global_role=GlobalRole.ADMIN, actor=None)
+
+
+@pytest.fixture
+def project(admin):
+    return create_project("main", owner=admin, actor=None)
+
+
+@pytest.fixture
+def api(admin, project):
+    """The API as the global admin, inside this process. No loop runs unless the test calls it."""
+    return Api.in_process(add_token(admin, actor=None))
+
+
+@pytest.fixture
+def api_as(project):
+    """Makes a user with no global role, and with `role` in the project if given."""
+
+    def make(name, role=None):
+        user = create_user(name, global_role=GlobalRole.USER, actor=None)
+        if role is not None:
+            Member.objects.create(project=project, user=user, role=role)
+        return Api.in_process(add_token(user, actor=None))
+
+    return make

@@ -1,0 +1,20 @@
+"""For tests that run inside pytest's own process: real PostgreSQL, with in-process locks and broker."""
+
+import os
+
+for name in [name for name in os.environ if name.startswith("DSTACKD_") and "_TEST_" not in name]:
+    del os.environ[name]  # A developer's own server must stay out of reach.
+
+from dstackd.settings import *  # noqa: E402, F403
+
+DATA_DIR = None  # Tests that need one set their own.
+SECRET_KEYS = ("a key that protects nothing but test data",)
+# The port is filled in once a test has asked for the database.
+DATABASES = {
+    "default": {
+        "ENGINE": "django.db.backends.postgresql",
+        "NAME": "dstackd",
+        "USER": "postgres",
+        "HOST": "127.0.0.1",
+    }
+}

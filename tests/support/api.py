@@ -1,0 +1,133 @@
+"""A small client of the REST API, over HTTP or through Django's test client."""
+
+import base64
+import http.client
+import json
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from tests.support.waiting import wait_until
+
+FINISHED = ("done", "failed", "terminated")
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    content: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.content)
+
+    @property
+    def message(self):
+        return self.json["detail"][0]["msg"]
+
+    @property
+    def code(self):
+        return self.json["detail"][0]["code"]
+
+
+def task(*commands, name=None, **fields):
+    """A run spec."""
+    return {
+        "run_name": name,
+        "configuration": {"type": "task", "commands": list(commands or ["true"]), **fields},
+    }
+
+
+def latest(run, job=0):
+    return run["jobs"][job]["job_submissions"][-1]
+
+
+class Api:
+    """A path without a leading slash is under the project."""
+
+    def __init__(self, send, token, project="main"):
+        self._send, self.token, self.project = send, token, project
+
+    @classmethod
+    def over_http(cls, url, token):
+        def send(path, body, headers):
+            connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
+            try:
+                connection.request("POST", path, body, headers)
+                response = connection.getresponse()
+                return Reply(response.status, response.read())
+            finally:
+                connection.close()
+
+        return cls(send, token)
+
+    @classmethod
+    def in_process(cls, token):
+        from django.test import Client
+
+        def send(path, body, headers):
+            response = Client().generic("POST", path, body, headers.pop("Content-Type"), headers=headers)
+            return Reply(response.status_code, response.content)
+
+        return cls(send, token)
+
+    def using(self, *, token=None, project=None):
+        return Api(self._send, self.token if token is None else token, project or self.project)
+
+    def request(self, path, body=None, *, headers=None):
+        """Bytes go as they are, and anything else as JSON."""
+        path = path if path.startswith("/") else f"/api/project/{self.project}/{path}"
+        payload = body if isinstance(body, bytes) else json.dumps({} if body is None else body).encode()
+        authorization = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        return self._send(
+            path, payload, {"Content-Type": "application/json", **authorization, **(headers or {})}
+        )
+
+    def post(self, path, body=None, **options):
+        reply = self.request(path, body, **options)
+        assert reply.status == 200, f"{path}: {reply.status} {reply.content[:500]}"
+        return reply.json
+
+    def refused(self, path, body=None, *, status=400, **options):
+        reply = self.request(path, body, **options)
+        assert reply.status == status, f"{path}: {reply.status} {reply.content[:500]}"
+        return reply
+
+    def plan(self, *commands, **fields):
+        return self.post("runs/get_plan", {"run_spec": task(*commands, **fields)})
+
+    def submit(self, *commands, **fields):
+        return self.post("runs/apply", {"plan": {"run_spec": task(*commands, **fields)}, "force": False})
+
+    def get(self, run):
+        return self.post("runs/get", {"id": run["id"]})
+
+    def stop(self, *runs, abort=False):
+        self.post("runs/stop", {"runs_names": [run["run_spec"]["run_name"] for run in runs], "abort": abort})
+
+    def wait(self, run, *statuses, timeout=30):
+        """Return the run once it has one of the statuses, or has finished."""
+
+        def reached():
+            fresh = self.get(run)
+            return fresh["status"] in (*statuses, *FINISHED) and fresh
+
+        return wait_until(
+            reached, timeout=timeout, what=f"run {run['run_spec']['run_name']} to be {statuses or FINISHED}"
+        )
+
+    def logs(self, run, job=0, submission=-1):
+        submission_id = self.get(run)["jobs"][job]["job_submissions"][submission]["id"]
+        request = {"run_name": run["run_spec"]["run_name"], "job_submission_id": submission_id, "limit": 1000}
+        output = bytearray()
+        while True:
+            page = self.post("logs/poll", request)
+            output += b"".join(base64.b64decode(event["message"]) for event in page["logs"])
+            if page["next_token"] is None:
+                return bytes(output)
+            request["next_token"] = page["next_token"]
+
+    def wait_for_output(self, run, text, job=0):
+        wait_until(lambda: text in self.logs(run, job), what=f"the output {text!r}")
+
+    def events(self, **filters):
+        return [event["message"] for event in self.post("/api/events/list", {"ascending": True, **filters})]

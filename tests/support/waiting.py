@@ -1,0 +1,12 @@
+import time
+
+
+def wait_until(condition, *, timeout=30, what=None):
+    """Return the condition's first true value."""
+    deadline, pause = time.monotonic() + timeout, 0.005
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up after {timeout} s waiting for {what or condition.__qualname__}")
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+    return value
