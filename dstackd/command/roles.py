@@ -105,7 +105,8 @@ def _await_set_up(instance: Instance, stopping: threading.Event) -> None:
 def _keep_beating(stopping: threading.Event) -> None:
     while not stopping.is_set():
         try:
-            Service(app).start()
+            # Only Celery's own command reads this setting. The default is an empty schedule in a file.
+            Service(app, scheduler_cls=settings.CELERY_BEAT_SCHEDULER).start()
         except Exception as error:  # noqa: BLE001  # Beat gives up when the database or the broker is away.
             logger.warning("Beat starts over: %s", error)
             connection.close()
