@@ -28,9 +28,18 @@ def exclusively(
                 work()
             finally:
                 _renewer.forget(owner)
-                wanted = coordinator().release(keys, owner)
+                wanted = _release(keys, owner)
     except Unavailable as error:
         logger.warning("Locks are unavailable, so the work waits for a sweep: %s", error)
+
+
+def _release(keys: list[str], owner: str) -> bool:
+    """Never raises, because that would hide the work's own error."""
+    try:
+        return coordinator().release(keys, owner)
+    except Unavailable as error:
+        logger.warning("A lock is left to expire: %s", error)
+        return False
 
 
 class _Renewer:
