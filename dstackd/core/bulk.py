@@ -30,7 +30,8 @@ def update_rows(table: QuerySet[Row], changed_fields: Mapping[Row, Set[str]]) ->
 def _new_value(rows: list[Row], name: str) -> object:
     field = next(field for field in rows[0]._meta.fields if name in (field.name, field.attname))
     values = [getattr(row, field.attname) for row in rows]
-    if all(value == values[0] for value in values):
+    # By their text, since Python takes the JSON values 1 and true for equal.
+    if len(set(map(repr, values))) == 1:
         return values[0]
     cases = [When(pk=row.pk, then=Value(value, field)) for row, value in zip(rows, values, strict=True)]
     choice = Case(*cases, output_field=field)

@@ -44,6 +44,7 @@ class Changes:
     def __init__(self, actor: User | None) -> None:
         self._actor = actor
         self._changed_fields: defaultdict[Stateful, set[str]] = defaultdict(set)
+        self._first_copies: dict[Stateful, Stateful] = {}  # Copies of one row are equal as keys.
         self._created: defaultdict[type[models.Model], list[Any]] = defaultdict(list)
         self._nudges: dict[Nudge, None] = {}
         self._link_instance_ids: set[UUID] = set()
@@ -51,6 +52,7 @@ class Changes:
 
     def transition(self, row: Stateful, status: str, *, why: str = "", **fields: object) -> None:
         """Change a status, if the step is legal and the row's version unchanged, and record the event."""
+        self._catch_up(row)
         if status not in row.STEPS.get(row.status, ()):
             raise IllegalStep(f"{row._meta.model_name} {row.id} cannot go from {row.status} to {status}")
         step = f"{row.status} -> {status}" + (f" ({why})" if why else "")
@@ -61,6 +63,7 @@ class Changes:
         """Change other fields, if the row's version is unchanged. With no fields, only check and raise it."""
         if "status" in fields:
             raise IllegalStep("a status changes only through `transition`")
+        self._catch_up(row)
         self._set(row, fields)
 
     def create(self, row: Row) -> Row:
@@ -94,9 +97,19 @@ class Changes:
                 lambda: send_nudges(self._nudges, link_instance_ids=self._link_instance_ids), robust=True
             )
 
+    def _catch_up(self, row: Stateful) -> None:
+        """A row may be loaded twice, as a run is with each of its jobs. The first copy is the one written."""
+        first = self._first_copies.setdefault(row, row)
+        if first.version != row.version:
+            raise Conflict(f"{row._meta.model_name} {row.id}")
+        if first is not row:
+            for name in self._changed_fields.get(first, ()):
+                setattr(row, name, getattr(first, name))
+
     def _set(self, row: Stateful, fields: dict[str, object]) -> None:
         for name, value in fields.items():
             setattr(row, name, value)
+            setattr(self._first_copies[row], name, value)
         if not row._state.adding:
             self._changed_fields[row].update(fields)
 
