@@ -33,7 +33,7 @@ class Environment:
 def read_environment(variables: Mapping[str, str]) -> Environment:
     read = _Reader(variables)
     environment = Environment(
-        data_dir=Path(read.text("DATA_DIR") or "~/.dstackd").expanduser().absolute(),
+        data_dir=read.folder("DATA_DIR", "~/.dstackd"),
         database_url=read.url("DATABASE_URL", ("postgresql", "postgres")),
         redis_url=read.url("REDIS_URL", ("redis", "rediss")),
         secret_keys=read.items("SECRET_KEY"),
@@ -53,6 +53,8 @@ def read_environment(variables: Mapping[str, str]) -> Environment:
 def _check(environment: Environment) -> None:
     if (environment.database_url is None) != (environment.redis_url is None):
         raise CannotStart("Set both DSTACKD_DATABASE_URL and DSTACKD_REDIS_URL, or neither to run embedded.")
+    if not re.fullmatch(r"/?[0-9]*", urlsplit(environment.redis_url or "").path):
+        raise CannotStart("The database in DSTACKD_REDIS_URL must be a number, as in redis://host:6379/0.")
     if any(len(key) < MIN_SECRET_KEY_LENGTH for key in environment.secret_keys):
         raise CannotStart(
             f"DSTACKD_SECRET_KEY needs {MIN_SECRET_KEY_LENGTH} characters or more. "
@@ -70,6 +72,15 @@ class _Reader:
 
     def text(self, name: str) -> str | None:
         return self.variables.get(f"DSTACKD_{name}", "").strip() or None
+
+    def folder(self, name: str, default: str) -> Path:
+        value = self.text(name) or default
+        try:
+            return Path(value).expanduser().absolute()
+        except RuntimeError:
+            raise CannotStart(
+                f"{value!r} is in no known home folder. Set DSTACKD_{name} to a full path."
+            ) from None
 
     def items(self, name: str) -> tuple[str, ...]:
         return tuple(filter(None, map(str.strip, (self.text(name) or "").split(","))))
