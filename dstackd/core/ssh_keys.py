@@ -41,8 +41,9 @@ def parse_public_key(text: str) -> ParsedPublicKey:
     try:
         (line,) = text.removeprefix("\ufeff").strip().splitlines()
         key_type, encoded, *comment = line.split()
+        blob = base64.b64decode(encoded, validate=True)  # The loader skips stray characters; sshd does not.
         load_ssh_public_key(f"{key_type} {encoded}".encode())
     except (ValueError, UnsupportedAlgorithm, NotImplementedError):
         raise Refused("That is not an OpenSSH public key. Send the one line of a `.pub` file.") from None
-    digest = base64.b64encode(hashlib.sha256(base64.b64decode(encoded)).digest()).decode().rstrip("=")
+    digest = base64.b64encode(hashlib.sha256(blob).digest()).decode().rstrip("=")
     return ParsedPublicKey(key_type, f"{key_type} {encoded}", " ".join(comment), f"SHA256:{digest}")

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-from django.db.models import Q
-
 from dstackd.core.access import Access
 from dstackd.core.actions.projects import lock_project
 from dstackd.core.changes import atomic_changes
@@ -14,8 +12,9 @@ Roles = Mapping[User, ProjectRole]
 
 
 def find_user(name_or_email: str) -> User:
-    matches = Q(name=name_or_email) | (Q(email__iexact=name_or_email) & ~Q(email=""))
-    users = list(User.objects.existing().filter(matches)[:2])
+    existing = User.objects.existing()
+    by_email = existing.filter(email__iexact=name_or_email).exclude(email="")
+    users = list(existing.filter(name=name_or_email) or by_email[:2])
     if len(users) > 1:
         raise Refused(f"Several users have the address '{name_or_email}'. Give a user name instead.")
     if not users:

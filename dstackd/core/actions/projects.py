@@ -17,11 +17,10 @@ deleting_project = Signal()
 
 def create_project(name: str, *, owner: User, is_public: bool = False, actor: User | None) -> Project:
     PROJECT_NAME.check("project", name)
-    owned = Project.objects.existing().filter(owner=owner)
-    if not owner.is_global_admin and owned.count() >= MAX_PROJECTS_PER_USER:
-        raise Refused(f"User '{owner}' owns {MAX_PROJECTS_PER_USER} projects, the limit. Delete one first.")
     try:
         with atomic_changes(actor) as changes:
+            if not owner.is_global_admin:
+                _keep_within_limit(owner)
             project = changes.create(Project(name=name, owner=owner, is_public=is_public))
             changes.create(Member(project=project, user=owner, role=ProjectRole.ADMIN))
             changes.record("Project created", project)
@@ -53,3 +52,9 @@ def lock_project(project: Project) -> None:
     """Until this transaction ends, nobody else deletes the project, changes its members or names a run."""
     if not Project.objects.existing().filter(id=project.id).select_for_update(no_key=True).values_list("id"):
         raise NotFound(f"Project '{project}' does not exist.")
+
+
+def _keep_within_limit(owner: User) -> None:
+    User.objects.select_for_update(no_key=True).get(id=owner.id)  # Requests at once count one by one.
+    if Project.objects.existing().filter(owner=owner).count() >= MAX_PROJECTS_PER_USER:
+        raise Refused(f"User '{owner}' owns {MAX_PROJECTS_PER_USER} projects, the limit. Delete one first.")

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from django.conf import settings
-from django.core.exceptions import RequestDataTooBig
+from django.core.exceptions import RequestDataTooBig, TooManyFieldsSent, TooManyFilesSent
 from django.db import InterfaceError, OperationalError
 from django.http import HttpRequest, JsonResponse
 from django.views.decorators.csrf import csrf_exempt
@@ -37,6 +37,8 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> Response | No
             return Response(error_body(str(error), error.code), 400)
         case RequestDataTooBig():
             return Response(too_large_body(settings.DATA_UPLOAD_MAX_MEMORY_SIZE), 413)
+        case TooManyFieldsSent() | TooManyFilesSent():
+            return Response(error_body("The request has too many parameters or files."), 400)
         case OperationalError() | InterfaceError():
             logger.warning("A request failed on the database: %s", error)
             return Response(error_body("The database is unavailable. Try again."), 503)

@@ -6,7 +6,7 @@ from uuid import UUID
 from django.db.models import Model, Q, QuerySet
 from pydantic import AfterValidator, Field
 
-from dstackd.core.api.wire import Body, Json
+from dstackd.core.api.wire import Body, Json, SearchText
 
 Row = TypeVar("Row", bound=Model)
 
@@ -56,7 +56,7 @@ class PageByCreation(Body):
 class NamedPage(PageByCreation):
     """How users and projects are listed."""
 
-    name_pattern: str | None = None
+    name_pattern: SearchText | None = None
     return_total_count: bool = False
     limit: Annotated[int, Field(ge=0, le=2000)] = 2000
 

@@ -8,7 +8,7 @@ from dstackd.core.actions import members, projects, users
 from dstackd.core.api.paging import NamedPage
 from dstackd.core.api.routes import Call, ProjectCall, Routes, at_least
 from dstackd.core.api.users import present_user
-from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json, Names
+from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json, Names, SearchText
 from dstackd.core.errors import NotFound
 from dstackd.core.models import Member, Project, ProjectRole, User
 
@@ -37,7 +37,7 @@ class DeleteProjectsBody(Body):
 
 
 class MemberBody(Body):
-    username: str
+    username: SearchText
     project_role: ProjectRole
 
 
@@ -49,7 +49,7 @@ class MembersBody(Body):
 
 
 class RemoveMembersBody(Body):
-    usernames: Names
+    usernames: Annotated[list[SearchText], Field(max_length=MAX_LIST_ITEMS)]
 
 
 def members_or_anyone_if_public(access: Access) -> None:

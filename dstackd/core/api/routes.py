@@ -12,7 +12,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from dstackd.core.access import Access, find_access, require_global_admin
-from dstackd.core.api.wire import ClientVersion, client_version, parse_body
+from dstackd.core.api.wire import AlwaysJson, Body, ClientVersion, client_version, parse_body
 from dstackd.core.models import Project, ProjectRole, User
 
 Handler = TypeVar("Handler", bound=Callable[..., object])
@@ -88,10 +88,17 @@ class Routes:
 
         class View(APIView):
             http_method_names = ["post"]
+            content_negotiation_class = AlwaysJson
+            body_model = body.annotation if body else Body
 
             def post(self, request: Request, **path_parts: Any) -> Response:
                 call = admit(request, **path_parts)
-                result = handler(call, parse_body(request, body.annotation)) if body else handler(call)
+                if body:
+                    result = handler(call, parse_body(request, self.body_model))
+                else:
+                    if not request.content_type.lower().startswith("multipart/"):  # Left to the handler.
+                        parse_body(request, Body)  # A field that it would ignore is refused.
+                    result = handler(call)
                 return Response({} if result is None else result)
 
         self.urls.append(path(route, View.as_view()))

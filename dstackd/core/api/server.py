@@ -4,7 +4,6 @@ from django.db import DatabaseError, connection
 from django.http import HttpRequest, JsonResponse
 from django.urls import path
 from django.views.decorators.csrf import csrf_exempt
-from django.views.decorators.http import require_safe
 
 from dstackd.core.api.errors import error_body
 
@@ -12,8 +11,11 @@ from dstackd.core.api.errors import error_body
 PROTOCOL_VERSION = "0.22.5"
 
 
-@require_safe
+@csrf_exempt
 def healthcheck(request: HttpRequest) -> JsonResponse:
+    if request.method not in ("GET", "HEAD"):
+        refusal = error_body(f'Method "{request.method}" not allowed.')
+        return JsonResponse(refusal, status=405, headers={"Allow": "GET, HEAD"})
     try:
         with connection.cursor() as cursor:
             cursor.execute("SELECT 1")

@@ -8,7 +8,7 @@ from dstackd.core.access import require_global_admin
 from dstackd.core.actions import users
 from dstackd.core.api.paging import NamedPage
 from dstackd.core.api.routes import Call, Routes
-from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json, Names
+from dstackd.core.api.wire import MAX_EMAIL_LENGTH, MAX_LIST_ITEMS, Body, Json, Names
 from dstackd.core.encryption import decrypt
 from dstackd.core.models import GlobalRole, PublicKey, User
 
@@ -21,7 +21,7 @@ class UsernameBody(Body):
 
 class UserBody(UsernameBody):
     global_role: GlobalRole
-    email: Annotated[str, Field(max_length=254)] | None = None
+    email: Annotated[str, Field(max_length=MAX_EMAIL_LENGTH)] | None = None
     active: bool = True
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
+from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
 
@@ -12,9 +13,11 @@ from dstackd.core.documents import load_json, load_yaml
 from dstackd.core.specs.problems import describe_problems
 
 MAX_LIST_ITEMS = 1000
+MAX_EMAIL_LENGTH = 254
 
 Json = dict[str, Any]
 Names = Annotated[list[str], Field(max_length=MAX_LIST_ITEMS)]
+SearchText = Annotated[str, Field(max_length=MAX_EMAIL_LENGTH)]  # SQLite fails on a very long pattern.
 ClientVersion = tuple[int, ...] | None  # None: the latest.
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
@@ -42,6 +45,13 @@ def client_version(request: Request) -> ClientVersion:
     match = re.match(r"([0-9]{1,4})\.([0-9]{1,4})\.([0-9]{1,4})", request.META.get("HTTP_X_API_VERSION", ""))
     version = tuple(map(int, match.groups())) if match else ()
     return version if any(version) else None  # A client run from its source calls itself 0.0.0.
+
+
+class AlwaysJson(DefaultContentNegotiation):
+    """DRF would refuse a request for its `Accept` header or its `?format=`. dstack heeds neither."""
+
+    def select_renderer(self, request: Request, renderers: Any, format_suffix: Any = None) -> Any:
+        return JsonRenderer(), JsonRenderer.media_type
 
 
 class JsonRenderer(BaseRenderer):
