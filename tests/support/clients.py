@@ -1,5 +1,8 @@
 """The real dstack clients, each in its own virtual environment."""
 
+import json
+import os
+import subprocess
 from pathlib import Path
 
 CLIENT_VERSIONS = ("0.22.5", "0.20.7")
@@ -10,3 +13,51 @@ def client_python(version):
     python = REPOSITORY / ".clients" / version / "bin" / "python"
     assert python.exists(), f"dstack {version} is not installed. Run `make clients`."
     return python
+
+
+class Client:
+    """One user's copy of a client. It works in its scratch `HOME`."""
+
+    def __init__(self, version, home):
+        self.version, self.home = version, home
+        # Without a fresh mark here, the client asks its makers' server for the latest version.
+        self._update_mark = home / ".cache" / ".dstack" / "cli" / "last_check"
+        self._update_mark.parent.mkdir(parents=True, exist_ok=True)
+
+    def sign_in(self, url, token, project="main"):
+        """Write what `dstack project add` would, which saves a call."""
+        config = self.home / ".dstack" / "config.yml"
+        config.parent.mkdir(exist_ok=True)
+        config.write_text(
+            json.dumps({"projects": [{"name": project, "url": url, "token": token, "default": True}]})
+        )
+        return self
+
+    def cli(self, *arguments, status=0):
+        """Return all that `dstack` prints."""
+        return self._run([client_python(self.version).with_name("dstack"), *arguments], status)
+
+    def apply(self, configuration, *arguments, status=0):
+        """`dstack apply -d -y` of a task, unless it has another `type`."""
+        (self.home / "run.dstack.yml").write_text(json.dumps({"type": "task", **configuration}))
+        return self.cli("apply", "-f", "run.dstack.yml", "-d", "-y", *arguments, status=status)
+
+    def script(self, source, *arguments):
+        return self._run([client_python(self.version), "-I", "-c", source, *arguments], 0)
+
+    def _run(self, command, status):
+        self._update_mark.touch()
+        environment = {"PATH": os.environ["PATH"], "HOME": str(self.home), "COLUMNS": "400", "TZ": "UTC"}
+        process = subprocess.run(
+            command,
+            env=environment,
+            cwd=self.home,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=120,
+        )
+        output = process.stdout.decode(errors="replace")
+        assert process.returncode == status, output
+        assert "Traceback" not in output, output
+        return output
