@@ -12,7 +12,7 @@ from django.conf import settings
 from django.db import connection
 
 from dstackd.command import first_run, roles, storage
-from dstackd.command.run_files import apply_files, follow_runs, read_run_file
+from dstackd.command.run_files import apply_files, follow_runs, read_run_files
 from dstackd.command.shutdown import Shutdown
 from dstackd.core.errors import CannotStart
 from dstackd.core.models import Project, User
@@ -29,16 +29,17 @@ class Prepared:
 
 
 def up(shutdown: Shutdown, host: str, port: int, files: Sequence[Path], *, exit_after: bool) -> int:
-    specs = [read_run_file(path) for path in files]
+    specs = read_run_files(files)
     listener = roles.listen(host, port)
     if settings.EMBEDDED:
         storage.claim_data_dir()
     prepared = _prepare(must_know_token=True)
-    roles.start_worker(shutdown, ["fast", "slow"], prepared.main_project)
+    with storage.explained_failures():
+        roles.start_worker(shutdown, ["fast", "slow"], prepared.main_project)
+        runs = apply_files(specs, prepared.main_project, prepared.admin)
     roles.start_beat(shutdown)
     roles.start_web(shutdown, listener)
     _welcome(_address(host, listener), prepared.admin_token or "")
-    runs = apply_files(specs, prepared.main_project, prepared.admin)
     status = follow_runs(runs, shutdown.requested)
     if exit_after:
         return 128 + shutdown.signal_number if status is None else status
@@ -56,7 +57,8 @@ def web(shutdown: Shutdown, host: str, port: int) -> int:
 
 def worker(shutdown: Shutdown, queues: Sequence[str]) -> int:
     _require_shared_services("worker")
-    roles.start_worker(shutdown, queues, _prepare().main_project)
+    with storage.explained_failures():
+        roles.start_worker(shutdown, queues, _prepare().main_project)
     logger.info("Working on the queues: %s", ", ".join(queues))
     return _serve(shutdown)
 

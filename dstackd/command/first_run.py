@@ -21,7 +21,7 @@ def ensure_installation() -> Installation:
     )
     try:
         decrypt(installation.encrypted_probe)
-    except InvalidToken:
+    except (InvalidToken, UnicodeDecodeError):
         source = (
             "DSTACKD_SECRET_KEY" if settings.SECRET_KEYS else f"The key in {settings.DATA_DIR / KEY_FILE}"
         )

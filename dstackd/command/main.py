@@ -23,7 +23,7 @@ def main() -> NoReturn:
     try:
         status = _run(arguments, shutdown)
     except (CannotStart, Refused) as error:
-        print(f"dstackd: {error}", file=sys.stderr)
+        print("dstackd:", *str(error).splitlines(), file=sys.stderr)  # It may quote a name from a file.
         status = 1
     except Exception:
         logging.getLogger(__name__).exception("dstackd crashed")

@@ -1,5 +1,6 @@
 """`dstackd up FILE...`: what `dstack apply` does, for those who have no client yet."""
 
+import logging
 import os
 import sys
 import threading
@@ -9,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from uuid import UUID
 
-from django.db import transaction
+from django.conf import settings
+from django.db import InterfaceError, OperationalError, connection, transaction
 from pydantic import ValidationError
 
 from dstackd.core.errors import Refused
@@ -25,51 +27,92 @@ from runs.specs.run import RunSpec
 from runs.statuses import JobReason, RunStatus
 
 POLL_SECONDS = 0.1
+RECONNECT_SECONDS = 1.0
+
+logger = logging.getLogger(__name__)
 
 
-def read_run_file(path: Path) -> RunSpec:
-    try:
-        configuration = parse_configuration(path.read_bytes())
-    except OSError as error:
-        raise Refused(f"{path}: {error.strerror}.") from None
-    except Refused as error:
-        raise Refused(f"{path}: {error}") from None
-    except ValidationError as error:
-        problems = (
-            [".".join(map(str, problem["loc"])), problem["msg"]] for problem in describe_problems(error)
-        )
-        raise Refused(f"{path}: " + "; ".join(": ".join(filter(None, parts)) for parts in problems)) from None
+def read_run_files(paths: Sequence[Path]) -> list[RunSpec]:
+    specs: list[RunSpec] = []
+    for path in dict.fromkeys(paths):
+        try:
+            spec = _read_run_file(path)
+        except OSError as error:
+            raise Refused(f"{path}: {error.strerror}.") from None
+        except Refused as error:
+            raise Refused(f"{path}: {error}") from None
+        except ValidationError as error:
+            raise Refused(f"{path}: {_describe(error)}") from None
+        for earlier in specs:
+            if spec.run_name is not None and earlier.run_name == spec.run_name:
+                raise Refused(
+                    f"{path}: {earlier.configuration_path} names its run '{spec.run_name}' too. "
+                    "Give each its own name."
+                )
+        specs.append(spec)
+    return specs
+
+
+def _read_run_file(path: Path) -> RunSpec:
+    limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+    with path.open("rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise Refused(f"the file is over the limit of {limit // 2**20} MiB.")
+    configuration = parse_configuration(data)
     if not isinstance(configuration, BaseRunConfiguration):
-        raise Refused(f"{path}: this is a {configuration.type}, not a run. Apply it with the dstack client.")
-    # As with the client, a name without a value takes the one that it has here.
-    env = {
-        name: os.environ.get(value.key, value) if isinstance(value, EnvSentinel) else value
-        for name, value in configuration.env.items()
-    }
-    configuration = configuration.model_copy(update={"env": env})
-    return RunSpec(run_name=configuration.name, configuration=configuration, configuration_path=str(path))
+        raise Refused(f"this is a {configuration.type}, not a run. Apply it with the dstack client.")
+    env = {name: _resolve(value) for name, value in configuration.env.items()}
+    return RunSpec(
+        run_name=configuration.name,
+        configuration=configuration.model_copy(update={"env": env}),
+        configuration_path=os.fsencode(path).decode(errors="replace"),
+    )
+
+
+def _resolve(value: str | EnvSentinel) -> str | EnvSentinel:
+    """As with the client, a name without a value takes the one that it has here."""
+    if not isinstance(value, EnvSentinel) or value.key not in os.environ:
+        return value
+    try:
+        return os.environb[value.key.encode()].decode()
+    except UnicodeDecodeError:
+        raise Refused(f"the variable {value.key} is not UTF-8 text.") from None
+
+
+def _describe(error: ValidationError) -> str:
+    problems = ([".".join(map(str, problem["loc"])), problem["msg"]] for problem in describe_problems(error))
+    return "; ".join(": ".join(filter(None, parts)) for parts in problems)
 
 
 @transaction.atomic
 def apply_files(specs: Sequence[RunSpec], project: Project, user: User) -> list[Run]:
     """Apply all of them or none. A run that is active from an earlier start is picked up, not repeated."""
-    runs = {}
+    runs = []
     for spec in specs:
         try:
-            run = apply_run(project, spec, was_planned=lambda _: True, actor=user)
+            runs.append(apply_run(project, spec, was_planned=lambda _: True, actor=user))
         except Refused as error:
             raise Refused(f"{spec.configuration_path}: {error}") from None
-        runs[run.id] = run
-    return list(runs.values())
+    return runs
 
 
 def follow_runs(runs: Sequence[Run], stopping: threading.Event) -> int | None:
     """Stream the runs' output to their end, and return the first failure's status. None: interrupted."""
     followers = [_Follower(run.id) for run in runs]
-    while not all([follower.catch_up(stopping) for follower in followers]):  # noqa: C419  # Each gets its turn.
-        if stopping.wait(POLL_SECONDS):
+    while True:
+        pause = POLL_SECONDS
+        try:
+            for follower in followers:
+                follower.catch_up(stopping)
+        except (OperationalError, InterfaceError) as error:
+            logger.warning("Following the runs waits for the database: %s", error)
+            connection.close()
+            pause = RECONNECT_SECONDS
+        if all(follower.status is not None for follower in followers):
+            return next((follower.status for follower in followers if follower.status), 0)
+        if stopping.wait(pause):
             return None
-    return next((follower.status for follower in followers if follower.status), 0)
 
 
 @dataclass
@@ -79,8 +122,8 @@ class _Follower:
     offsets: dict[UUID, int] = field(default_factory=dict)
     ended_jobs: set[UUID] = field(default_factory=set)
 
-    def catch_up(self, stopping: threading.Event) -> bool:
-        """Print what is new, and say whether the run is over."""
+    def catch_up(self, stopping: threading.Event) -> None:
+        """Print what is new, and set `status` once the run is over."""
         if self.status is None:
             # Rows before output: what was final when it was read has all of its output stored.
             run = Run.objects.only("name", "status", "finished_at").get(id=self.run_id)
@@ -89,7 +132,6 @@ class _Follower:
                 self._print_output(job, stopping)
             if run.finished_at is not None and not stopping.is_set():
                 self.status = _conclude(run)
-        return self.status is not None
 
     def _print_output(self, job: Job, stopping: threading.Event) -> None:
         while not stopping.is_set() and (

@@ -41,10 +41,16 @@ def check_redis() -> None:
 @contextmanager
 def migrated_database() -> Iterator[None]:
     """Migrate, and keep other starting processes waiting until the block ends."""
+    with explained_failures(), _start_up_lock():
+        _migrate()
+        yield
+
+
+@contextmanager
+def explained_failures() -> Iterator[None]:
+    """For each step of start-up that uses the database or the data folder."""
     try:
-        with _start_up_lock():
-            _migrate()
-            yield
+        yield
     except DatabaseError as error:
         raise CannotStart(f"{_database_name()} cannot be used: {_one_line(error)}") from None
     except OSError as error:
