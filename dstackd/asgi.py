@@ -30,15 +30,17 @@ _threads = ThreadPoolExecutor(settings.WEB_THREADS, thread_name_prefix="web")
 
 async def application(scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
     limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+    # The HTTP parser has checked that it is a number. A client that waits for leave to send is spared it.
+    announced = int(dict(scope["headers"]).get(b"content-length", 0))
     body = bytearray()
-    while len(body) <= limit:
+    while max(announced, len(body)) <= limit:
         message = await receive()
         if message["type"] != "http.request":
             return
         body += message["body"]
         if not message["more_body"]:
             break
-    if len(body) > limit:
+    if max(announced, len(body)) > limit:
         status, headers, content = (
             413,
             [(b"content-type", b"application/json")],
