@@ -63,17 +63,19 @@ def _settle(project_id: UUID, decisions: Mapping[Entry, Placed | NoRoom | None],
     # Searched as text, since parsing a spec may fail, and that must fail only its own job.
     secrets = load_secrets(project_id, (str(jobs[0].spec.get("env")) for jobs in replicas.values()))
     with atomic_changes() as changes:
-        claims = []
+        seated = [
+            _seat(changes, replicas[entry.job_id], decision, secrets, now)
+            for entry, decision in decisions.items()
+            if isinstance(decision, Placed)
+        ]
+        allocate(changes, [claim for claims in seated for claim in claims])
+        has_unused_seats = not all(seated)  # Then those who found no room deserve another pass.
         for entry, decision in decisions.items():
-            jobs = replicas[entry.job_id]
-            if isinstance(decision, Placed):
-                claims += _seat(changes, jobs, decision, secrets, now)
-            elif isinstance(decision, NoRoom):
-                _fail(changes, jobs, JobReason.NO_CAPACITY, decision.why, now)
-            else:
-                _fail(changes, jobs, JobReason.EXECUTOR_ERROR, UNREADABLE, now)
-        allocate(changes, claims)
-        if len(decisions) >= MAX_HEAD:
+            if decision is None:
+                _fail(changes, replicas[entry.job_id], JobReason.EXECUTOR_ERROR, UNREADABLE, now)
+            elif isinstance(decision, NoRoom) and not has_unused_seats:
+                _fail(changes, replicas[entry.job_id], JobReason.NO_CAPACITY, decision.why, now)
+        if has_unused_seats or len(decisions) >= MAX_HEAD:
             changes.nudge(Task.PROCESS_DOMAIN, project_id)
 
 
@@ -108,7 +110,6 @@ def _seat(
             str(error) if isinstance(error, Refused) else UNREADABLE,
             now,
         )
-        changes.nudge(Task.PROCESS_DOMAIN, run.project_id)  # Its seats are free for the next in line.
         return []
     claims = []
     for job, seat, workload in zip(jobs, placed.seats, workloads, strict=True):

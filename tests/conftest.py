@@ -8,6 +8,7 @@ from dstackd.core.actions.projects import create_project
 from dstackd.core.actions.users import add_token, create_user
 from dstackd.core.models import GlobalRole, Member
 from tests.support.api import Api
+from tests.support.estate import Estate
 from tests.support.services import Postgres, Redis
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -66,3 +67,8 @@ def api_as(project):
         return Api.in_process(add_token(user, actor=None))
 
     return make
+
+
+@pytest.fixture
+def estate(project):
+    return Estate(project)

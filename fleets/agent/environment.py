@@ -32,6 +32,10 @@ def job_environment(workload: Workload, cwd: Path, files: Mapping[str, Path]) ->
     return {**base, **_expand(templates, base)}
 
 
+def account_home(*, fallback: Path) -> Path:
+    return Path(_account(fallback_home=fallback)["HOME"])
+
+
 def _account(*, fallback_home: Path) -> dict[str, str]:
     try:
         entry = pwd.getpwuid(os.getuid())

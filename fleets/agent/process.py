@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Iterator, Mapping, Sequence
 
-from .environment import job_environment
+from .environment import account_home, job_environment
 from .folder import WorkloadFolder
 from .procfs import descendants, list_processes
 from .protocol import Workload
@@ -83,7 +83,13 @@ def _wake_on_child_exit() -> int:
 def _spawn(workload: Workload, folder: WorkloadFolder, terminal_fd: int) -> subprocess.Popen[bytes]:
     if not workload["argv"]:
         raise StartFailed("The job has no command.")
-    cwd = folder.work / (workload["working_dir"] or "")  # An absolute path replaces the folder.
+    given = workload["working_dir"] or ""
+    # An absolute path replaces the folder.
+    cwd = (
+        account_home(fallback=folder.work) / given[2:]
+        if (given + "/").startswith("~/")
+        else folder.work / given
+    )
     with _explaining(f"Cannot use the working directory {_quote(str(cwd))}"):
         cwd.mkdir(parents=True, exist_ok=True)
         os.chdir(cwd)

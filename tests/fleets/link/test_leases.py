@@ -1,0 +1,37 @@
+from datetime import timedelta
+from uuid import uuid4
+
+import pytest
+from django.db.models import F
+
+from fleets.link.leases import Leases
+from fleets.local import join_local_fleet
+from fleets.models import Link
+
+MACHINE = uuid4()
+
+
+@pytest.fixture
+def instance(project):
+    return join_local_fleet(project, MACHINE, blocks=1)
+
+
+def test_a_lease_passes_on_with_a_higher_epoch_once_its_link_is_silent(instance):
+    first, second = Leases(uuid4(), MACHINE), Leases(uuid4(), MACHINE)
+    assert (first.renew(), second.renew(), first.renew()) == ({instance.id: 1}, {}, {instance.id: 1})
+
+    Link.objects.update(seen_at=F("seen_at") - timedelta(seconds=10))
+
+    assert (second.renew(), first.renew()) == ({instance.id: 2}, {})
+    assert not first.raise_epoch(instance.id, 9)
+
+
+def test_a_link_that_stops_hands_its_leases_over_at_once(instance):
+    first = Leases(uuid4(), MACHINE)
+    first.renew()
+    first.give_up()
+    assert Leases(uuid4(), MACHINE).renew() == {instance.id: 2}
+
+
+def test_a_local_instance_is_leased_only_on_its_own_machine(instance):
+    assert Leases(uuid4(), uuid4()).renew() == Leases(uuid4(), None).renew() == {}

@@ -1,0 +1,170 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from django.db import IntegrityError, connection, transaction
+from django.test.utils import CaptureQueriesContext
+
+from dstackd.core.changes import Conflict
+from fleets.link.reports import Ended
+from fleets.models import Allocation, BlockClaim, Instance
+from runs.models import Job
+from runs.queue import load_head
+from runs.reconciler import reconcile_run
+from runs.scheduler import schedule_project
+from tests.support.api import latest
+
+QUEUED = {"on_events": ["no-capacity"], "duration": "30d"}
+
+
+def placed_names():
+    return list(Job.objects.filter(status="provisioning").values_list("run__name", flat=True))
+
+
+def test_without_retry_a_run_that_finds_no_room_fails_and_says_why(api, estate):
+    estate.add_host()
+    _, second = api.submit(), api.submit()
+    estate.settle()
+
+    job = latest(api.get(second))
+    assert (api.get(second)["status"], job["status_message"]) == ("failed", "no capacity")
+    assert job["termination_reason_message"] == "All matching instances are busy"
+
+
+def test_each_freed_block_goes_to_the_oldest_run_of_the_highest_priority(api, estate):
+    estate.add_host()
+    holder = api.submit(name="holder")
+    estate.settle()
+    priorities = {"low-old": 50, "high-old": 51, "low-new": 50, "high-new": 51}
+    runs = {
+        name: api.submit(name=name, priority=priority, retry=QUEUED) for name, priority in priorities.items()
+    }
+
+    order = []
+    for _ in runs:
+        estate.end(holder)
+        order += placed_names()
+        holder = runs[order[-1]]
+    assert order == ["high-old", "high-new", "low-old", "low-new"]
+
+
+def test_a_run_that_waits_a_week_keeps_one_submission_and_shows_why(api, estate):
+    runs = [api.submit(retry=QUEUED) for _ in range(3)]
+    estate.skip(days=7)
+    assert {api.get(run)["status_message"] for run in runs} == {"waiting: the project has no fleet"}
+
+    estate.add_host()
+    estate.settle()
+    assert [api.get(run)["status_message"] for run in runs] == ["provisioning"] + [
+        "waiting: all matching instances are busy"
+    ] * 2
+    assert Job.objects.count() == 3
+
+
+def test_a_run_out_of_time_fails_however_deep_in_the_queue(api, estate):
+    for _ in range(5):
+        api.submit(retry=QUEUED, priority=9)
+    hasty = api.submit(retry={"duration": "1m"})
+    estate.skip(minutes=1)
+    assert api.get(hasty)["termination_reason"] == "retry_limit_exceeded"
+
+
+def test_a_run_whose_time_ran_out_while_the_server_was_down_still_gets_its_try(api, estate):
+    estate.add_host()
+    api.submit(name="patient", retry={"duration": "1m"})
+    estate.skip(hours=5)
+    assert placed_names() == ["patient"]
+
+
+def test_a_pass_loads_only_the_head_of_each_shape(api, estate):
+    for cpus in (2, 4):
+        for _ in range(6):
+            api.submit(retry=QUEUED, resources={"cpu": cpus})
+    assert len(load_head(estate.project.id, free_blocks=1, now=estate.now)) == 4
+
+
+def test_a_pass_makes_as_many_queries_for_forty_jobs_as_for_four(api, estate):
+    def queries_for(count):
+        for _ in range(count // 2):
+            estate.add_host()
+        for _ in range(count):
+            api.submit(retry=QUEUED)
+        with CaptureQueriesContext(connection) as queries:
+            schedule_project(estate.project.id, now=estate.now)
+        return len(queries)
+
+    assert queries_for(4) == queries_for(40)
+
+
+def test_only_global_admins_use_the_local_fleet_and_only_from_its_project(api, api_as, estate):
+    estate.add_host("local", blocks=4)
+    api.post("/api/projects/create", {"project_name": "other"})
+    api.using(project="other").submit()
+    api_as("lead", "admin").submit()
+    api.submit(name="by-admin")
+    estate.settle()
+    assert placed_names() == ["by-admin"]
+
+
+@pytest.mark.parametrize("column", ["spec", "demand"])
+def test_an_unreadable_job_fails_alone_and_leaves_its_seat_to_the_next(api, estate, column):
+    estate.add_host()
+    broken = api.submit(priority=9, resources={"cpu": "1.."})
+    api.submit(name="healthy")
+    Job.objects.filter(run_id=broken["id"]).update(**{column: {"unreadable": True}})
+    estate.settle()
+    assert (Job.objects.get(run_id=broken["id"]).reason, placed_names()) == ("executor_error", ["healthy"])
+
+
+RIVALS = {
+    "another pass": lambda api, estate, run: schedule_project(estate.project.id, now=estate.now),
+    "a stop": lambda api, estate, run: api.stop(run),
+    "the fleet's deletion": lambda api, estate, run: api.post("fleets/delete", {"names": ["rack"]}),
+}
+
+
+@pytest.mark.parametrize("rival", RIVALS.values(), ids=RIVALS)
+def test_a_pass_that_lost_its_lock_writes_nothing_over_a_rival(api, estate, rival):
+    estate.add_host()
+    run = api.submit()
+    after_rival = []
+
+    def let_the_rival_in_before_the_write(execute, sql, *arguments):
+        if sql.startswith("SAVEPOINT") and not after_rival:
+            after_rival.append(None)
+            rival(api, estate, run)
+            after_rival.append((Allocation.objects.count(), api.get(run), api.events()))
+        return execute(sql, *arguments)
+
+    with connection.execute_wrapper(let_the_rival_in_before_the_write), pytest.raises(Conflict):
+        schedule_project(estate.project.id, now=estate.now)
+    assert (Allocation.objects.count(), api.get(run), api.events()) == after_rival[1]
+
+
+def test_the_database_itself_refuses_a_second_owner_and_a_second_live_submission(api, estate):
+    estate.add_host()
+    api.submit()
+    estate.settle()
+    claim, job = BlockClaim.objects.get(), Job.objects.get()
+    claim.id = job.id = job.allocation = None
+    job.submission_num += 1
+
+    for twin, constraint in ((claim, "one_owner_per_block"), (job, "one_live_submission")):
+        with pytest.raises(IntegrityError, match=constraint), transaction.atomic():
+            type(twin).objects.bulk_create([twin])
+
+
+@pytest.mark.django_db(transaction=True)
+def test_jobs_that_end_at_the_same_instant_leave_their_host_idle(api, estate):
+    estate.add_host(blocks=8)
+    runs = [api.submit() for _ in range(8)]
+    estate.settle()
+    for run in runs:
+        estate.report(run, 0, Ended, ending="exited", started=True, exit_status=0, message="")
+
+    def finish(run):
+        reconcile_run(run["id"], now=estate.now)
+        connection.close()
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(finish, runs))
+    assert (Instance.objects.get().status, BlockClaim.objects.count()) == ("idle", 0)

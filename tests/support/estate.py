@@ -1,0 +1,84 @@
+"""A project's machines and loops inside the test's process, with the test for a clock and for the hosts."""
+
+import json
+import zlib
+from dataclasses import replace
+from datetime import timedelta
+
+from django.utils import timezone
+
+from backends.offers import Gpu, Hardware
+from backends.resources import CpuArch, GpuVendor
+from dstackd.core.changes import atomic_changes
+from dstackd.core.encryption import decrypt
+from fleets.instances import add_instance, note_contact
+from fleets.link.observations import store_reports
+from fleets.link.reports import Ended, Output, Started
+from fleets.models import Allocation, Fleet, Instance
+from runs.models import Job
+from runs.queue import waiting_project_ids
+from runs.reconciler import due_run_ids, reconcile_run
+from runs.scheduler import schedule_project
+
+H100 = Gpu(GpuVendor.NVIDIA, "H100", 80 * 1024, (9, 0))
+
+
+def hardware(*, cpus=16, memory_gb=128, disk_gb=500, gpus=0):
+    return Hardware(cpus, memory_gb * 1024, disk_gb * 1024, (H100,) * gpus, CpuArch.X86)
+
+
+class Estate:
+    def __init__(self, project):
+        self.project = project
+        self._skipped = timedelta()
+
+    @property
+    def now(self):
+        return timezone.now() + self._skipped
+
+    def add_host(self, fleet="rack", *, blocks=1, price=0.0, spot=False, cluster=False, **sizes):
+        defaults = {"kind": "local" if fleet == "local" else "ssh", "spec": {}, "is_cluster": cluster}
+        row, _ = Fleet.objects.get_or_create(project=self.project, name=fleet, defaults=defaults)
+        with atomic_changes() as changes:
+            instance = add_instance(changes, row, hostname=f"{fleet}.test", requested_blocks=blocks)
+            note_contact(changes, instance, hardware(**sizes))
+            offer = replace(instance.offer, price=price, spot=spot)
+            changes.update(instance, offer_data=Instance.dump_offer(offer))
+        return instance
+
+    def settle(self):
+        """Do what the sweeps would, until they find nothing new. No nudge is ever delivered here."""
+        before = None
+        while before != (before := list(Job.objects.order_by("id").values_list("status", "run__status"))):
+            for project_id in waiting_project_ids():
+                schedule_project(project_id, now=self.now)
+            for run_id in due_run_ids(self.now):
+                reconcile_run(run_id, now=self.now)
+
+    def skip(self, **duration):
+        self._skipped += timedelta(**duration)
+        self.settle()
+
+    def allocation(self, run, job=0):
+        return Allocation.objects.get(job__run_id=run["id"], job__job_num=job, job__superseded=False)
+
+    def workload(self, run, job=0):
+        return json.loads(decrypt(self.allocation(run, job).encrypted_workload))
+
+    def start(self, run, job=0):
+        self.settle()
+        self.report(run, job, Started)
+        self.settle()
+
+    def end(self, run, job=0, *, exit_status=0, ending="exited", message=""):
+        self.settle()
+        self.report(run, job, Ended, ending=ending, started=True, exit_status=exit_status, message=message)
+        self.settle()
+
+    def print(self, run, data, *, offset=None):
+        offset = self.allocation(run).output_size if offset is None else offset
+        return self.report(run, 0, Output, offset=offset, size=len(data), payload=zlib.compress(data))
+
+    def report(self, run, job, kind, **fields):
+        allocation = self.allocation(run, job)
+        return store_reports([(allocation.instance_id, kind(id=allocation.id, **fields))], now=self.now)
