@@ -45,10 +45,18 @@ class PlanRunBody(Body):
     run_spec: RunSpec
     max_offers: Annotated[int, Field(ge=1, le=10_000)] | None = None
     reverse_offers: bool = False
-    # These three shape the offers of clouds, and so change nothing about existing instances.
+    for_offers_only: bool = False
+    # These two shape the offers of clouds, and so change nothing about existing instances.
     full_offers: bool = False
     unallocated_resources: bool = False
-    for_offers_only: bool = False
+
+    def spec_to_plan(self) -> RunSpec:
+        """`dstack offer` sends a stand-in image and user, which would hide hosts without containers."""
+        configuration = self.run_spec.configuration
+        if not self.for_offers_only or configuration.image != "scratch":
+            return self.run_spec
+        bare = configuration.model_copy(update={"image": None, "user": None})
+        return self.run_spec.model_copy(update={"configuration": bare})
 
 
 class PlannedRun(Body):
@@ -106,7 +114,7 @@ def get_run(call: ProjectCall, body: GetRunBody) -> Json:
 
 @routes.project("runs/get_plan")
 def get_plan(call: ProjectCall, body: PlanRunBody) -> Json:
-    plan, version = plan_run(call.project, body.run_spec, call.user), call.client_version
+    plan, version = plan_run(call.project, body.spec_to_plan(), call.user), call.client_version
     shown = (plan.offers[::-1] if body.reverse_offers else plan.offers)[
         : body.max_offers or DEFAULT_MAX_OFFERS
     ]

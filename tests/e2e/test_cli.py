@@ -153,6 +153,10 @@ def test_the_local_fleet_is_listed_with_its_blocks(server, client):
     ]
 
 
+def test_offer_lists_a_host_that_runs_no_containers(client):
+    assert "ssh (local)" in row(client.cli("offer"), "1")
+
+
 def test_a_secret_shows_only_when_asked_for_by_name(server, client, name):
     server.api.post("secrets/create_or_update", {"name": name, "value": "s3cret"})
     assert "s3cret" not in row(client.cli("secret", "list"), name)
