@@ -11,6 +11,7 @@ from celery.beat import Service
 from django.conf import settings
 from django.db import connection
 from django.urls import get_resolver
+from django.utils.module_loading import import_string
 
 from dstackd.celery import app, create_app
 from dstackd.command.shutdown import GRACE_SECONDS, Shutdown
@@ -106,7 +107,7 @@ def _keep_beating(stopping: threading.Event) -> None:
     while not stopping.is_set():
         try:
             # Only Celery's own command reads this setting. The default is an empty schedule in a file.
-            Service(app, scheduler_cls=settings.CELERY_BEAT_SCHEDULER).start()
+            Service(app, scheduler_cls=import_string(settings.CELERY_BEAT_SCHEDULER)).start()
         except Exception as error:  # noqa: BLE001  # Beat gives up when the database or the broker is away.
             logger.warning("Beat starts over: %s", error)
             connection.close()
