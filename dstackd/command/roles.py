@@ -11,7 +11,7 @@ from celery.beat import Service
 from django.conf import settings
 from django.db import connection
 from django.urls import get_resolver
-from django.utils.module_loading import import_string
+from django_celery_beat.schedulers import DatabaseScheduler
 
 from dstackd.celery import app, create_app
 from dstackd.command.shutdown import GRACE_SECONDS, Shutdown
@@ -106,8 +106,8 @@ def _await_set_up(instance: Instance, stopping: threading.Event) -> None:
 def _keep_beating(stopping: threading.Event) -> None:
     while not stopping.is_set():
         try:
-            # Only Celery's own command reads this setting. The default is an empty schedule in a file.
-            Service(app, scheduler_cls=import_string(settings.CELERY_BEAT_SCHEDULER)).start()
+            # `Service` ignores the setting, and would default to an empty schedule in a file.
+            Service(app, scheduler_cls=DatabaseScheduler).start()
         except Exception as error:  # noqa: BLE001  # Beat gives up when the database or the broker is away.
             logger.warning("Beat starts over: %s", error)
             connection.close()
