@@ -124,7 +124,7 @@ CELERY_RESULT_EXPIRES = None  # Otherwise beat schedules a clean-up of results t
 CELERY_WORKER_PREFETCH_MULTIPLIER = 0  # With a limit, a thread pool stalls until the consumer's next poll.
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_DISABLE_RATE_LIMITS = True
-CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"
+CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"  # For `celery -A dstackd beat`.
 
 LOGGING = {
     "version": 1,

@@ -7,6 +7,7 @@ for name in [name for name in os.environ if name.startswith("DSTACKD_") and "_TE
 
 from dstackd.settings import *  # noqa: E402, F403
 
+WHITENOISE_AUTOREFRESH = True  # Otherwise each test client scans the static files.
 DATA_DIR = None  # Tests that need one set their own.
 SECRET_KEYS = ("a key that protects nothing but test data",)
 # The port is filled in once a test has asked for the database.

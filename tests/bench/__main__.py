@@ -1,0 +1,31 @@
+"""`make bench`: measures real servers against the project's targets. Name suites to run only those."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.bench import local_fleet
+
+SUITES = {"production": local_fleet.production, "embedded": local_fleet.embedded}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    names = parser.parse_args().suites or list(SUITES)
+    if unknown := set(names) - set(SUITES):
+        parser.error(f"no suite is named {unknown.pop()}")
+    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.2f}")
+    missed = False
+    for name in names:
+        print(f"\n{name}")
+        with tempfile.TemporaryDirectory(prefix="dstackd-bench-") as folder:
+            for figure in SUITES[name](Path(folder)):
+                print(figure, flush=True)
+                missed |= not figure.is_met
+    return int(missed)
+
+
+sys.exit(main())
