@@ -1,0 +1,73 @@
+"""Django's add and change forms, for rows that only actions may write."""
+
+from typing import Any, ClassVar
+
+from django import forms
+from django.contrib.admin import site
+from django.contrib.admin.widgets import AutocompleteSelect
+from django.db.models import Model
+from django.http import HttpRequest, HttpResponse
+
+from dstackd.core.admin.base import ReadOnlyAdmin, Row
+from dstackd.core.errors import Refused
+from dstackd.core.models import User
+
+_REFUSAL = "dstackd.refusal"
+
+
+def user_choice(model: type[Model], field: str) -> "forms.ModelChoiceField[User]":
+    """Unlike Django's own field, it takes no deleted user and has no pop-ups."""
+    widget = AutocompleteSelect(model._meta.get_field(field), site)
+    return forms.ModelChoiceField(User.objects.existing(), widget=widget)
+
+
+class RefusableForm(forms.ModelForm):  # type: ignore[type-arg]  # Generic only in the stubs.
+    refusal: ClassVar[str | None] = None
+
+    def clean(self) -> dict[str, Any] | None:
+        if self.refusal is not None:
+            raise forms.ValidationError(self.refusal)
+        return super().clean()
+
+
+class EditableAdmin(ReadOnlyAdmin[Row]):
+    """A subclass calls an action in `save_model`. If that refuses, the form comes back as it was typed."""
+
+    add_fields: ClassVar[tuple[str, ...]]
+
+    form = RefusableForm
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return True
+
+    def has_change_permission(self, request: HttpRequest, obj: Row | None = None) -> bool:
+        return True
+
+    def get_fields(self, request: HttpRequest, obj: Row | None = None) -> Any:
+        return self.add_fields if obj is None else self.fields
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Row | None = None) -> Any:
+        return () if obj is None else self.readonly_fields
+
+    def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        form: Any = super().get_form(request, *args, **kwargs)  # A new class for each request.
+        form.refusal = request.META.get(_REFUSAL)
+        return form
+
+    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        try:
+            return super().changeform_view(request, *args, **kwargs)
+        except Refused as refusal:
+            # Django has rolled everything back. This time the form fails, and is shown with the reason.
+            request.META[_REFUSAL] = str(refusal)
+            return super().changeform_view(request, *args, **kwargs)
+
+    def construct_change_message(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """Events are the history, so Django's own is not kept: not here, nor in the two below."""
+        return []
+
+    def log_addition(self, *args: Any) -> Any:
+        pass
+
+    def log_change(self, *args: Any) -> Any:
+        pass

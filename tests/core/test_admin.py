@@ -1,0 +1,280 @@
+import re
+
+import pytest
+from django.contrib.admin import site
+from django.contrib.admin.models import LogEntry
+from django.contrib.sessions.models import Session
+from django_celery_beat.models import IntervalSchedule, PeriodicTask
+
+from dstackd.core.actions.projects import create_project
+from dstackd.core.actions.secrets import set_secret
+from dstackd.core.actions.users import add_token, create_user, delete_users
+from dstackd.core.admin.base import ReadOnlyAdmin
+from dstackd.core.changes import atomic_changes
+from dstackd.core.models import Event, GlobalRole, Member, Project, Token, User
+from dstackd.schedule import add_missing_sweeps
+from tests.support.browser import MARKUP, Console, list_url, row_url, text_of
+
+MODELS = [model for model, page in site._registry.items() if isinstance(page, ReadOnlyAdmin)]
+
+
+@pytest.fixture
+def console(admin):
+    return Console(admin)
+
+
+@pytest.fixture
+def ann(db):
+    return create_user("ann", global_role=GlobalRole.USER, actor=None)
+
+
+def token_on(response):
+    return re.search(r"<code>(\w+)</code>", text_of(response))[1]
+
+
+def roles_in(project):
+    return dict(project.members.values_list("user__name", "role"))
+
+
+def members_form(project, *added, **edits):
+    """The form as the page sends it. `edits` maps a member's name to the fields to change."""
+    present = [
+        {"id": member.id, "user": member.user_id, "role": member.role} | edits.get(member.user.name, {})
+        for member in project.members.all()
+    ]
+    rows = present + [{"user": user.id, "role": role} for user, role in added]
+    fields = {f"members-{n}-{name}": value for n, row in enumerate(rows) for name, value in row.items()}
+    return fields | {"members-TOTAL_FORMS": len(rows), "members-INITIAL_FORMS": len(present)}
+
+
+def test_only_a_global_admin_signs_in_with_name_and_token(client, admin, ann):
+    def sign_in(name, holder):
+        return client.post("/admin/login/", {"username": name, "password": add_token(holder, actor=None)})
+
+    assert "your token as the password" in text_of(client.get("/admin/login/"))
+    assert "active global admin" in text_of(sign_in("ann", ann))
+    assert "active global admin" in text_of(sign_in("admin", ann))
+    assert sign_in("admin", admin).url == "/admin/"
+
+
+@pytest.mark.parametrize("model", [*MODELS, PeriodicTask])
+def test_other_users_reach_no_page(ann, model):
+    assert Console(ann).get(list_url(model)).url.startswith("/admin/login/")
+
+
+def test_the_site_offers_nothing_that_does_not_apply(console):
+    home = text_of(console.get("/admin/"))
+
+    assert "| dstackd</title>" in home
+    assert [text for text in ("Groups", "Change password", "View site") if text in home] == []
+
+
+def test_a_sweep_and_its_interval_can_be_edited(console):
+    add_missing_sweeps()
+    sweep = PeriodicTask.objects.get(name="process_fleets")
+    assert "process_fleets" in console.read(sweep)
+
+    console.post(
+        row_url(sweep.interval),
+        {
+            "every": 60,
+            "period": "seconds",
+            "periodictask_set-TOTAL_FORMS": 0,
+            "periodictask_set-INITIAL_FORMS": 0,
+        },
+    )
+    form = {
+        "name": sweep.name,
+        "task": sweep.task,
+        "interval": sweep.interval_id,
+        "args": "[]",
+        "kwargs": "{}",
+    }
+    console.post(row_url(sweep), form)
+
+    assert IntervalSchedule.objects.get(id=sweep.interval_id).every == 60
+    assert not PeriodicTask.objects.get(id=sweep.id).enabled
+
+
+def test_a_new_users_token_is_shown_once_and_kept_nowhere(console, api):
+    response = console.post(
+        f"{list_url(User)}add/", {"name": "bob", "global_role": "user", "is_active": "on"}
+    )
+
+    token = token_on(response)
+    bob = Token.holder_of(token)
+    assert "no-store" in response["Cache-Control"]
+    assert "messages" not in response.cookies
+    assert token not in str([session.get_decoded() for session in Session.objects.all()]) + console.read(bob)
+    assert api.events(target_users=[str(bob.id)]) == [
+        "User created with the global role user",
+        "Token created",
+    ]
+    assert not LogEntry.objects.exists()
+
+
+@pytest.mark.parametrize(("name", "reason"), [("admin", "already exists"), ("a b", "cannot be the name")])
+def test_a_refused_user_comes_back_as_typed(console, name, reason):
+    form = {"name": name, "email": "typed@example.com", "global_role": "user"}
+
+    page = text_of(console.post(f"{list_url(User)}add/", form))
+
+    assert reason in page
+    assert 'value="typed@example.com"' in page
+    assert User.objects.count() == 1
+
+
+def test_editing_a_user_records_who_did_it(console, admin, ann):
+    console.post(row_url(ann), {"name": "renamed", "global_role": "admin", "is_active": "on"})
+
+    assert User.objects.get(name="ann").is_global_admin
+    event = Event.objects.latest("recorded_at")
+    assert (event.message, event.actor) == ("User updated: admin, active", admin)
+
+
+def test_the_last_admin_is_neither_demoted_nor_deleted(console, admin):
+    assert "no active global admin" in text_of(console.post(row_url(admin), {"global_role": "user"}))
+    assert "no active global admin" in text_of(console.act("delete", admin))
+    assert User.objects.get().is_staff
+
+
+def test_a_token_is_refreshed_only_once_confirmed(console, ann):
+    old = add_token(ann, actor=None)
+
+    assert "stop working" in text_of(console.act("refresh_token", ann, confirmed=False))
+    assert Token.holder_of(old) == ann
+
+    new = token_on(console.act("refresh_token", ann))
+    assert (Token.holder_of(old), Token.holder_of(new)) == (None, ann)
+
+
+def test_admins_see_their_own_new_token_before_they_are_signed_out(console, admin):
+    assert Token.holder_of(token_on(console.act("refresh_token", admin))) == admin
+    assert console.get("/admin/").status_code == 302
+
+
+def test_deleting_keeps_the_row_and_records_an_event(console, api, project, ann):
+    console.act("delete", ann)
+    console.act("delete", project)
+
+    assert api.events()[-2:] == ["User deleted", "Project deleted"]
+    assert (User.objects.count(), Project.objects.count()) == (2, 1)
+    assert ann not in console.rows(User)
+    assert console.rows(Project) == []
+
+
+def test_a_deleted_user_never_stands_for_a_namesake(console, admin, ann):
+    delete_users(["ann"], actor=admin)
+    namesake = create_user("ann", global_role=GlobalRole.USER, actor=None)
+
+    console.act("delete", ann)
+
+    assert namesake in User.objects.existing()
+
+
+def test_djangos_own_delete_is_closed(console, ann):
+    assert console.post(f"{list_url(User)}{ann.id}/delete/", {"post": "yes"}).status_code == 403
+
+
+def test_a_new_projects_owner_is_its_admin(console, ann):
+    form = {"name": "lab", "owner": ann.id, "is_public": "on", "_continue": ""}
+
+    response = console.post(f"{list_url(Project)}add/", form)
+
+    lab = Project.objects.get(name="lab", is_public=True)
+    assert response.url == row_url(lab)
+    assert roles_in(lab) == {"ann": "admin"}
+    assert "already exists" in text_of(console.post(f"{list_url(Project)}add/", form))
+
+
+def test_one_save_hands_a_project_over_with_an_event_for_each_change(console, api, project, ann):
+    form = members_form(project, (ann, "admin"), admin={"DELETE": "on"}) | {"is_public": "on"}
+
+    console.post(row_url(project), form)
+
+    assert roles_in(project) == {"ann": "admin"}
+    assert api.events()[-3:] == [
+        "Project made public",
+        "Member ann has the role admin",
+        "Member admin removed",
+    ]
+
+
+def test_a_refused_member_change_undoes_the_whole_save(console, project, ann):
+    form = members_form(project, (ann, "manager"), admin={"role": "user"}) | {"is_public": "on"}
+
+    page = text_of(console.post(row_url(project), form))
+
+    assert "without an admin" in page
+    assert '<option value="manager" selected>' in page
+    assert roles_in(project) == {"admin": "admin"}
+    assert not Project.objects.get().is_public
+
+
+def test_a_member_who_joined_since_the_page_was_loaded_stays(console, project, ann):
+    form = members_form(project)
+    Member.objects.create(project=project, user=ann)
+
+    console.post(row_url(project), form)
+
+    assert roles_in(project) == {"admin": "admin", "ann": "user"}
+
+
+def test_no_page_shows_a_credential(console, api, admin, project):
+    secret = set_secret(project, "key", "the-secret-value", actor=admin)
+    hidden = ["the-secret-value", secret.encrypted_value, admin.encrypted_ssh_private_key, admin.password]
+
+    pages = [console.read(admin), console.read(project), *(console.get(list_url(m)).text for m in MODELS)]
+
+    assert [text for text in [*hidden, Token.digest_of(api.token)] if text in "".join(pages)] == []
+    assert console.get(list_url(User), {"password__startswith": "!"}).status_code == 400
+
+
+def test_markup_in_an_event_stays_text(console, project):
+    project.name = MARKUP
+    with atomic_changes() as changes:
+        changes.record(MARKUP, project)
+
+    for url in (list_url(Event), row_url(Event.objects.get(message=MARKUP)), row_url(project)):
+        assert console.shows_markup_as_text(url)
+
+
+def test_events_are_found_by_what_they_are_about(console, admin, project, ann):
+    create_project("lab", owner=admin, actor=ann)
+
+    def found(**query):
+        return [event.message for event in console.rows(Event, **query)]
+
+    assert found(q=str(ann.id)) == ["User created with the global role user"]
+    assert found(q="lab") == found(targets__project__id__exact=project.id) == ["Project created"]
+    assert found(q="ann") == ["Project created", "User created with the global role user"]
+
+
+@pytest.mark.parametrize("model", [*MODELS, PeriodicTask])
+def test_any_text_can_be_searched_for(console, project, model):
+    for text in ("\0", "a\0b", "0000-not-a-uuid", "f" * 32, '"', "%_\\", "\N{ROCKET}", "a " * 500):
+        assert console.get(list_url(model), {"q": text}).status_code == 200
+
+
+def test_a_mistyped_address_or_form_is_no_crash(console):
+    responses = [
+        console.get(list_url(User), {"global_role__exact": "\0"}),
+        console.get(list_url(Event), {"recorded_at__gte": "soon"}),
+        console.get(f"{list_url(User)}not-a-uuid/change/"),
+        console.post(list_url(User), {"action": "delete", "_selected_action": "not-a-uuid"}),
+    ]
+
+    assert [response.status_code for response in responses] == [400, 302, 302, 400]
+
+
+@pytest.mark.parametrize("model", [User, Project, Event])
+def test_a_list_makes_as_many_queries_for_fifty_rows_as_for_one(console, admin, project, model):
+    few = console.list_queries(model)
+    for number in range(50):
+        owner = create_user(f"user-{number}", global_role=GlobalRole.USER, actor=admin)
+        create_project(f"project-{number}", owner=owner, actor=owner)
+
+    many = console.list_queries(model)
+
+    assert len(many) == len(few)
+    assert sum(query.startswith("SELECT COUNT(*)") for query in many) == 1
