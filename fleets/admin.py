@@ -1,0 +1,121 @@
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from django.contrib import admin, messages
+from django.db import transaction
+from django.db.models import Count, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+
+from backends.matching import MIB_PER_GB
+from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
+from dstackd.core.admin.sections import Section, spec_section
+from dstackd.core.text import quoted
+from fleets.actions import delete_fleets
+from fleets.models import Fleet, Instance
+from fleets.statuses import FleetStatus, InstanceStatus
+
+
+@admin.register(Fleet)
+class FleetAdmin(ReadOnlyAdmin[Fleet]):
+    list_display = ("name", "project", "status", "kind", "instance_count", "created_at")
+    list_select_related = ("project",)
+    list_filter = ("status", ("project", ProjectFilter), "kind")
+    search_fields = ("name", "project__name")
+    ordering = ("-created_at", "-id")
+    actions = ("delete",)
+    fields = ("project", "status", "kind", "is_cluster", "created_at", "id")
+    big_columns = ("spec",)
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Fleet]:
+        existing = ~Q(instances__status=InstanceStatus.TERMINATED)
+        return super().get_queryset(request).annotate(instance_count=Count("instances", filter=existing))
+
+    def buttons(self, row: Fleet) -> Collection[str]:
+        return self.actions if row.status == FleetStatus.ACTIVE else ()
+
+    def sections(self, request: HttpRequest, row: Fleet) -> list[Section]:
+        return [
+            self.table_of(Instance, request, row),
+            spec_section(row.spec),
+            *super().sections(request, row),
+        ]
+
+    @admin.display(description="instances", ordering="instance_count")
+    def instance_count(self, fleet: Any) -> int:
+        return int(fleet.instance_count)
+
+    @admin.action(description="Delete")
+    def delete(self, request: HttpRequest, selected: QuerySet[Fleet]) -> HttpResponse | None:
+        if question := self.ask_first(request, selected, "Their instances are terminated."):
+            return question
+        with transaction.atomic():
+            # The action takes names. Locked, these fleets cannot end and leave their names to others.
+            existing = Fleet.objects.existing().filter(id__in=selected.values("id"))
+            fleets = list(existing.order_by("id").select_for_update(no_key=True))
+            for fleet in fleets:
+                delete_fleets(fleet.project, [fleet.name], actor=actor_of(request))
+        if fleets:
+            self.message_user(request, f"Deleting {quoted(fleet.name for fleet in fleets)}.")
+        else:
+            self.message_user(request, "Those fleets are deleted already.", messages.WARNING)
+        return None
+
+
+@admin.register(Instance)
+class InstanceAdmin(ReadOnlyAdmin[Instance]):
+    list_display = (
+        "name",
+        "project",
+        "fleet",
+        "status",
+        "blocks",
+        "hardware",
+        "status_message",
+        "created_at",
+    )
+    list_select_related = ("project", "fleet")
+    list_filter = ("status", ("project", ProjectFilter), "unreachable")
+    search_fields = ("name", "hostname", "project__name", "fleet__name", "status_message")
+    ordering = ("-created_at", "-id")
+    fields = (
+        "project",
+        "fleet",
+        "status",
+        "status_message",
+        "unreachable",
+        "termination_reason",
+        "hostname",
+        "blocks",
+        "hardware",
+        "created_at",
+        "finished_at",
+        "id",
+    )
+    id_fields = ("id", "fleet_id")
+    table_columns = ("name", "status", "blocks", "hardware", "status_message")
+    big_columns = ("fleet__spec",)
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Instance]:
+        return super().get_queryset(request).annotate(busy_blocks=Count("claims"))
+
+    @admin.display(description="busy blocks", ordering="busy_blocks")
+    def blocks(self, instance: Any) -> str:
+        return f"{instance.busy_blocks}/{instance.total_blocks}" if instance.total_blocks else "-"
+
+    def hardware(self, instance: Instance) -> str:
+        if (offer := instance.offer) is None:
+            return "-"
+        hardware = offer.hardware
+        gpus = Counter(f"{gpu.name} ({_gigabytes(gpu.memory_mib)})" for gpu in hardware.gpus)
+        parts = [
+            *(f"{count} x {gpu}" for gpu, count in gpus.items()),
+            f"{hardware.cpus} CPU",
+            f"{_gigabytes(hardware.memory_mib)} memory",
+            f"{_gigabytes(hardware.disk_mib)} disk",
+        ]
+        return ", ".join(parts)
+
+
+def _gigabytes(mib: int) -> str:
+    return f"{mib / MIB_PER_GB:.0f} GB"

@@ -1,0 +1,119 @@
+from uuid import uuid4
+
+import pytest
+from django.utils import timezone
+
+from backends.offers import Gpu, Hardware
+from backends.resources import GpuVendor
+from dstackd.core.actions.projects import create_project
+from dstackd.core.changes import atomic_changes
+from fleets.instances import note_contact, note_silence
+from fleets.local import join_local_fleet
+from fleets.models import Fleet, Instance
+from runs.scheduler import schedule_project
+from tests.support.browser import MARKUP, Console, list_url, row_url, text_of
+
+HARDWARE = Hardware(8, 64 * 1024, 500 * 1024, gpus=(Gpu(GpuVendor.NVIDIA, "H100", 80 * 1024),) * 2)
+
+
+@pytest.fixture
+def console(admin):
+    return Console(admin)
+
+
+@pytest.fixture
+def instance(project):
+    return add_machine(project)
+
+
+def add_machine(project):
+    instance = join_local_fleet(project, uuid4(), blocks=2)
+    with atomic_changes() as changes:
+        note_contact(changes, instance, HARDWARE)
+    return instance
+
+
+def occupy_a_block(api, project):
+    api.submit()
+    schedule_project(project.id, now=timezone.now())
+
+
+def test_an_instance_shows_its_blocks_and_hardware_also_on_its_fleets_page(console, api, project, instance):
+    occupy_a_block(api, project)
+
+    for page in (
+        console.read(instance),
+        console.read(instance.fleet),
+        text_of(console.get(list_url(Instance))),
+    ):
+        assert ">1/2<" in page
+        assert "2 x H100 (80 GB), 8 CPU, 64 GB memory, 500 GB disk" in page
+
+
+def test_a_hosts_message_is_shown_as_text_and_can_be_searched_for(console, project, instance):
+    add_machine(project)
+    with atomic_changes() as changes:
+        note_silence(changes, instance, MARKUP, now=timezone.now())
+
+    for url in (list_url(Instance), row_url(instance), row_url(instance.fleet)):
+        assert console.shows_markup_as_text(url)
+    assert console.rows(Instance, q="alert(1)") == [instance]
+
+
+def test_a_status_cannot_be_edited(console, instance):
+    for row in (instance, instance.fleet):
+        assert console.post(row_url(row), {"status": "terminated"}).status_code == 403
+
+
+def test_a_fleet_is_deleted_only_once_confirmed(console, api, instance):
+    console.act("delete", instance.fleet, confirmed=False)
+    assert Fleet.objects.get().status == "active"
+
+    console.act("delete", instance.fleet)
+
+    assert (Fleet.objects.get().status, Instance.objects.get().status) == ("terminating", "terminating")
+    assert "Fleet status changed: active -> terminating" in api.events()
+
+
+def test_one_busy_fleet_keeps_all_the_selected_ones(console, api, admin, project, instance):
+    idle = add_machine(create_project("lab", owner=admin, actor=None))
+    occupy_a_block(api, project)
+
+    page = text_of(console.act("delete", instance.fleet, idle.fleet))
+
+    assert "Jobs are running on 'local-0'. Stop their runs first." in page
+    assert {fleet.status for fleet in Fleet.objects.all()} == {"active"}
+
+
+def test_a_deleted_fleet_never_stands_for_a_namesake(console, project, instance):
+    console.act("delete", instance.fleet)
+    namesake = add_machine(project).fleet
+
+    assert "deleted already" in text_of(console.act("delete", instance.fleet))
+    assert Fleet.objects.get(status="active") == namesake
+
+
+def test_a_project_with_a_fleet_is_not_deleted(console, project, instance):
+    assert "still has the fleets 'local'" in text_of(console.act("delete", project))
+
+
+def test_a_fleets_page_hides_its_private_keys(console, instance):
+    host = {"hostname": "gpu-1", "ssh_key": {"public": "the-public-key", "private": "the-private-key"}}
+    Fleet.objects.update(spec={"configuration": {"ssh_config": {"hosts": [host]}}})
+
+    page = console.read(instance.fleet)
+
+    assert "the-public-key" in page
+    assert "the-private-key" not in page
+
+
+@pytest.mark.parametrize("model", [Fleet, Instance])
+def test_a_list_makes_as_many_queries_for_fifty_rows_as_for_one(console, admin, instance, model):
+    few = console.list_queries(model)
+    for number in range(49):
+        add_machine(create_project(f"project-{number}", owner=admin, actor=None))
+
+    many = console.list_queries(model)
+
+    assert len(many) == len(few)
+    assert not any('"spec"' in query for query in many)
