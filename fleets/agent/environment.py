@@ -29,7 +29,7 @@ def job_environment(workload: Workload, cwd: Path, files: Mapping[str, Path]) ->
         **devices,
     }
     templates = {name: text for name, text in workload["env"].items() if name not in devices}
-    return {**base, **_expand(templates, base)}
+    return {**base, **expand(templates, base)}
 
 
 def account_home(*, fallback: Path) -> Path:
@@ -45,7 +45,7 @@ def _account(*, fallback_home: Path) -> dict[str, str]:
     return {"HOME": home, "USER": name, "LOGNAME": name}
 
 
-def _expand(templates: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
+def expand(templates: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
     """Expand references one level deep, so that order does not matter and cycles end."""
     defaults = defaultdict(str, base)
     scope = defaultdict(str, base)

@@ -9,6 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import Literal
 
+from .addresses import host_addresses
+from .procfs import boot_id
 from .protocol import GpuFacts, HostFacts
 
 _MIB = 1024 * 1024
@@ -27,6 +29,12 @@ def host_facts(state_dir: Path) -> HostFacts:
         "memory_mib": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _MIB,
         "disk_mib": shutil.disk_usage(state_dir).free // _MIB,
         "gpus": [_parse_gpu(line) for line in _query_gpus().splitlines() if "," in line],
+        "gpu_driver": None,
+        "boot_id": boot_id(),
+        "addresses": host_addresses(),
+        "runs_containers": False,
+        "health": "healthy",
+        "problems": [],
     }
 
 
@@ -41,7 +49,7 @@ def _parse_gpu(line: str) -> GpuFacts:
     product, _, memory = line.rpartition(",")
     # A card that shares the host's memory says "[N/A]". Leaving it out would shift the others' positions.
     memory_mib = int(memory) if memory.strip().isdigit() else 0
-    return {"vendor": "nvidia", "name": gpu_name(product), "memory_mib": memory_mib}
+    return {"vendor": "nvidia", "name": gpu_name(product), "memory_mib": memory_mib, "compute_capability": None}
 
 
 def _query_gpus() -> str:
