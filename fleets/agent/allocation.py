@@ -14,6 +14,7 @@ class Allocation:
 
     def __init__(self, folder: WorkloadFolder) -> None:
         self.folder = folder
+        self.is_pulling = False
         self.started = False
         self.output_size = 0
         self.outcome: Outcome | None = None  # Set once no process is left and the output is whole.
@@ -58,3 +59,4 @@ class Allocation:
             self.started = self.outcome.started
         elif not self.started:
             self.started = self.folder.has_started()
+        self.is_pulling = not self.started and self.outcome is None and self.folder.has_pulled()

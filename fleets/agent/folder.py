@@ -18,6 +18,9 @@ class Claim(NamedTuple):
 
     boot_id: str
     mark: int  # Carried by each of its processes.
+    supervisor_pid: int
+    gpus: list[int]
+    in_container: bool
 
 
 class Outcome(NamedTuple):
@@ -34,6 +37,8 @@ class WorkloadFolder:
         self.files = path / "files"
         self.output = path / "output"
         self._claim = path / "claim"
+        self._pulling = path / "pulling"
+        self._ports = path / "ports"
         self._started = path / "started"
         self._ending = path / "ending"
         self._reserve = path / "ending.reserve"
@@ -54,9 +59,29 @@ class WorkloadFolder:
 
     def read_claim(self) -> Claim | None:
         try:
-            return Claim(**json.loads(self._claim.read_bytes()))
+            # An agent is upgraded under running jobs, whose claims may have only the first two fields.
+            older = {"supervisor_pid": 0, "gpus": [], "in_container": False}
+            return Claim(**{**older, **json.loads(self._claim.read_bytes())})
         except (FileNotFoundError, ValueError):
             return None
+
+    def record_pull(self) -> None:
+        with suppress(OSError):  # On a full disk, the pull's own error says more.
+            self._pulling.touch()
+
+    def has_pulled(self) -> bool:
+        """Whether a pull was begun."""
+        return self._pulling.exists()
+
+    def record_ports(self, ports: dict[str, int]) -> None:
+        """Call before the start is recorded, so that whoever sees the start sees them all."""
+        self._ports.write_text(json.dumps(ports))
+
+    def read_ports(self) -> dict[str, int]:
+        try:
+            return dict(json.loads(self._ports.read_bytes()))
+        except (FileNotFoundError, ValueError):
+            return {}
 
     def record_start(self) -> None:
         with suppress(OSError):  # On a full disk, the first output or the ending tells instead.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .allocation import Allocation
 from .fence import Fence
-from .folder import Outcome
+from .folder import Outcome, WorkloadFolder
 from .polling import NEVER, deadline_in, is_due
 from .protocol import Assignment, Sync
 from .reporter import Reporter
@@ -25,6 +25,14 @@ class Reconciler:
         self._sync: Sync | None = None
         self._allocations: dict[str, Allocation] = {}
         self._taken_up: set[str] = set()  # Started, adopted or refused on this connection.
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no workload is left. Their folders may still be in the trash."""
+        return not self._allocations
+
+    def running_folders(self) -> list[WorkloadFolder]:
+        return [each.folder for each in self._allocations.values() if each.started and each.line]
 
     def supervised(self) -> dict[int, Allocation]:
         """The allocations that have a supervisor, by the descriptor that its news comes on."""

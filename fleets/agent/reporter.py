@@ -16,6 +16,7 @@ class _Cursor:
     def __init__(self, allocation: Allocation, offset: int) -> None:
         self.allocation = allocation
         self.offset = offset
+        self.told_pull = False
         self.told_start = False
 
     @property
@@ -45,8 +46,12 @@ class Reporter:
     def report(self) -> None:
         """Send every start and end that is due, but one chunk at most, so that news is never far behind."""
         for allocation_id, cursor in self._cursors.items():
+            if cursor.allocation.is_pulling and not cursor.told_pull:
+                self._connection.send({"type": "pulling", "id": allocation_id})
+                cursor.told_pull = True
             if cursor.allocation.started and not cursor.told_start:
-                self._connection.send({"type": "started", "id": allocation_id})
+                ports = cursor.allocation.folder.read_ports()
+                self._connection.send({"type": "started", "id": allocation_id, "ports": ports})
                 cursor.told_start = True
         if (next_id := self._next_in_turn()) is not None:
             self._send_chunk(next_id)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from select import POLLIN
 
@@ -37,7 +38,9 @@ def launch_supervisor(workload: Workload, folder: WorkloadFolder) -> None:
 def _supervise(workload: Workload, folder: WorkloadFolder, switchboard: Switchboard) -> None:
     try:
         # Claimed only now that the agent's death cannot stop us, so that it never loses a job.
-        folder.write_claim(Claim(boot_id(), mark_future_children()))
+        in_container = workload["container"] is not None
+        mark = mark_future_children()
+        folder.write_claim(Claim(boot_id(), mark, os.getpid(), workload["gpus"], in_container))
         supervisor = Supervisor(workload, folder, switchboard)
     except StartFailed as error:
         outcome = Outcome("failed_to_start", message=str(error))

@@ -3,9 +3,11 @@
 import hashlib
 import io
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 _ENTRY_POINT = b"from agent.main import main\n\nmain()\n"
 
@@ -19,10 +21,7 @@ class Bundle:
 @cache
 def agent_bundle() -> Bundle:
     """Return the zipapp to start as `python -I -S BUNDLE STATE_DIR`. Equal sources give equal bytes."""
-    sources = {"__main__.py": _ENTRY_POINT}
-    for source in files("fleets.agent").iterdir():
-        if source.name.endswith(".py"):
-            sources[f"agent/{source.name}"] = source.read_bytes()
+    sources = {"__main__.py": _ENTRY_POINT, **dict(_sources(files("fleets.agent"), "agent"))}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in sorted(sources):
@@ -30,3 +29,11 @@ def agent_bundle() -> Bundle:
             archive.writestr(zipfile.ZipInfo(name), sources[name])
     content = buffer.getvalue()
     return Bundle(name=f"agent-{hashlib.sha256(content).hexdigest()[:16]}.pyz", content=content)
+
+
+def _sources(package: Traversable, path: str) -> Iterator[tuple[str, bytes]]:
+    for entry in package.iterdir():
+        if entry.is_dir():
+            yield from _sources(entry, f"{path}/{entry.name}")
+        elif entry.name.endswith(".py"):
+            yield f"{path}/{entry.name}", entry.read_bytes()

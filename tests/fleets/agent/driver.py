@@ -27,12 +27,14 @@ Message = dict[str, Any]
 
 def workload(script: str = "true", **fields: Any) -> Workload:
     defaults: Any = {
+        "container": None,
         "argv": ["/bin/bash", "-c", script],
         "env": {},
         "working_dir": None,
         "files": {},
         "cpus": None,
         "gpus": [],
+        "gpu_vendor": None,
         "max_seconds": None,
         "stop_seconds": None,
         "log_bytes_per_hour": None,
@@ -62,6 +64,7 @@ class Host:
     def __init__(self, root: Path) -> None:
         self.state_dir = root / "state"
         self.bundle = root / agent_bundle().name
+        self.docker_host = f"unix://{root}/no-engine"  # Never this machine's own, unless a test says so.
         self.allocations: dict[str, Assignment] = {}
         self.epoch = 1
         self.generation = 0
@@ -70,6 +73,7 @@ class Host:
     def connect(self, *, wrapper: Sequence[str] = (), **popen: Any) -> "Link":
         self.bundle.write_bytes(agent_bundle().content)
         command = [*wrapper, AGENT_PYTHON, "-I", "-S", str(self.bundle), str(self.state_dir)]
+        popen["env"] = {**popen.get("env", os.environ), "DOCKER_HOST": self.docker_host}
         self._links.append(Link(self, command, popen))
         return self._links[-1]
 
@@ -128,7 +132,8 @@ class Link:
         for job_id, assignment in host.allocations.items():
             self._offsets.setdefault(job_id, assignment["output_offset"])
         stamp = {"epoch": host.epoch, "generation": host.generation}
-        self.send({"type": "sync", "allocations": host.allocations} | stamp | overrides)
+        sync = {"type": "sync", "sample_seconds": 3600, "allocations": host.allocations}
+        self.send(sync | stamp | overrides)
 
     def start(self, script: str = "true", **fields: Any) -> str:
         job_id = self.host.assign(workload(script, **fields))
@@ -199,7 +204,7 @@ class Link:
         if "id" in message:
             job_id = message["id"]
             assert not self.received("ended", job_id)
-            after_start = {"started": False, "output": True}.get(message["type"], message.get("started"))
+            after_start = message.get("started", message["type"] == "output")
             assert bool(self.received("started", job_id)) == after_start
         if message["type"] == "output":
             data = zlib.decompress(payload)
