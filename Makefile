@@ -9,8 +9,11 @@ CLIENTS := .clients/0.22.5/.installed .clients/0.20.7/.installed
 run: .venv/.installed
 	@$(BIN)/dstackd up --data-dir $(DATA_DIR) --port $(PORT) examples/hello.dstack.yml
 
+# The hosts' tests make networks of their own, and the packaging tests need the real one.
+# Status 5: ARGS selected none of that run's tests.
 test: packages clients lint
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/hosts $(ARGS) || [ $$? = 5 ]
+	scripts/in-namespace $(BIN)/pytest -n 2 --dist loadgroup -o testpaths=tests/hosts $(ARGS) || [ $$? = 5 ]
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -1,0 +1,38 @@
+"""SSH keys, in the forms that users have on their disks."""
+
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from cryptography.hazmat.primitives.serialization import (
+    BestAvailableEncryption,
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    PublicFormat,
+)
+
+_KINDS = {
+    "ed25519": (ed25519.Ed25519PrivateKey.generate, PrivateFormat.OpenSSH),
+    "ecdsa": (lambda: ec.generate_private_key(ec.SECP256R1()), PrivateFormat.OpenSSH),
+    "rsa": (lambda: rsa.generate_private_key(65537, 2048), PrivateFormat.OpenSSH),
+    "rsa-pem": (lambda: rsa.generate_private_key(65537, 2048), PrivateFormat.TraditionalOpenSSL),
+}
+KEY_TYPES = tuple(_KINDS)
+
+
+class Key:
+    """A new pair, written to `path` and `path.pub`."""
+
+    def __init__(self, path, key_type="ed25519", *, passphrase=None):
+        generate, form = _KINDS[key_type]
+        key = generate()
+        encryption = BestAvailableEncryption(passphrase.encode()) if passphrase else NoEncryption()
+        self.path = path
+        self.private = key.private_bytes(Encoding.PEM, form, encryption).decode()
+        self.public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
+        path.touch(0o600)
+        path.write_text(self.private)
+        path.with_name(f"{path.name}.pub").write_text(f"{self.public}\n")
+
+    def fields(self, *, inline=True):
+        """As the API takes it, or without `inline` as a user writes it."""
+        ssh_key = {"ssh_key": {"public": self.public, "private": self.private}} if inline else {}
+        return {"identity_file": str(self.path), **ssh_key}
