@@ -11,10 +11,11 @@ from select import POLLIN
 from .connection import Connection, Disconnected
 from .fence import Fence, Outranked
 from .host import host_facts
-from .polling import wait
+from .polling import NEVER, wait
 from .protocol import ProtocolError, ToAgent
 from .reconciler import Reconciler
 from .reporter import Reporter
+from .retirement import Retirement
 from .state import StateDir
 from .trash import Trash
 
@@ -28,15 +29,18 @@ class Agent:
         self._trash = Trash(state.trash)
         self._reporter = Reporter(self._connection)
         self._reconciler = Reconciler(state, self._fence, self._trash, self._reporter)
+        self._retirement: Retirement | None = None
 
     def serve(self) -> None:
         host = host_facts(self._state.path)
         self._connection.send({"type": "hello", "epoch": self._fence.epoch(), "host": host})
         try:
-            while True:
+            while not (self._retirement and self._retirement.advance()):
                 self._take_turn()
         except Outranked:
             self._connection.send_last({"type": "superseded"})
+        else:
+            self._connection.send_last({"type": "retired"})
 
     def _take_turn(self) -> None:
         supervised = self._reconciler.supervised()
@@ -54,11 +58,14 @@ class Agent:
     def _next_deadline(self) -> float:
         if self._reporter.can_send_output:
             return 0.0
-        return min(self._reconciler.retry_at, self._trash.empty_at)
+        look_at = self._retirement.look_at if self._retirement else NEVER
+        return min(self._reconciler.retry_at, self._trash.empty_at, look_at)
 
     def _handle(self, message: ToAgent) -> None:
-        if message["type"] == "sync":
+        if message["type"] == "sync" and not self._retirement:
             self._reconciler.apply(message)
+        elif message["type"] == "retire":
+            self._retirement = Retirement(message, self._state, self._fence, self._trash, self._reconciler)
         elif message["type"] == "ack":
             self._reporter.acknowledge(message["size"])
         elif message["type"] == "ping":
