@@ -33,6 +33,8 @@ class Outcome(NamedTuple):
 class WorkloadFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.allocation_id = path.name
+        self.state_path = path.parent.parent
         self.work = path / "work"
         self.files = path / "files"
         self.output = path / "output"
