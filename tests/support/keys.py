@@ -1,5 +1,8 @@
 """SSH keys, in the forms that users have on their disks."""
 
+from base64 import b64decode, b64encode
+from hashlib import sha256
+
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import (
     BestAvailableEncryption,
@@ -31,6 +34,12 @@ class Key:
         path.touch(0o600)
         path.write_text(self.private)
         path.with_name(f"{path.name}.pub").write_text(f"{self.public}\n")
+
+    @property
+    def fingerprint(self):
+        """As `ssh-keygen -l` prints it."""
+        digest = sha256(b64decode(self.public.split()[1])).digest()
+        return f"SHA256:{b64encode(digest).decode().rstrip('=')}"
 
     def fields(self, *, inline=True):
         """As the API takes it, or without `inline` as a user writes it."""

@@ -46,11 +46,16 @@ class Lab:
         return self
 
     def __exit__(self, *_):
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda host: host.machine.remove(), self._hosts))
+        self.clear()
         for network in filter(None, (self.network, self.second_network)):
             network.remove()
         shutil.rmtree(self.folder)
+
+    def clear(self):
+        """End every host. Later ones get other addresses."""
+        doomed, self._hosts = self._hosts, []
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda host: host.machine.remove(), doomed))
 
     def new_key(self, key_type="ed25519", **options):
         return Key(self.folder / f"key-{next(self._numbers)}", key_type, **options)
