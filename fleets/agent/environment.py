@@ -7,16 +7,14 @@ import pwd
 from collections import defaultdict
 from pathlib import Path
 from string import Template
-from typing import Mapping
+from typing import Iterable, Mapping
 
+from .gpus import amd_runtime_indexes
 from .protocol import Workload
 
 
 def job_environment(workload: Workload, cwd: Path, files: Mapping[str, Path]) -> dict[str, str]:
-    devices = {
-        "CUDA_VISIBLE_DEVICES": ",".join(map(str, workload["gpus"])),
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The order in which nvidia-smi listed them.
-    }
+    devices = _visible_devices(workload)
     base = {
         "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
         "LANG": "C.UTF-8",
@@ -34,6 +32,24 @@ def job_environment(workload: Workload, cwd: Path, files: Mapping[str, Path]) ->
 
 def account_home(*, fallback: Path) -> Path:
     return Path(_account(fallback_home=fallback)["HOME"])
+
+
+def _visible_devices(workload: Workload) -> dict[str, str]:
+    """To CUDA and to ROCm alike, an empty list means none."""
+    gpus = workload["gpus"]
+    if workload["gpu_vendor"] == "amd":
+        return {
+            "ROCR_VISIBLE_DEVICES": _join(amd_runtime_indexes(gpus)),
+            "CUDA_VISIBLE_DEVICES": _join(range(len(gpus))),  # HIP applies it to what the other has left.
+        }
+    return {
+        "CUDA_VISIBLE_DEVICES": _join(gpus),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The order in which nvidia-smi listed them.
+    }
+
+
+def _join(indexes: Iterable[int]) -> str:
+    return ",".join(map(str, indexes))
 
 
 def _account(*, fallback_home: Path) -> dict[str, str]:

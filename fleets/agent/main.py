@@ -10,7 +10,7 @@ from select import POLLIN
 
 from .connection import Connection, Disconnected
 from .fence import Fence, Outranked
-from .host import host_facts
+from .monitor import Monitor
 from .polling import NEVER, wait
 from .protocol import ProtocolError, ToAgent
 from .reconciler import Reconciler
@@ -29,11 +29,11 @@ class Agent:
         self._trash = Trash(state.trash)
         self._reporter = Reporter(self._connection)
         self._reconciler = Reconciler(state, self._fence, self._trash, self._reporter)
+        self._monitor = Monitor(state.path, self._connection, self._reconciler)
         self._retirement: Retirement | None = None
 
     def serve(self) -> None:
-        host = host_facts(self._state.path)
-        self._connection.send({"type": "hello", "epoch": self._fence.epoch(), "host": host})
+        self._connection.send({"type": "hello", "epoch": self._fence.epoch(), "host": self._monitor.facts})
         try:
             while not (self._retirement and self._retirement.advance()):
                 self._take_turn()
@@ -44,14 +44,15 @@ class Agent:
 
     def _take_turn(self) -> None:
         supervised = self._reconciler.supervised()
-        interests = {**self._connection.interests(), **dict.fromkeys(supervised, POLLIN)}
-        ready = wait(interests, self._next_deadline())
+        readers = dict.fromkeys([*supervised, *self._monitor.fds()], POLLIN)
+        ready = wait({**self._connection.interests(), **readers}, self._next_deadline())
         for fd in ready.keys() & supervised.keys():
             self._reconciler.refresh(supervised[fd])
         for message in self._connection.receive(ready):
             self._handle(message)
         self._reconciler.retry_if_due()
         self._reporter.report()
+        self._monitor.take_turn(ready)
         self._connection.flush()
         self._trash.empty_if_due()
 
@@ -59,13 +60,15 @@ class Agent:
         if self._reporter.can_send_output:
             return 0.0
         look_at = self._retirement.look_at if self._retirement else NEVER
-        return min(self._reconciler.retry_at, self._trash.empty_at, look_at)
+        return min(self._reconciler.retry_at, self._trash.empty_at, self._monitor.due_at, look_at)
 
     def _handle(self, message: ToAgent) -> None:
         if message["type"] == "sync" and not self._retirement:
             self._reconciler.apply(message)
+            self._monitor.set_pace(message["sample_seconds"])
         elif message["type"] == "retire":
             self._retirement = Retirement(message, self._state, self._fence, self._trash, self._reconciler)
+            self._monitor.set_pace(NEVER)
         elif message["type"] == "ack":
             self._reporter.acknowledge(message["size"])
         elif message["type"] == "ping":

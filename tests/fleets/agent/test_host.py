@@ -3,35 +3,21 @@ import stat
 from pathlib import Path
 
 import psutil
-import pytest
-
-from fleets.agent.host import gpu_name
 
 from .driver import Host, Link
 
-STANDINS = Path(__file__).parents[2] / "standins"
-GPU_NAMES = {
-    "NVIDIA H100 80GB HBM3": "H100",
-    "NVIDIA H100 PCIe": "H100",
-    "NVIDIA H100 NVL": "H100NVL",
-    "NVIDIA A100-SXM4-40GB": "A100",
-    "NVIDIA A10G": "A10G",
-    "NVIDIA GH200 480GB": "GH200",
-    "NVIDIA L40S": "L40S",
-    "Tesla T4": "T4",
-    "Tesla V100-SXM2-16GB": "V100",
-    "NVIDIA GeForce RTX 4090": "RTX4090",
-    "NVIDIA GeForce RTX 3090 Ti": "RTX3090Ti",
-    "NVIDIA RTX A6000": "A6000",
-    "NVIDIA RTX 6000 Ada Generation": "RTX6000Ada",
-    "NVIDIA RTX PRO 6000 Blackwell Server Edition": "RTXPRO6000",
-    "Quadro RTX 8000": "RTX8000",
-}
-
-
-@pytest.mark.parametrize(("product", "name"), GPU_NAMES.items())
-def test_gpus_are_named_as_users_write_them(product: str, name: str) -> None:
-    assert gpu_name(product) == name
+NETWORK = """
+ip link set lo up
+for name in first second; do ip link add $name type veth peer name $name-peer; ip link set $name up; done
+ip address add 10.1.0.1/24 dev first
+ip address add fd01::1/64 dev first nodad
+ip address add fe80::1/64 dev first nodad
+ip address add fd02::1/64 dev second nodad
+ip address add 10.2.0.1/24 dev second
+ip route add default dev first metric 200
+ip route add default dev second metric 100
+PATH=/nonexistent exec "$@"
+"""
 
 
 def test_hello_comes_first_and_describes_the_host(link: Link) -> None:
@@ -40,6 +26,8 @@ def test_hello_comes_first_and_describes_the_host(link: Link) -> None:
     assert facts["arch"] in ("x86", "arm")
     assert facts["memory_mib"] == psutil.virtual_memory().total >> 20
     assert 0 < facts["disk_mib"] <= psutil.disk_usage(str(link.host.state_dir)).total >> 20
+    assert facts["boot_id"] == Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    assert facts["runs_containers"] is False
 
 
 def test_only_usable_cpus_count(host: Host) -> None:
@@ -47,19 +35,9 @@ def test_only_usable_cpus_count(host: Host) -> None:
     assert link.hello["host"]["cpus"] == 1
 
 
-def test_gpus_are_listed_in_the_driver_s_order(host: Host) -> None:
-    cards = "NVIDIA H100 80GB HBM3, 81559\nNVIDIA GB10, [N/A]\nTesla T4, 15360"
-    link = host.connect(env={"PATH": str(STANDINS), "STANDIN_GPUS": cards})
-    assert link.hello["host"]["gpus"] == [
-        {"vendor": "nvidia", "name": "H100", "memory_mib": 81559},
-        {"vendor": "nvidia", "name": "GB10", "memory_mib": 0},
-        {"vendor": "nvidia", "name": "T4", "memory_mib": 15360},
-    ]
-
-
-@pytest.mark.parametrize("path", [str(STANDINS), "/nonexistent"], ids=["failing", "missing"])
-def test_without_a_working_nvidia_smi_there_are_no_gpus(host: Host, path: str) -> None:
-    assert host.connect(env={"PATH": path}).hello["host"]["gpus"] == []
+def test_addresses_begin_with_the_default_route_s_and_leave_out_local_ones(host: Host) -> None:
+    link = host.connect(wrapper=["unshare", "-rn", "sh", "-ec", NETWORK, "-"])
+    assert link.hello["host"]["addresses"] == ["10.2.0.1", "fd02::1", "10.1.0.1", "fd01::1"]
 
 
 def test_the_state_directory_is_private(link: Link) -> None:
