@@ -10,6 +10,7 @@ from dstackd.core.errors import CannotStart
 
 MAX_LOCAL_BLOCKS = 1024
 MIN_SECRET_KEY_LENGTH = 32
+NETWORK_MODES = ("host-when-possible", "host-for-multinode", "bridge")
 
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
@@ -24,6 +25,15 @@ class Environment:
     local_blocks: int | None
     public_origins: tuple[str, ...]
     log_quota_mib: int
+    host_timeout_seconds: int
+    host_setup_seconds: int
+    network_mode: str
+    default_image: str
+    nvcc_image: str
+    docker_image: str
+    metrics_seconds: int
+    metrics_window_seconds: int
+    metrics_keep_days: int
     managers_manage_secrets: bool
     web_threads: int
     worker_threads: int
@@ -41,6 +51,15 @@ def read_environment(variables: Mapping[str, str]) -> Environment:
         local_blocks=read.number("LOCAL_BLOCKS", 0, MAX_LOCAL_BLOCKS),
         public_origins=tuple(origin.rstrip("/") for origin in read.items("PUBLIC_URL")),
         log_quota_mib=50 if (quota := read.number("LOG_QUOTA_MIB", 0, 2**30)) is None else quota,
+        host_timeout_seconds=read.number("HOST_TIMEOUT_SECONDS", 6, 86400) or 120,
+        host_setup_seconds=read.number("HOST_SETUP_SECONDS", 1, 86400) or 600,
+        network_mode=read.choice("NETWORK_MODE", NETWORK_MODES) or NETWORK_MODES[0],
+        default_image=read.text("DEFAULT_IMAGE") or "dstackai/base:0.16-base-ubuntu24.04",
+        nvcc_image=read.text("NVCC_IMAGE") or "dstackai/base:0.16-devel-ubuntu24.04",
+        docker_image=read.text("DOCKER_IMAGE") or "dstackai/dind",
+        metrics_seconds=read.number("METRICS_SECONDS", 1, 60) or 10,
+        metrics_window_seconds=read.number("METRICS_WINDOW_SECONDS", 300, 7 * 86400) or 3600,
+        metrics_keep_days=read.number("METRICS_KEEP_DAYS", 1, 3650) or 7,
         managers_manage_secrets=_FLAGS[read.choice("MANAGERS_MANAGE_SECRETS", _FLAGS) or "no"],
         web_threads=read.number("WEB_THREADS", 1, 256) or 8,
         worker_threads=read.number("WORKER_THREADS", 1, 256) or 4,

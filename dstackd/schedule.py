@@ -2,7 +2,13 @@
 
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
-SWEEP_SECONDS = {"process_runs": 5, "process_submitted_jobs": 5, "process_instances": 5, "process_fleets": 15}
+SWEEP_SECONDS = {
+    "process_runs": 5,
+    "process_submitted_jobs": 5,
+    "process_instances": 5,
+    "process_fleets": 15,
+    "prune_metrics": 300,
+}
 EXPIRE_SECONDS = 60  # Sweeps that piled up while no worker ran are dropped.
 
 

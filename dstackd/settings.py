@@ -1,6 +1,7 @@
 """Django's settings. Importing them touches neither the disk nor the network."""
 
 import os
+from datetime import timedelta
 from typing import Any
 
 import dj_database_url
@@ -18,6 +19,15 @@ SECRET_KEYS = _environment.secret_keys
 ADMIN_TOKEN = _environment.admin_token
 LOCAL_BLOCKS = _environment.local_blocks
 LOG_QUOTA_MIB = _environment.log_quota_mib
+HOST_TIMEOUT = timedelta(seconds=_environment.host_timeout_seconds)
+HOST_SETUP_TIMEOUT = timedelta(seconds=_environment.host_setup_seconds)
+NETWORK_MODE = _environment.network_mode
+DEFAULT_IMAGE = _environment.default_image
+NVCC_IMAGE = _environment.nvcc_image
+DOCKER_IMAGE = _environment.docker_image
+METRICS_INTERVAL = timedelta(seconds=_environment.metrics_seconds)
+METRICS_WINDOW = timedelta(seconds=_environment.metrics_window_seconds)
+METRICS_KEPT_FOR = timedelta(days=_environment.metrics_keep_days)
 MANAGERS_MANAGE_SECRETS = _environment.managers_manage_secrets
 WEB_THREADS = _environment.web_threads
 WORKER_THREADS = _environment.worker_threads
@@ -117,7 +127,7 @@ else:
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True
 CELERY_TASK_DEFAULT_QUEUE = "fast"
-CELERY_TASK_ROUTES = {"process_instance": {"queue": "slow"}}
+CELERY_TASK_ROUTES = {name: {"queue": "slow"} for name in ("process_instance", "prune_metrics")}
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_TASK_PUBLISH_RETRY = False
 CELERY_RESULT_EXPIRES = None  # Otherwise beat schedules a clean-up of results that do not exist.
@@ -133,6 +143,7 @@ LOGGING = {
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
+        "paramiko": {"level": "CRITICAL"},  # It logs a traceback for each host that is away.
         "django": {"handlers": [], "level": "ERROR"},
         **{app: {"level": _environment.log_level} for app in ("dstackd", "backends", "fleets", "runs")},
     },

@@ -1,16 +1,60 @@
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from django.db import IntegrityError
 from django.utils import timezone
 
 from dstackd.core.access import require_global_admin
+from dstackd.core.actions.projects import lock_project
 from dstackd.core.changes import Changes, atomic_changes
-from dstackd.core.errors import NotFound, Refused
+from dstackd.core.encryption import encrypt
+from dstackd.core.errors import AlreadyExists, NotFound, Refused
 from dstackd.core.models import Project, User
+from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
 from dstackd.core.text import quoted
-from fleets.instances import begin_termination
+from fleets.admission import admit_fleet
+from fleets.decisions.blocks import why_not_equal
+from fleets.instances import add_instances, begin_termination, follow_requested_blocks
+from fleets.link.leases import revoke_lease
 from fleets.models import Fleet, FleetKind, Instance
+from fleets.specs.fleet import FleetSpec, Placement
+from fleets.ssh.hosts import ListedHost
 from fleets.statuses import FleetStatus, InstanceStatus
+
+
+def apply_fleet(
+    project: Project, spec: FleetSpec, *, was_planned: Callable[[Fleet], bool], actor: User
+) -> Fleet:
+    """Create the fleet, or update it in place if it is still as the plan saw it."""
+    admitted = admit_fleet(spec, project)
+    try:
+        with atomic_changes(actor) as changes:
+            lock_project(project)
+            fleets = project.fleets.existing()
+            name = spec.configuration.name or generate_name(fleets)
+            configuration = admitted.spec.configuration.model_copy(update={"name": name})
+            fields = {
+                "spec": admitted.spec.model_copy(update={"configuration": configuration}).model_dump(
+                    mode="json"
+                ),
+                "is_cluster": configuration.placement is Placement.CLUSTER,
+                "applied_at": timezone.now(),
+            }
+            fleet = fleets.filter(name=name).select_for_update(no_key=True).first()
+            if fleet is None:
+                fleet = changes.create(Fleet(project=project, name=name, kind=FleetKind.SSH, **fields))
+                changes.record("Fleet created", fleet)
+            else:
+                _check_updatable(fleet, was_planned)
+                changes.update(fleet, **fields)
+                changes.record("Fleet updated", fleet)
+            _follow_hosts(changes, fleet, admitted.hosts)
+            changes.nudge(Task.PROCESS_DOMAIN, project.id)
+            return fleet
+    except IntegrityError:
+        raise AlreadyExists(
+            "One of the hosts has just joined another fleet. A host can be in only one."
+        ) from None
 
 
 def delete_fleets(project: Project, names: Collection[str], *, actor: User) -> None:
@@ -35,6 +79,51 @@ def delete_instances(project: Project, fleet_name: str, numbers: Collection[int]
 def refuse_while_it_has_fleets(project: Project, **_: object) -> None:
     if names := project.fleets.existing().values_list("name", flat=True):
         raise Refused(f"Project '{project}' still has the fleets {quoted(names)}. Delete them first.")
+
+
+def _check_updatable(fleet: Fleet, was_planned: Callable[[Fleet], bool]) -> None:
+    if fleet.status != FleetStatus.ACTIVE:
+        raise Refused(f"Fleet '{fleet}' is being deleted. Wait until it is gone, or use another name.")
+    if not was_planned(fleet):
+        raise AlreadyExists(f"Fleet '{fleet}' is not as the plan saw it. Plan again, or use another name.")
+
+
+def _follow_hosts(changes: Changes, fleet: Fleet, hosts: Sequence[ListedHost]) -> None:
+    """Hosts that stay listed keep their instances, and those their jobs."""
+    instances = {row.address: row for row in Instance.objects.in_service().filter(fleet_id=fleet.id).locked()}
+    added = []
+    for host in hosts:
+        fields = {
+            "hostname": host.route.host.hostname,
+            "address": host.address,
+            "encrypted_route": encrypt(host.route.model_dump_json()),
+            "network": host.network,
+            "requested_blocks": host.blocks,
+        }
+        if (instance := instances.pop(host.address, None)) is None:
+            added.append(fields)
+            continue
+        _check_in_place(instance, host)
+        if (
+            (instance.route, instance.network) != (host.route, host.network)
+            or instance.silent_for is not None
+            or instance.offer is None
+        ):
+            revoke_lease(instance)
+            changes.wake_leases()
+        changes.update(instance, **fields)
+        follow_requested_blocks(changes, instance)
+    add_instances(changes, fleet, added)
+    _terminate(changes, list(instances.values()))
+
+
+def _check_in_place(instance: Instance, host: ListedHost) -> None:
+    if instance.status == InstanceStatus.BUSY and instance.route.host.user != host.route.host.user:
+        raise Refused(
+            f"Jobs are running on '{instance}', so its `user` cannot change. Stop their runs first."
+        )
+    if (offer := instance.offer) and (why := why_not_equal(len(offer.hardware.gpus), host.blocks)):
+        raise Refused(f"Host {host.address} cannot change. {why}")
 
 
 def _lock_fleets(project: Project, names: Collection[str], actor: User) -> list[Fleet]:

@@ -75,7 +75,7 @@ class InstanceAdmin(ReadOnlyAdmin[Instance]):
         "created_at",
     )
     list_select_related = ("project", "fleet")
-    list_filter = ("status", ("project", ProjectFilter), "unreachable")
+    list_filter = ("status", ("project", ProjectFilter), "unreachable", "health")
     search_fields = ("name", "hostname", "project__name", "fleet__name", "status_message")
     ordering = ("-created_at", "-id")
     fields = (
@@ -85,9 +85,16 @@ class InstanceAdmin(ReadOnlyAdmin[Instance]):
         "status_message",
         "unreachable",
         "termination_reason",
+        "health",
+        "problems",
         "hostname",
+        "address",
+        "internal_address",
+        "host_keys",
         "blocks",
         "hardware",
+        "gpu_driver",
+        "runs_containers",
         "created_at",
         "finished_at",
         "id",

@@ -33,14 +33,14 @@ class Claim:
 def load_capacity(project_id: UUID) -> list[FleetCapacity]:
     taken = _taken_blocks(BlockClaim.objects.filter(instance__project_id=project_id))
     hosts: defaultdict[UUID, list[Host]] = defaultdict(list)
-    for instance in Instance.objects.filter(project_id=project_id, status__in=READY_STATUSES).order_by(
-        "number"
-    ):
+    ready = Instance.objects.filter(project_id=project_id, status__in=READY_STATUSES)
+    for instance in ready.defer("encrypted_route", "host_keys").order_by("number"):
         hosts[instance.fleet_id].append(_as_host(instance, taken[instance.id]))
     fleets = Fleet.objects.filter(project_id=project_id, status=FleetStatus.ACTIVE).order_by("name")
+    columns = fleets.values_list("id", "name", "kind", "is_cluster", "spec__configuration__env")
     return [
-        FleetCapacity(fleet_id, name, tuple(hosts[fleet_id]), kind == FleetKind.LOCAL, is_cluster)
-        for fleet_id, name, kind, is_cluster in fleets.values_list("id", "name", "kind", "is_cluster")
+        FleetCapacity(fleet_id, name, tuple(hosts[fleet_id]), kind == FleetKind.LOCAL, is_cluster, env or {})
+        for fleet_id, name, kind, is_cluster, env in columns
     ]
 
 
@@ -50,8 +50,13 @@ def allocate(changes: Changes, claims: Sequence[Claim]) -> None:
     taken = _taken_blocks(BlockClaim.objects.filter(instance__in=instances))
     for claim in claims:
         instance = instances[claim.host.id]
-        as_loaded = instance.status in READY_STATUSES and instance.total_blocks == claim.host.total_blocks
-        if not as_loaded or instance.unreachable or not taken[instance.id].isdisjoint(claim.blocks):
+        # Other GPUs or another split would give the same block numbers another meaning.
+        if (
+            instance.status not in READY_STATUSES
+            or instance.trouble
+            or (instance.total_blocks, instance.offer) != (claim.host.total_blocks, claim.host.offer)
+            or not taken[instance.id].isdisjoint(claim.blocks)
+        ):
             raise Conflict(f"instance {instance.id}")
         allocation = Allocation(
             id=claim.holder.id,
@@ -118,6 +123,8 @@ def _as_host(instance: Instance, taken: set[int]) -> Host:
         offer=offer,
         total_blocks=total,
         free_blocks=tuple(block for block in range(total) if block not in taken),
-        trouble="is unreachable" if instance.unreachable else None,
+        internal_address=instance.internal_address,
+        trouble=instance.trouble,
+        runs_images=instance.runs_containers,
         is_silent=instance.silent_for is not None,
     )

@@ -10,7 +10,7 @@ from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.errors import CannotStart
 from dstackd.core.models import Project
 from dstackd.core.private_files import read_or_create
-from fleets.instances import add_instance, follow_requested_blocks
+from fleets.instances import add_instances, follow_requested_blocks
 from fleets.models import Fleet, FleetKind, Instance
 from fleets.specs.fleet import FleetSpec
 from fleets.statuses import FleetStatus
@@ -27,15 +27,20 @@ def local_machine_id() -> UUID:
         raise CannotStart(f"{path} is damaged. Restore it, or delete it to start a new instance.") from None
 
 
-def join_local_fleet(project: Project, machine_id: UUID, *, blocks: int | None) -> Instance:
-    """Return this machine's instance, creating it and the fleet if need be. No `blocks` means auto."""
+def join_local_fleet(project: Project, machine_id: UUID, *, blocks: int | None) -> Instance | None:
+    """Return this machine's instance, creating it and the fleet if need be.
+
+    No `blocks` means auto. With 0, an instance from an earlier start finishes its jobs and leaves.
+    """
     with atomic_changes() as changes:
         lock_project(project)  # Workers start side by side.
         instance = Instance.objects.in_service().filter(local_machine_id=machine_id).locked().first()
         if instance is None:
+            if blocks == 0:
+                return None
             fleet = _local_fleet(changes, project)
-            instance = add_instance(
-                changes, fleet, local_machine_id=machine_id, hostname=socket.gethostname()
+            (instance,) = add_instances(
+                changes, fleet, [{"local_machine_id": machine_id, "hostname": socket.gethostname()}]
             )
         changes.update(instance, requested_blocks=blocks)
         follow_requested_blocks(changes, instance)

@@ -1,12 +1,13 @@
 from datetime import datetime
 from uuid import UUID
 
+from django.conf import settings
 from django.db.models import Q
 
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
-from fleets.decisions.silence import CHECK_INTERVAL, JOBS_LOST_AFTER, decide_silence
-from fleets.instances import note_silence
+from fleets.decisions.silence import CHECK_INTERVAL, UNREACHABLE_AT, decide_silence
+from fleets.instances import begin_termination, finish_termination, note_silence
 from fleets.models import Fleet, Instance
 from fleets.statuses import Ending, FleetStatus, InstanceStatus
 
@@ -33,28 +34,36 @@ def reconcile_instance(instance_id: UUID, *, now: datetime) -> None:
         instance = Instance.objects.existing().filter(id=instance_id).locked().first()
         if instance is None:
             return
+        is_due = instance.due_at is not None and instance.due_at <= now
         if instance.status == InstanceStatus.TERMINATING:
-            changes.transition(instance, InstanceStatus.TERMINATED, finished_at=now, due_at=None)
-            changes.nudge(Task.PROCESS_FLEET, instance.fleet_id)
+            if is_due:
+                changes.record(
+                    "The host did not confirm its clean-up, so the agent's folder may be left", instance
+                )
+                finish_termination(changes, instance, now=now)
         elif instance.silent_for is not None:
-            _follow_silence(changes, instance, now)
+            if is_due:
+                _follow_silence(changes, instance, now)
         elif Instance.objects.filter(id=instance_id).unlinked().exists():
-            note_silence(changes, instance, "No worker that can reach it is running.", now=now)
-        elif instance.due_at is not None:
+            note_silence(changes, instance, "No worker is connected to it.", now=now)
+        elif is_due:
             changes.update(instance, due_at=None)
 
 
 def _follow_silence(changes: Changes, instance: Instance, now: datetime) -> None:
-    if instance.silent_for is None or instance.due_at is None or now < instance.due_at:
-        return
+    assert instance.silent_for is not None
+    assert instance.due_at is not None
     silence = decide_silence(instance.silent_for, checked_at=instance.due_at - CHECK_INTERVAL, now=now)
-    if silence.makes_unreachable and not instance.unreachable:
+    changes.update(instance, silent_for=silence, due_at=now + CHECK_INTERVAL)
+    if instance.status == InstanceStatus.PENDING:
+        if silence >= settings.HOST_SETUP_TIMEOUT:
+            begin_termination(changes, instance, "error", now=now)
+        return
+    if silence >= settings.HOST_TIMEOUT * UNREACHABLE_AT and not instance.unreachable:
         changes.update(instance, unreachable=True)
-        changes.record(f"Instance is unreachable: {instance.status_message}", instance)
-    changes.update(
-        instance, silent_for=silence.length, due_at=None if silence.loses_jobs else now + CHECK_INTERVAL
-    )
-    if silence.loses_jobs:
+        changes.record("Instance is unreachable", instance)
+    if silence >= settings.HOST_TIMEOUT:
+        changes.update(instance, due_at=None)
         _give_up_workloads(changes, instance)
 
 
@@ -63,6 +72,6 @@ def _give_up_workloads(changes: Changes, instance: Instance) -> None:
     running = instance.allocations.filter(released_at=None, ending="")
     for owner_id in running.order_by("id").select_for_update(no_key=True).values_list("owner_id", flat=True):
         changes.nudge(Task.PROCESS_RUN, owner_id)
-    seconds = JOBS_LOST_AFTER.total_seconds()
+    seconds = settings.HOST_TIMEOUT.total_seconds()
     message = f"Instance '{instance}' did not answer for {seconds:.0f} s. {instance.status_message}"
     running.update(ending=Ending.UNREACHABLE, message=message.strip())

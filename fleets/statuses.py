@@ -16,6 +16,12 @@ class InstanceStatus(StrEnum):
     TERMINATED = "terminated"
 
 
+class Health(StrEnum):
+    HEALTHY = "healthy"
+    WARNING = "warning"
+    FAILURE = "failure"  # Gets no jobs.
+
+
 class Desired(StrEnum):
     """What an allocation's workload should be doing. It only ever moves down this list."""
 
@@ -32,12 +38,13 @@ class Ending(StrEnum):
     TIMED_OUT = "timed_out"
     OVER_LOG_QUOTA = "over_log_quota"
     FAILED_TO_START = "failed_to_start"
+    NO_CONTAINER = "no_container"
+    PORTS_TAKEN = "ports_taken"
     LOST = "lost"
     UNREACHABLE = "unreachable"
 
 
 READY_STATUSES = (InstanceStatus.IDLE, InstanceStatus.BUSY)
-ENDING_STATUSES = (InstanceStatus.TERMINATING, InstanceStatus.TERMINATED)
 
 FLEET_STEPS: dict[str, set[str]] = {
     FleetStatus.ACTIVE: {FleetStatus.TERMINATING},

@@ -1,9 +1,11 @@
 from celery import shared_task
 from django.utils import timezone
 
+from dstackd.core.locks import exclusively
 from dstackd.core.loops import answer_nudge, fan_out
 from dstackd.core.nudges import Task
 from fleets.reconcilers import due_fleet_ids, due_instance_ids, reconcile_fleet, reconcile_instance
+from fleets.usage import prune_samples
 
 
 @shared_task(name="process_fleets")
@@ -24,3 +26,8 @@ def process_instances() -> None:
 @shared_task(name=Task.PROCESS_INSTANCE.value)
 def process_instance(instance_id: str) -> None:
     answer_nudge(Task.PROCESS_INSTANCE, instance_id, reconcile_instance)
+
+
+@shared_task(name="prune_metrics")
+def prune_metrics() -> None:
+    exclusively([("prune", "metrics")], lambda: prune_samples(now=timezone.now()))

@@ -10,13 +10,13 @@ from dstackd.core.actions.projects import lock_project
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.errors import AlreadyExists, NotFound, Refused
 from dstackd.core.models import Project, User
+from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
 from dstackd.core.text import quoted
 from runs.admission import admit
 from runs.decisions.updates import changed_fields, frozen_changes
 from runs.jobs import submit_jobs
 from runs.models import Run
-from runs.naming import generate_run_name
 from runs.specs.run import RunSpec
 from runs.statuses import RunReason, RunStatus
 
@@ -37,7 +37,7 @@ def apply_run(project: Project, spec: RunSpec, *, was_planned: Callable[[Run], b
     with atomic_changes(actor) as changes:
         lock_project(project)
         now = timezone.now()
-        spec = spec.model_copy(update={"run_name": spec.run_name or generate_run_name(project)})
+        spec = spec.model_copy(update={"run_name": spec.run_name or generate_name(project.runs.existing())})
         current = project.runs.existing().filter(name=spec.run_name).locked().first()
         if current is not None and current.finished_at is None:
             if not was_planned(current):

@@ -4,6 +4,7 @@ import hashlib
 import tarfile
 from collections.abc import Iterator
 
+from django.conf import settings
 from django.utils import timezone
 
 from backends.resources import DEFAULT_GPU
@@ -13,8 +14,9 @@ from dstackd.core.names import RESOURCE_NAME
 from dstackd.core.specs.env import EnvSentinel
 from fleets.specs.mounts import VolumeMount
 from fleets.specs.profile import StartupOrder
-from runs.interpolation import as_env_template, references
-from runs.job_specs import build_job_specs
+from runs.containers import registry_login
+from runs.interpolation import MAX_VALUE_BYTES, as_env_templates, references
+from runs.job_specs import JobSpec, build_job_specs
 from runs.models import DEFAULT_REPO_NAME
 from runs.specs.code import VirtualRepoData
 from runs.specs.run import RunSpec
@@ -22,7 +24,6 @@ from runs.specs.task import TaskConfiguration
 from runs.workloads import load_secrets
 
 EMPTY_ARCHIVE = bytes(tarfile.RECORDSIZE)  # What older clients upload as the code of the default repo.
-MAX_ARGUMENT_BYTES = 128 * 1024  # Linux's limit for one argument or one variable of a process.
 
 
 class UnknownRepo(Refused):
@@ -41,8 +42,10 @@ def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
     if unsupported := next(_unsupported_fields(spec, task), None):
         raise Refused(f"{unsupported} is not supported by this server. Remove it.")
     _check_paths(task)
-    _check_commands(spec, task)
-    _check_env(task, project)
+    job = build_job_specs(spec)[0]
+    _check_commands(task, job)
+    _check_secrets_and_env(task, job, project)
+    _check_utilization_policy(job)
     schedule = spec.merged_profile.schedule
     if schedule is not None and schedule.next_after(timezone.now()) is None:
         raise Refused("`schedule` names a date that never comes.")
@@ -84,8 +87,6 @@ def _unsupported_fields(spec: RunSpec, task: TaskConfiguration) -> Iterator[str]
         yield "`home_dir`"
     if any(isinstance(mount, VolumeMount) for mount in task.volumes):
         yield "A network volume in `volumes`"
-    if profile.utilization_policy is not None:
-        yield "`utilization_policy`"
     if task.node_count > 1 and profile.startup_order not in (None, StartupOrder.ANY):
         yield "`startup_order`"
     yield from (f"The tag `{tag}`" for tag in profile.tags or () if tag.startswith("dstackd-"))
@@ -100,26 +101,34 @@ def _check_paths(task: TaskConfiguration) -> None:
             raise Refused(f"`volumes` cannot mount anything at '{path}': it is the root, or is listed twice.")
 
 
-def _check_commands(spec: RunSpec, task: TaskConfiguration) -> None:
+def _check_commands(task: TaskConfiguration, job: JobSpec) -> None:
     for reference in (name for command in task.commands for name in references(command)):
         if reference.startswith("secrets."):
             raise Refused(
                 f"`commands` cannot use `{reference}`, since anyone on the host could read it there. "
                 "Give it to a variable in `env`, and use the variable."
             )
-    argv = build_job_specs(spec)[0].commands
-    if not argv and not task.image:
+    argv = job.container_commands
+    if not argv and task.entrypoint is not None:
         raise Refused("`entrypoint` is empty, so there is nothing to run.")
-    if any(len(argument.encode()) >= MAX_ARGUMENT_BYTES for argument in argv):
+    if sum(len(argument.encode()) for argument in argv) > MAX_VALUE_BYTES:
         raise Refused(
-            f"`commands` are over the limit of {MAX_ARGUMENT_BYTES // 1024} KiB. Put them in a script."
+            f"`commands` are over the limit of {MAX_VALUE_BYTES // 1024} KiB. Put them in a script."
         )
 
 
-def _check_env(task: TaskConfiguration, project: Project) -> None:
-    secrets = load_secrets(project.id, (value for value in task.env.values() if isinstance(value, str)))
+def _check_secrets_and_env(task: TaskConfiguration, job: JobSpec, project: Project) -> None:
+    auth = task.registry_auth
+    secrets = load_secrets(project.id, [*job.env.values(), *((auth.username, auth.password) if auth else ())])
     for name, value in task.env.items():
         if isinstance(value, EnvSentinel):
             raise Refused(f"`env` has no value for {name}. Write `{name}=value`, or set it where you apply.")
-        if len(name) + len(as_env_template(value, secrets).encode()) >= MAX_ARGUMENT_BYTES:
-            raise Refused(f"{name} in `env` is over the limit of {MAX_ARGUMENT_BYTES // 1024} KiB.")
+    # As a trial: these refuse a missing secret, and a result that is too long.
+    as_env_templates(job.env, secrets)
+    registry_login(job, secrets)
+
+
+def _check_utilization_policy(job: JobSpec) -> None:
+    kept = int(settings.METRICS_WINDOW.total_seconds())
+    if job.utilization_policy is not None and job.utilization_policy.time_window > kept:
+        raise Refused(f"`utilization_policy.time_window` cannot be longer than metrics are kept: {kept} s.")

@@ -3,12 +3,14 @@
 import shlex
 from collections.abc import Sequence
 
+from django.conf import settings
+
 from backends.options import BackendOptionsList
 from backends.resources import ResourcesSpec
 from dstackd.core.errors import Refused
 from dstackd.core.specs.base import Spec
 from fleets.specs.mounts import InstanceMount, Mount
-from fleets.specs.profile import Profile, SpotPolicy
+from fleets.specs.profile import Profile, SpotPolicy, UtilizationPolicy
 from runs.decisions.demand import Demand
 from runs.decisions.retry import RetryRule
 from runs.interpolation import fill
@@ -18,6 +20,7 @@ from runs.specs.task import TaskConfiguration
 
 DEFAULT_STOP_SECONDS = 300
 UNNAMED = "dry-run"
+_VENV = "/tmp/dstackd-venv"  # Where any user of the image may write.
 _DEMANDED_BY_PROFILE = (
     "backends",
     "regions",
@@ -59,7 +62,10 @@ class JobSpec(Spec):
     retry: RetryRule | None
     max_duration: int | None
     stop_duration: int | None
-    image_name: str  # Empty if the run names none.
+    utilization_policy: UtilizationPolicy | None
+    needs_container: bool
+    image_name: str  # Where it does run in a container.
+    image_set_up: list[str]  # Commands that one of the server's own images needs first.
     registry_auth: RegistryAuth | None
     user: UnixUser | None
     privileged: bool
@@ -68,6 +74,13 @@ class JobSpec(Spec):
     env: dict[str, str]  # As written: secrets are filled in only on the way to the host.
     working_dir: str | None
     app_specs: list[AppSpec]
+
+    @property
+    def container_commands(self) -> list[str]:
+        if not self.image_set_up:
+            return self.commands
+        *shell, script = self.commands
+        return [*shell, f"{shell_script(self.image_set_up)}\n{_STOP_ON_FAILURE}\n{script}"]
 
 
 def build_job_specs(spec: RunSpec) -> list[JobSpec]:
@@ -89,7 +102,10 @@ def build_job_specs(spec: RunSpec) -> list[JobSpec]:
         retry=RetryRule.of(profile.retry),
         max_duration=_seconds(profile.max_duration, default=None),
         stop_duration=_seconds(profile.stop_duration, default=DEFAULT_STOP_SECONDS),
-        image_name=task.image or "",
+        utilization_policy=profile.utilization_policy,
+        needs_container=bool(_container_fields(task)),
+        image_name=_image(task),
+        image_set_up=_image_set_up(task),
         registry_auth=task.registry_auth,
         user=UnixUser.parse(task.user) if task.user else None,
         privileged=task.privileged or bool(task.docker),
@@ -108,13 +124,10 @@ def build_job_specs(spec: RunSpec) -> list[JobSpec]:
 
 def build_demand(spec: RunSpec) -> Demand:
     task, profile = _task_of(spec), spec.merged_profile
-    container_fields = [field for field in ("image", "docker", "privileged", "user") if task.uses(field)]
-    if any(isinstance(mount, InstanceMount) and not mount.optional for mount in task.volumes):
-        container_fields.append("volumes")
     return Demand(
         resources=task.resources,
         nodes=task.node_count,
-        container_fields=container_fields,
+        container_fields=_container_fields(task),
         spot=_wants_spot(profile),
         **{field: getattr(profile, field) for field in _DEMANDED_BY_PROFILE},
     )
@@ -123,6 +136,32 @@ def build_demand(spec: RunSpec) -> Demand:
 def shell_script(commands: Sequence[str]) -> str:
     """Runs them in order and stops at the first failure. Under `eval`, each may end in `&` or a comment."""
     return f"\n{_STOP_ON_FAILURE}\n".join(f"eval {shlex.quote(command)}" for command in commands)
+
+
+def _container_fields(task: TaskConfiguration) -> list[str]:
+    fields = [field for field in ("image", "docker", "privileged", "user") if task.uses(field)]
+    needs_mount = any(isinstance(mount, InstanceMount) and not mount.optional for mount in task.volumes)
+    return [*fields, "volumes"] if needs_mount else fields
+
+
+def _image(task: TaskConfiguration) -> str:
+    own = (
+        settings.DOCKER_IMAGE if task.docker else settings.NVCC_IMAGE if task.nvcc else settings.DEFAULT_IMAGE
+    )
+    return task.image or str(own)
+
+
+def _image_set_up(task: TaskConfiguration) -> list[str]:
+    if task.image or task.entrypoint is not None:
+        return []
+    if task.docker:
+        return ["start-dockerd"]
+    by_uv = f"uv venv --quiet --seed {_VENV}" + (f" --python {task.python}" if task.python else "")
+    without_uv = f"python{task.python} -m venv {_VENV}" if task.python else "true"
+    return [
+        f"if command -v uv >/dev/null; then {by_uv}; else {without_uv}; fi",
+        f'if [ -d {_VENV} ]; then export VIRTUAL_ENV={_VENV} PATH="{_VENV}/bin:$PATH"; fi',
+    ]
 
 
 def _argv(task: TaskConfiguration) -> list[str]:

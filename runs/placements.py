@@ -4,10 +4,11 @@ from typing import Any
 
 from backends.matching import MIB_PER_GB
 from backends.wire import present_instance_type, present_offer
+from fleets.agent.protocol import Workload
 from runs.decisions.placement import Seat
 
 
-def describe_placement(seat: Seat) -> dict[str, Any]:
+def describe_placement(seat: Seat, workload: Workload) -> dict[str, Any]:
     host, offer = seat.host, seat.host.offer_of(seat.blocks)
     provisioning = {
         "backend": offer.backend,
@@ -23,13 +24,17 @@ def describe_placement(seat: Seat) -> dict[str, Any]:
         "dockerized": False,
     }
     runtime = {
-        "network_mode": "host",
+        "network_mode": workload["container"]["network"] if workload["container"] else "host",
         "cpu": offer.hardware.cpus,
         "gpu": len(offer.hardware.gpus),
         "memory": offer.hardware.memory_mib / MIB_PER_GB,
         "offer": present_seat(seat, availability="busy"),
     }
     return {"job_provisioning_data": provisioning, "job_runtime_data": runtime}
+
+
+def with_ports(placement: Any, ports: dict[str, int]) -> Any:
+    return placement | {"job_runtime_data": placement["job_runtime_data"] | {"ports": ports}}
 
 
 def present_seat(seat: Seat, *, availability: str) -> dict[str, Any]:

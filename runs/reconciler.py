@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from uuid import UUID
 
 from django.db import InterfaceError, OperationalError
@@ -18,7 +18,9 @@ from runs.decisions.endings import decide_job_reason
 from runs.decisions.retry import decide_outcome, decide_retry_count, pause_before
 from runs.decisions.run_status import UNDER_WAY, JobFacts, Outcome, decide_run_status
 from runs.jobs import submit_jobs, terminate_job
+from runs.limits import is_overdue, next_check_at, why_underused
 from runs.models import Job, Run
+from runs.placements import with_ports
 from runs.statuses import JOB_PROGRESS, RUN_PROGRESS, JobReason, JobStatus, RunReason, RunStatus
 
 MAX_ERRORS_IN_A_ROW = 3
@@ -30,8 +32,10 @@ logger = logging.getLogger(__name__)
 
 def due_run_ids(now: datetime) -> set[UUID]:
     """Those whose time has come, and those whose host has reported something that they do not show yet."""
-    unseen = ~Q(ending="") | Q(
-        started_at__isnull=False, job__status__in=[JobStatus.PROVISIONING, JobStatus.PULLING]
+    unseen = (
+        ~Q(ending="")
+        | Q(started_at__isnull=False, job__status__in=[JobStatus.PROVISIONING, JobStatus.PULLING])
+        | Q(pulling_at__isnull=False, job__status=JobStatus.PROVISIONING)
     )
     reported = Allocation.objects.filter(unseen, released_at=None).values_list("owner_id", flat=True)
     return set(Run.objects.filter(due_at__lte=now).values_list("id", flat=True).union(reported))
@@ -75,6 +79,7 @@ class _Pass:
         self._follow_starts()
         self._follow_jobs()
         self._follow_ends()
+        self._enforce_limits()
         self._follow_jobs()
         self._stop_jobs()
         self._finish_jobs()
@@ -87,10 +92,15 @@ class _Pass:
         return [job for job in self.jobs if job.status in statuses]
 
     def _follow_starts(self) -> None:
-        for job in self._jobs_in(JobStatus.PROVISIONING):
-            if job.allocation and job.allocation.started_at:
+        for job in self._jobs_in(JobStatus.PROVISIONING, JobStatus.PULLING):
+            allocation = job.allocation
+            assert allocation is not None, "it has been placed"
+            if job.status == JobStatus.PROVISIONING and (allocation.pulling_at or allocation.started_at):
                 self.changes.transition(job, JobStatus.PULLING)
-                self.changes.transition(job, JobStatus.RUNNING, started_at=job.allocation.started_at)
+            if allocation.started_at:
+                self.changes.transition(job, JobStatus.RUNNING, started_at=allocation.started_at)
+            if allocation.ports:
+                self.changes.update(job, placement=with_ports(job.placement, allocation.ports))
 
     def _follow_ends(self) -> None:
         for job in self._jobs_in(*JOB_PROGRESS):
@@ -99,15 +109,18 @@ class _Pass:
                     Ending(allocation.ending), allocation.exit_status, on_spot=job.on_spot
                 )
                 terminate_job(self.changes, job, reason, allocation.message)
-            elif (deadline := self._deadline(job)) and deadline <= self.now:
-                terminate_job(self.changes, job, JobReason.MAX_DURATION_EXCEEDED)
 
-    def _deadline(self, job: Job) -> datetime | None:
-        """The host enforces `max_duration` too, but the server does not count on it."""
-        if self.run.status not in RUN_PROGRESS or job.status != JobStatus.RUNNING or job.started_at is None:
-            return None
-        seconds = job.job_spec.max_duration
-        return None if seconds is None else job.started_at + timedelta(seconds=seconds)
+    def _enforce_limits(self) -> None:
+        for job in self._limited_jobs():
+            if why := why_underused(job, self.now):
+                terminate_job(self.changes, job, JobReason.UNDERUSED, why)
+            elif job.allocation and is_overdue(job, self.now):
+                # The host enforces this too. The reason waits for its word: after an outage, that may
+                # well be that the job ended in time.
+                wind_down(self.changes, [job.allocation], Desired.STOP)
+
+    def _limited_jobs(self) -> list[Job]:
+        return self._jobs_in(JobStatus.RUNNING) if self.run.status in RUN_PROGRESS else []
 
     def _follow_jobs(self) -> None:
         run = self.run
@@ -201,4 +214,4 @@ class _Pass:
         """Only clocks need a due time. Hosts' reports and the scheduler announce themselves."""
         if self.run.status == RunStatus.PENDING and all(job.is_finished for job in self.jobs):
             return self.run.resume_at
-        return min(filter(None, map(self._deadline, self.jobs)), default=None)
+        return min(filter(None, (next_check_at(job, self.now) for job in self._limited_jobs())), default=None)

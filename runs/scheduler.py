@@ -61,7 +61,7 @@ def _settle(project_id: UUID, decisions: Mapping[Entry, Placed | NoRoom | None],
     """Take replicas off the queue: onto their seats, or to their end."""
     replicas = _load_replicas(decisions)
     # Searched as text, since parsing a spec may fail, and that must fail only its own job.
-    secrets = load_secrets(project_id, (str(jobs[0].spec.get("env")) for jobs in replicas.values()))
+    secrets = load_secrets(project_id, (str(jobs[0].spec) for jobs in replicas.values()))
     with atomic_changes() as changes:
         seated = [
             _seat(changes, replicas[entry.job_id], decision, secrets, now)
@@ -74,7 +74,10 @@ def _settle(project_id: UUID, decisions: Mapping[Entry, Placed | NoRoom | None],
             if decision is None:
                 _fail(changes, replicas[entry.job_id], JobReason.EXECUTOR_ERROR, UNREADABLE, now)
             elif isinstance(decision, NoRoom) and not has_unused_seats:
-                _fail(changes, replicas[entry.job_id], JobReason.NO_CAPACITY, decision.why, now)
+                jobs = replicas[entry.job_id]
+                never_queued = jobs[0].wait_until == jobs[0].retry_window_from
+                hint = ". Set `retry` to wait for room." if decision.is_worth_waiting and never_queued else ""
+                _fail(changes, jobs, JobReason.NO_CAPACITY, decision.why + hint, now)
         if has_unused_seats or len(decisions) >= MAX_HEAD:
             changes.nudge(Task.PROCESS_DOMAIN, project_id)
 
@@ -99,7 +102,7 @@ def _seat(
 ) -> list[Claim]:
     run = jobs[0].run
     try:
-        workloads = [build_workload(job, placed.seats, secrets) for job in jobs]
+        workloads = [build_workload(job, placed, secrets) for job in jobs]
     except Exception as error:  # One job that cannot be built must not hold up the queue behind it.
         if not isinstance(error, Refused):
             logger.exception("The workload of job %s cannot be built", jobs[0].id)
@@ -115,7 +118,7 @@ def _seat(
     for job, seat, workload in zip(jobs, placed.seats, workloads, strict=True):
         claims.append(Claim(job, run.id, seat.host, seat.blocks, workload))
         fields = {
-            "placement": describe_placement(seat),
+            "placement": describe_placement(seat, workload),
             "price": seat.price,
             "on_spot": seat.host.offer.spot,
             "placed_at": now,
@@ -123,7 +126,7 @@ def _seat(
         changes.transition(
             job, JobStatus.PROVISIONING, why=f"on {seat.host.name}", allocation_id=job.id, **fields
         )
-    changes.update(run, fleet_id=placed.fleet_id, processed_at=now)
+    changes.update(run, fleet_id=placed.fleet.id, processed_at=now)
     if run.status == RunStatus.SUBMITTED:
         changes.transition(run, RunStatus.PROVISIONING)
     return claims

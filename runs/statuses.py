@@ -35,9 +35,12 @@ class JobReason(StrEnum):
     TERMINATED_BY_USER = "terminated_by_user"
     TERMINATED_BY_SERVER = "terminated_by_server"
     MAX_DURATION_EXCEEDED = "max_duration_exceeded"
+    UNDERUSED = "terminated_due_to_utilization_policy"
     NO_CAPACITY = "failed_to_start_due_to_no_capacity"
     INTERRUPTED = "interrupted_by_no_capacity"
     EXITED_WITH_ERROR = "container_exited_with_error"
+    CREATING_CONTAINER_ERROR = "creating_container_error"
+    PORTS_BINDING_FAILED = "ports_binding_failed"
     EXECUTOR_ERROR = "executor_error"
     INSTANCE_UNREACHABLE = "instance_unreachable"
     LOG_QUOTA_EXCEEDED = "log_quota_exceeded"
@@ -80,6 +83,7 @@ _JOB_ENDINGS = {
     JobReason.TERMINATED_BY_USER: JobStatus.TERMINATED,
     JobReason.TERMINATED_BY_SERVER: JobStatus.TERMINATED,
     JobReason.MAX_DURATION_EXCEEDED: JobStatus.TERMINATED,
+    JobReason.UNDERUSED: JobStatus.TERMINATED,
 }
 _RUN_ENDINGS = {
     RunReason.ALL_JOBS_DONE: (JobReason.DONE_BY_RUNNER, RunStatus.DONE),

@@ -7,8 +7,9 @@ from django.conf import settings
 
 from dstackd.core.models import Secret
 from fleets.agent.protocol import Workload
-from runs.decisions.placement import Seat
-from runs.interpolation import as_env_template, literal, secret_names
+from runs.containers import build_container
+from runs.decisions.placement import Placed, Seat
+from runs.interpolation import as_env_templates, literal, secret_names
 from runs.models import Job
 
 
@@ -20,18 +21,23 @@ def load_secrets(project_id: UUID, texts: Iterable[str]) -> dict[str, str]:
     }
 
 
-def build_workload(job: Job, seats: Sequence[Seat], secrets: Mapping[str, str]) -> Workload:
-    """`seats` are those of the whole replica. Raises `Refused` if a secret has been deleted."""
-    spec, seat = job.job_spec, seats[job.job_num]
-    layout = seat.host.layout
-    own_env = {name: as_env_template(value, secrets) for name, value in spec.env.items()}
+def build_workload(job: Job, placed: Placed, secrets: Mapping[str, str]) -> Workload:
+    """Raises `Refused` if a secret has been deleted."""
+    spec, seat = job.job_spec, placed.seats[job.job_num]
+    # The local fleet is for a quick start, which a pull of the default image would spoil.
+    in_container = seat.host.runs_images and (spec.needs_container or not placed.fleet.is_local)
+    given_env = _dstack_variables(job, placed.seats) | dict(placed.fleet.env)
+    own_env = as_env_templates(spec.env, secrets)
+    host_gpus = seat.host.offer.hardware.gpus
     return {
-        "argv": spec.commands,
-        "env": {name: literal(str(value)) for name, value in _dstack_variables(job, seats).items()} | own_env,
+        "container": build_container(spec, seat, secrets) if in_container else None,
+        "argv": spec.container_commands if in_container else spec.commands,
+        "env": {name: literal(str(value)) for name, value in given_env.items()} | own_env,
         "working_dir": spec.working_dir,
-        "files": {"DSTACK_MPI_HOSTFILE": _mpi_hostfile(seats)},
-        "cpus": None if len(seat.blocks) == layout.total else layout.cpu_positions(seat.blocks),
+        "files": {"DSTACK_MPI_HOSTFILE": _mpi_hostfile(placed.seats)},
+        "cpus": None if seat.is_whole_host else seat.host.layout.cpu_positions(seat.blocks),
         "gpus": seat.gpus,
+        "gpu_vendor": host_gpus[0].vendor if host_gpus else None,
         "max_seconds": spec.max_duration,
         "stop_seconds": spec.stop_duration,
         "log_bytes_per_hour": settings.LOG_QUOTA_MIB * 2**20 or None,

@@ -6,14 +6,20 @@ from dstackd.schedule import add_missing_sweeps
 
 pytestmark = pytest.mark.django_db
 
-SWEEPS = {"process_runs": 5, "process_submitted_jobs": 5, "process_instances": 5, "process_fleets": 15}
+SWEEPS = {
+    "process_runs": 5,
+    "process_submitted_jobs": 5,
+    "process_instances": 5,
+    "process_fleets": 15,
+    "prune_metrics": 300,
+}
 
 
 def scheduled():
     return sorted((row.task, row.schedule.run_every.total_seconds()) for row in PeriodicTask.objects.all())
 
 
-def test_the_four_sweeps_are_added_once_and_name_real_tasks():
+def test_the_sweeps_are_added_once_and_name_real_tasks():
     add_missing_sweeps()
     add_missing_sweeps()
     assert scheduled() == sorted(SWEEPS.items())

@@ -85,7 +85,7 @@ def start_beat(shutdown: Shutdown) -> None:
 def _start_link(shutdown: Shutdown, main_project: Project) -> None:
     if settings.EMBEDDED:
         forget_all_links()
-    has_local_fleet = settings.EMBEDDED if settings.LOCAL_BLOCKS is None else settings.LOCAL_BLOCKS > 0
+    has_local_fleet = settings.EMBEDDED or settings.LOCAL_BLOCKS is not None
     machine_id = local_machine_id() if has_local_fleet else None
     instance = machine_id and join_local_fleet(main_project, machine_id, blocks=settings.LOCAL_BLOCKS)
     link = Link(machine_id)

@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from dstackd.core.bulk import update_rows
 from dstackd.core.models import Event, EventTarget, Stateful, Subject, User
-from dstackd.core.nudges import Nudge, Task, send_nudges
+from dstackd.core.nudges import LEASES, Nudge, Task, send_nudges
 from dstackd.core.text import storable
 
 Row = TypeVar("Row", bound=models.Model)
@@ -82,6 +82,10 @@ class Changes:
 
     def wake_link(self, instance_id: UUID) -> None:
         self._link_instance_ids.add(instance_id)
+
+    def wake_leases(self) -> None:
+        """An instance has come, is going, or is to be reached another way."""
+        self._link_instance_ids.add(LEASES)
 
     def write(self) -> None:
         # Updates go first, since they may vacate a unique key. One order of tables and rows avoids deadlocks.

@@ -14,6 +14,7 @@ from dstackd.core.coordination import Unavailable, coordinator
 # How long a nudge that is on its way stands for later ones, and so what a lost message can cost.
 COALESCING_TTL = timedelta(seconds=4)
 LINK_CHANNEL = "link"
+LEASES = UUID(int=0)  # On that channel, in place of an instance: has every link look at its leases.
 
 logger = logging.getLogger(__name__)
 

@@ -13,3 +13,8 @@ def storable(message: str) -> str:
 
 def quoted(names: Iterable[str]) -> str:
     return ", ".join(f"'{name}'" for name in names)
+
+
+def without_markup(text: str) -> str:
+    """For a field that the client prints: it reads square brackets as markup, and may crash on them."""
+    return text.replace("[", "(").replace("]", ")")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from select import POLLERR, POLLHUP, POLLIN, POLLOUT
 from typing import Mapping
 
-from .protocol import MAX_CHUNK_BYTES, FrameDecoder, FromAgent, ToAgent, encode_frame
+from .protocol import MAX_CHUNK_BYTES, MAX_SYNC_BYTES, FrameDecoder, FromAgent, ToAgent, encode_frame
 
 _STDIN, _STDOUT = 0, 1
 
@@ -18,7 +18,7 @@ class Disconnected(Exception):
 
 class Connection:
     def __init__(self) -> None:
-        self._decoder = FrameDecoder()
+        self._decoder = FrameDecoder(MAX_SYNC_BYTES)
         self._outbox = bytearray()
         os.set_blocking(_STDOUT, False)
 

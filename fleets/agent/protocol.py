@@ -10,6 +10,7 @@ import struct
 from typing import Any, Literal, TypedDict, Union
 
 MAX_FRAME_BYTES = 32 * 1024 * 1024
+MAX_SYNC_BYTES = 2**31  # A sync may bring a large workload for each of many blocks.
 MAX_CHUNK_BYTES = 256 * 1024  # Of output in one frame, before compression.
 OUTPUT_WINDOW_BYTES = 2 * 1024 * 1024  # Of output sent and not yet acknowledged, over all workloads.
 
@@ -22,18 +23,44 @@ Ending = Literal[
     "timed_out",  # Past `max_seconds`.
     "over_log_quota",
     "failed_to_start",
+    "no_container",  # The image could not be pulled, or the engine refused the container.
+    "ports_taken",
     "lost",  # Its supervisor or its folder vanished, as in a reboot.
 ]
 
 
+class RegistryLogin(TypedDict):
+    username: str
+    password: str
+
+
+class Mount(TypedDict):
+    source: str  # On the host. It is created if missing.
+    target: str
+
+
+class Container(TypedDict):
+    image: str
+    login: RegistryLogin | None
+    user: str | None  # None: the image's own.
+    privileged: bool
+    memory_bytes: int | None  # None: all of the host's.
+    shm_bytes: int | None
+    mounts: list[Mount]
+    network: Literal["host", "bridge"]
+    ports: list[int]  # On a bridge, each is published on a free port of the host's loopback address.
+
+
 class Workload(TypedDict):
-    argv: list[str]
+    container: Container | None  # None: the process runtime.
+    argv: list[str]  # Empty: the image's own entrypoint and command.
     env: dict[str, str]  # Values are `string.Template`s: `${NAME}` is a variable and `$$` a dollar sign.
-    working_dir: str | None  # None: the workload's own folder.
+    working_dir: str | None  # None: the workload's own folder, or the image's working folder.
     files: dict[str, str]  # Variable name to text: the text is put in a file, and its path in the variable.
     cpus: list[int] | None  # Positions among the host's usable CPUs. None: all.
     gpus: list[int]  # Positions in `HostFacts.gpus`.
-    max_seconds: int | None
+    gpu_vendor: str | None  # Of the host's GPUs, whether or not the workload has any.
+    max_seconds: int | None  # From the start of the commands, so not counting a pull.
     stop_seconds: int | None  # From the stop signal to the kill. None: no limit.
     log_bytes_per_hour: int | None
 
@@ -48,6 +75,7 @@ class GpuFacts(TypedDict):
     vendor: str
     name: str
     memory_mib: int
+    compute_capability: tuple[int, int] | None
 
 
 class HostFacts(TypedDict):
@@ -56,6 +84,12 @@ class HostFacts(TypedDict):
     memory_mib: int
     disk_mib: int
     gpus: list[GpuFacts]
+    gpu_driver: str | None
+    boot_id: str
+    addresses: list[str]  # Its IP addresses, the one of the default route first, without loopback.
+    runs_containers: bool
+    health: Literal["healthy", "warning", "failure"]
+    problems: list[str]  # Why it is not healthy, in words.
 
 
 class Sync(TypedDict):
@@ -64,6 +98,7 @@ class Sync(TypedDict):
     type: Literal["sync"]
     epoch: int
     generation: int
+    sample_seconds: float  # Between two `Samples`. The host is checked at every sixth.
     allocations: dict[str, Assignment]
 
 
@@ -78,6 +113,14 @@ class Ping(TypedDict):
     type: Literal["ping"]
 
 
+class Retire(TypedDict):
+    """The host leaves its fleet. Fenced like a sync: the agent removes every workload, then its own folder."""
+
+    type: Literal["retire"]
+    epoch: int
+    generation: int
+
+
 class Hello(TypedDict):
     """The agent's first message."""
 
@@ -86,9 +129,44 @@ class Hello(TypedDict):
     host: HostFacts
 
 
+class Changed(TypedDict):
+    """The host's GPUs, health or container engine are no longer as last told."""
+
+    type: Literal["changed"]
+    host: HostFacts
+
+
+class Pulling(TypedDict):
+    """Its image is being fetched."""
+
+    type: Literal["pulling"]
+    id: str
+
+
 class Started(TypedDict):
     type: Literal["started"]
     id: str
+    ports: dict[str, int]  # The host's port for each published one.
+
+
+class GpuUsage(TypedDict):
+    busy_percent: int | None  # None: the tool does not say.
+    memory_bytes: int | None
+
+
+class Sample(TypedDict):
+    id: str
+    cpu_percent: int  # Of one CPU, since the sample before.
+    memory_bytes: int
+    working_set_bytes: int  # Without the cache that the kernel would give up.
+    gpus: list[GpuUsage]  # One for each of the workload's own.
+
+
+class Samples(TypedDict):
+    """What the running workloads use. Not sent while there are none."""
+
+    type: Literal["samples"]
+    samples: list[Sample]
 
 
 class Output(TypedDict):
@@ -121,8 +199,14 @@ class Superseded(TypedDict):
     type: Literal["superseded"]
 
 
-ToAgent = Union[Sync, Ack, Ping]
-FromAgent = Union[Hello, Started, Output, Ended, Pong, Superseded]
+class Retired(TypedDict):
+    """The agent's last message: nothing of it is left on the host."""
+
+    type: Literal["retired"]
+
+
+ToAgent = Union[Sync, Ack, Ping, Retire]
+FromAgent = Union[Hello, Changed, Pulling, Started, Output, Ended, Samples, Pong, Superseded, Retired]
 
 
 class ProtocolError(Exception):
@@ -137,7 +221,8 @@ def encode_frame(message: ToAgent | FromAgent, payload: bytes = b"") -> bytes:
 class FrameDecoder:
     """Turns a stream, fed in pieces of any size, into messages and their payloads."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_frame_bytes: int = MAX_FRAME_BYTES) -> None:
+        self._max_frame_bytes = max_frame_bytes
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[tuple[Any, bytes]]:
@@ -145,7 +230,7 @@ class FrameDecoder:
         frames = []
         while len(self._buffer) >= _LENGTHS.size:
             head_size, payload_size = _LENGTHS.unpack_from(self._buffer)
-            if head_size + payload_size > MAX_FRAME_BYTES:
+            if head_size + payload_size > self._max_frame_bytes:
                 raise ProtocolError(f"expected a frame, got {bytes(self._buffer[:60])!r}")
             head_end = _LENGTHS.size + head_size
             end = head_end + payload_size

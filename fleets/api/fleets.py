@@ -1,8 +1,8 @@
-from typing import Annotated, NoReturn
+from typing import Annotated
 from uuid import UUID
 
-from django.db.models import Prefetch, QuerySet
-from pydantic import Field
+from django.db.models import F, Prefetch, Q, QuerySet
+from pydantic import ConfigDict, Field
 
 from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import PageByCreation
@@ -11,9 +11,12 @@ from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json, Names
 from dstackd.core.errors import NotFound, Refused
 from dstackd.core.specs.scalars import Count
 from fleets import actions
-from fleets.api.presentation import present_fleet
+from fleets.admission import admit_fleet
+from fleets.api.presentation import current_spec, present_fleet, present_spec
 from fleets.models import Fleet, Instance
 from fleets.specs.fleet import FleetSpec
+from fleets.ssh.hosts import address_of
+from fleets.statuses import FleetStatus
 
 routes = Routes()
 
@@ -37,6 +40,24 @@ class FleetPlanBody(Body):
     spec: FleetSpec
 
 
+class PlannedFleet(Body):
+    """The client sends back the whole fleet that the plan showed it."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    id: UUID
+    spec: FleetSpec
+
+
+class FleetPlanInput(FleetPlanBody):
+    current_resource: PlannedFleet | None = None
+
+
+class ApplyFleetBody(Body):
+    plan: FleetPlanInput
+    force: bool = False
+
+
 class DeleteFleetsBody(Body):
     names: Names
 
@@ -51,13 +72,17 @@ def list_fleets(call: Call, body: ListFleetsBody) -> list[Json]:
     projects = visible_projects(call.user, [body.project_name] if body.project_name else None)
     fleets = Fleet.objects.existing() if body.only_active else Fleet.objects.all()
     return [
-        present_fleet(fleet) for fleet in body.of(_whole(fleets.filter(project__in=projects)), body.limit)
+        present_fleet(fleet, call.client_version)
+        for fleet in body.of(_whole(fleets.filter(project__in=projects)), body.limit)
     ]
 
 
 @routes.project("fleets/list")
 def list_project_fleets(call: ProjectCall, body: ListProjectFleetsBody) -> list[Json]:
-    return [present_fleet(fleet) for fleet in _whole(call.project.fleets.existing().order_by("created_at"))]
+    return [
+        present_fleet(fleet, call.client_version)
+        for fleet in _whole(call.project.fleets.existing().order_by("created_at"))
+    ]
 
 
 @routes.project("fleets/get")
@@ -66,14 +91,38 @@ def get_fleet(call: ProjectCall, body: GetFleetBody) -> Json:
         raise Refused("Give the fleet's `name` or `id`.")
     fleets = call.project.fleets
     for fleet in _whole(fleets.filter(id=body.id) if body.id else fleets.existing().filter(name=body.name)):
-        return present_fleet(fleet)
+        return present_fleet(fleet, call.client_version)
     raise NotFound(f"Fleet '{body.id or body.name}' does not exist in project '{call.project}'.")
 
 
 @routes.project("fleets/get_plan")
-def plan_fleet(call: ProjectCall, body: FleetPlanBody) -> NoReturn:
-    field = "ssh_config" if body.spec.configuration.ssh_config else "nodes"
-    raise Refused(f"Fleets with `{field}` are not supported. This server runs jobs on its local fleet.")
+def plan_fleet(call: ProjectCall, body: FleetPlanBody) -> Json:
+    admitted, version = admit_fleet(body.spec, call.project), call.client_version
+    current = _whole(call.project.fleets.existing().filter(name=body.spec.configuration.name or "")).first()
+    return {
+        "project_name": call.project.name,
+        "user": call.user.name,
+        "spec": present_spec(body.spec, version),  # With the caller's own keys: the client applies this one.
+        "effective_spec": present_spec(admitted.spec, version),
+        "current_resource": current and present_fleet(current, version),
+        "offers": [],
+        "total_offers": 0,
+        "max_offer_price": None,
+        "action": "update" if current and current.status == FleetStatus.ACTIVE else "create",
+    }
+
+
+@routes.project("fleets/apply")
+def apply_fleet(call: ProjectCall, body: ApplyFleetBody) -> Json:
+    seen = body.plan.current_resource
+
+    def was_planned(fleet: Fleet) -> bool:
+        if body.force or seen is None or seen.id != fleet.id:
+            return body.force
+        return _listed_addresses(seen.spec) == _listed_addresses(current_spec(fleet))
+
+    fleet = actions.apply_fleet(call.project, body.plan.spec, was_planned=was_planned, actor=call.user)
+    return present_fleet(_whole(Fleet.objects.all()).get(id=fleet.id), call.client_version)
 
 
 @routes.project("fleets/delete")
@@ -86,8 +135,15 @@ def delete_instances(call: ProjectCall, body: DeleteInstancesBody) -> None:
     actions.delete_instances(call.project, body.name, body.instance_nums, actor=call.user)
 
 
+def _listed_addresses(spec: FleetSpec) -> set[str]:
+    """What a stale plan could do harm by: it would remove hosts that its user never saw."""
+    ssh = spec.configuration.ssh_config
+    return {address_of(ssh, host) for host in ssh.hosts} if ssh else set()
+
+
 def _whole(fleets: QuerySet[Fleet]) -> QuerySet[Fleet]:
-    instances = (
-        Instance.objects.existing().select_related("project").prefetch_related("claims").order_by("number")
-    )
+    """A host whose set-up failed stays in view until the fleet is applied again."""
+    just_failed = Q(termination_reason="error", finished_at__gt=F("fleet__applied_at"))
+    shown = Instance.objects.filter(Q(finished_at=None) | just_failed).order_by("number")
+    instances = shown.select_related("project").prefetch_related("claims")
     return fleets.select_related("project").prefetch_related(Prefetch("instances", instances))

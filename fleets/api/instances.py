@@ -5,10 +5,11 @@ from django.db.models import QuerySet
 from pydantic import Field
 
 from dstackd.core.access import visible_projects
-from dstackd.core.api.paging import PageByCreation
+from dstackd.core.api.paging import Moment, PageByCreation
 from dstackd.core.api.routes import Call, ProjectCall, Routes
 from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json, Names
 from dstackd.core.errors import NotFound
+from dstackd.core.specs.scalars import Count
 from fleets.api.presentation import present_instance
 from fleets.models import Instance
 
@@ -27,6 +28,14 @@ class GetInstanceBody(Body):
     id: UUID
 
 
+class HealthChecksBody(Body):
+    fleet_name: str
+    instance_num: Count
+    after: Moment | None = None
+    before: Moment | None = None
+    limit: Count | None = None
+
+
 @routes.server("instances/list")
 def list_instances(call: Call, body: ListInstancesBody) -> list[Json]:
     instances = Instance.objects.filter(project__in=visible_projects(call.user, body.project_names))
@@ -42,6 +51,30 @@ def get_instance(call: ProjectCall, body: GetInstanceBody) -> Json:
     for instance in _whole(call.project.instances.filter(id=body.id)):
         return present_instance(instance)
     raise NotFound(f"Instance '{body.id}' does not exist in project '{call.project}'.")
+
+
+@routes.project("instances/get_instance_health_checks")
+def get_health_checks(call: ProjectCall, body: HealthChecksBody) -> Json:
+    """Hosts tell only of changes, and only the latest is kept. Its events have the earlier ones."""
+    instance = (
+        call.project.instances.existing()
+        .filter(fleet__name=body.fleet_name, number=body.instance_num)
+        .first()
+    )
+    if instance is None:
+        raise NotFound(f"Fleet '{body.fleet_name}' has no instance {body.instance_num}.")
+    at = instance.told_at
+    if (
+        at is None
+        or (body.after and at <= body.after)
+        or (body.before and at >= body.before)
+        or body.limit == 0
+    ):
+        return {"health_checks": []}
+    events = [
+        {"timestamp": at, "status": instance.health, "message": problem} for problem in instance.problems
+    ]
+    return {"health_checks": [{"collected_at": at, "status": instance.health, "events": events}]}
 
 
 def _whole(instances: QuerySet[Instance]) -> QuerySet[Instance]:

@@ -2,19 +2,23 @@
 
 from dataclasses import replace
 
+from backends.types import BackendType
 from backends.wire import present_instance_type
-from dstackd.core.api.wire import Json
+from dstackd.core.api.wire import ClientVersion, Json
+from dstackd.core.text import without_markup
 from fleets.decisions.blocks import Layout
 from fleets.models import Fleet, Instance
+from fleets.specs.fleet import FleetSpec
+from fleets.ssh.hosts import address_of
 
 
-def present_fleet(fleet: Fleet) -> Json:
+def present_fleet(fleet: Fleet, version: ClientVersion) -> Json:
     """Its instances must be prefetched, with their claims."""
     return {
         "id": fleet.id,
         "name": fleet.name,
         "project_name": fleet.project.name,
-        "spec": fleet.spec,
+        "spec": present_spec(current_spec(fleet), version),
         "created_at": fleet.created_at,
         "status": fleet.status,
         "status_message": None,
@@ -22,8 +26,32 @@ def present_fleet(fleet: Fleet) -> Json:
     }
 
 
+def current_spec(fleet: Fleet) -> FleetSpec:
+    """Without the hosts that have left since it was applied, so that applying the file again adds them."""
+    spec = FleetSpec.model_validate(fleet.spec)
+    if (ssh := spec.configuration.ssh_config) is None:
+        return spec
+    present = {row.address for row in fleet.instances.all() if not row.termination_reason}
+    ssh = ssh.model_copy(update={"hosts": [host for host in ssh.hosts if address_of(ssh, host) in present]})
+    return spec.model_copy(
+        update={"configuration": spec.configuration.model_copy(update={"ssh_config": ssh})}
+    )
+
+
+def present_spec(spec: FleetSpec, version: ClientVersion) -> Json:
+    fields = spec.model_dump(mode="json")
+    if version is not None and version < (0, 21, 0):  # They have no null for a host's blocks, nor references.
+        for host in (fields["configuration"]["ssh_config"] or {}).get("hosts", ()):
+            if isinstance(host, dict) and host["blocks"] is None:
+                del host["blocks"]
+        fields["profile"]["fleets"] = [str(fleet) for fleet in spec.profile.fleets or ()] or None
+    return fields
+
+
 def present_instance(instance: Instance) -> Json:
     offer = instance.offer
+    error = instance.status_message if offer is None or instance.unreachable else ""
+    gpus = offer.hardware.gpus if offer else ()
     if offer is not None and instance.total_blocks:
         layout = Layout(offer.hardware, instance.total_blocks)
         offer = replace(offer, hardware=layout.share(layout.all_blocks))
@@ -37,16 +65,20 @@ def present_instance(instance: Instance) -> Json:
         "hostname": instance.hostname,
         "status": instance.status,
         "unreachable": instance.unreachable,
-        "health_status": "healthy",
+        "health_status": instance.health,
         "termination_reason": instance.termination_reason or None,
         "termination_reason_message": instance.status_message or None,
         "created": instance.created_at,
         "finished_at": instance.finished_at,
-        "backend": offer and offer.backend,
+        "backend": offer.backend if offer else BackendType.REMOTE,
         "instance_type": offer and present_instance_type(offer),
-        "region": offer and offer.region,
+        # The only free text that `dstack fleet` prints of an instance, so that is where its error goes.
+        "region": without_markup(error) if error else offer and offer.region,
         "availability_zone": offer and offer.availability_zone,
         "price": offer and offer.price,
+        "gpu_driver": {"vendor": gpus[0].vendor, "version": without_markup(instance.gpu_driver)}
+        if gpus
+        else None,
         "total_blocks": instance.total_blocks,
         "busy_blocks": len(instance.claims.all()),
     }

@@ -56,3 +56,9 @@ class Layout:
 def decide_total_blocks(hardware: Hardware, requested: int | None) -> int:
     """None asks for as many as make sense: one for each GPU, or else for each CPU."""
     return requested or len(hardware.gpus) or hardware.cpus
+
+
+def why_not_equal(gpus: int, requested: int | None) -> str | None:
+    if requested and gpus % requested:
+        return f"Its {gpus} GPUs cannot be split into {requested} equal `blocks`."
+    return None

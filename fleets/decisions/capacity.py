@@ -1,6 +1,7 @@
 """A project's machines as plain values, for decisions."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from uuid import UUID
 
@@ -42,3 +43,4 @@ class FleetCapacity:
     hosts: tuple[Host, ...]
     is_local: bool = False
     is_cluster: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)  # For every job on it.

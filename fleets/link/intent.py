@@ -10,20 +10,21 @@ from django.db.models import Case, When
 from dstackd.core.encryption import decrypt
 from fleets.agent import protocol
 from fleets.models import Allocation
+from fleets.statuses import Desired
 
 
 @dataclass(frozen=True)
 class Intent:
     desired: protocol.Desired
     output_size: int
-    encrypted_workload: str | None  # None once it has started.
+    encrypted_workload: str | None  # None once it has started, or is not to start.
 
 
 def load_intent(instance_ids: Collection[UUID]) -> dict[UUID, dict[UUID, Intent]]:
     """By instance and allocation. Leaving out one whose ending is stored tells the agent to forget it."""
     intent: dict[UUID, dict[UUID, Intent]] = {instance_id: {} for instance_id in instance_ids}
     allocations = Allocation.objects.filter(instance__in=instance_ids, released_at=None, ending="")
-    unstarted_workload = Case(When(started_at=None, then="encrypted_workload"))
+    unstarted_workload = Case(When(started_at=None, desired=Desired.RUN, then="encrypted_workload"))
     columns = allocations.values_list("instance_id", "id", "desired", "output_size", unstarted_workload)
     for instance_id, allocation_id, *values in columns:
         intent[instance_id][allocation_id] = Intent(*values)

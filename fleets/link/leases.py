@@ -1,16 +1,26 @@
 """Which link speaks to which instance. A lease's epoch lets the agent refuse every earlier holder."""
 
+import math
 from datetime import timedelta
+from typing import NamedTuple
 from uuid import UUID
 
 from django.db import transaction
-from django.db.models import F
+from django.db.models import F, Q
 from django.db.models.functions import Now
 
+from dstackd.core.nudges import LEASES, send_nudges
 from fleets.models import Instance, Link
 from fleets.models.machines import InstanceQuerySet
+from fleets.statuses import InstanceStatus
 
 FORGOTTEN_AFTER = timedelta(hours=1)
+MAX_HANDED_OVER = 10  # At one renewal: each costs its host a reconnection.
+
+
+class Lease(NamedTuple):
+    epoch: int
+    is_leaving: bool
 
 
 class Leases:
@@ -20,30 +30,61 @@ class Leases:
 
     @property
     def instances(self) -> InstanceQuerySet:
-        return Instance.objects.in_service().filter(link_id=self._link_id)
+        return Instance.objects.existing().filter(link_id=self._link_id)
 
     @transaction.atomic
-    def renew(self) -> dict[UUID, int]:
-        """Show that this link lives, take over what nobody holds, and return the epochs by instance."""
+    def renew(self) -> dict[UUID, Lease]:
+        """Show that this link lives, move towards its share of the instances, and return its leases."""
         if not Link.objects.filter(id=self._link_id).update(seen_at=Now()):
             Link.objects.filter(seen_at__lt=Now() - FORGOTTEN_AFTER).delete()
             Link.objects.create(id=self._link_id, seen_at=Now())
-        if self._local_machine_id is not None:
-            free = Instance.objects.in_service().unlinked().filter(local_machine_id=self._local_machine_id)
-            for instance_id, epoch in free.values_list("id", "link_epoch"):
-                # Of links that race for an instance, the first raises the epoch and the others miss.
-                taken = Instance.objects.filter(id=instance_id, link_epoch=epoch)
-                taken.update(link_id=self._link_id, link_epoch=F("link_epoch") + 1)
-        return dict(self.instances.values_list("id", "link_epoch"))
+        alive = set(Link.objects.alive().values_list("id", flat=True))
+        reachable = Q(local_machine_id=None) | Q(local_machine_id=self._local_machine_id)
+        columns = ("id", "link_id", "link_epoch", "status", "local_machine_id")
+        rows = list(Instance.objects.existing().filter(reachable).values_list(*columns, named=True))
 
-    def raise_epoch(self, instance_id: UUID, epoch: int) -> bool:
-        """Say whether this link still holds the lease, now at `epoch`."""
-        return bool(self.instances.filter(id=instance_id).update(link_epoch=epoch))
+        remote = [row for row in rows if row.local_machine_id is None]
+        held = [row.id for row in remote if row.link_id == self._link_id]
+        room = math.ceil(len(remote) / len(alive | {self._link_id})) - len(held)
+        wanted = [row.id for row in rows if row.local_machine_id is not None and row.link_id not in alive]
+        wanted += [row.id for row in remote if row.link_id not in alive][: max(room, 0)]
+        if wanted:
+            _reassign(Instance.objects.filter(id__in=wanted).unlinked(), self._link_id)
+        if room < 0:
+            _reassign(self.instances.filter(id__in=held[: min(-room, MAX_HANDED_OVER)]), None)
+            transaction.on_commit(_wake_other_links)
+        if wanted or room < 0:
+            rows = list(self.instances.values_list(*columns, named=True))
+        return {
+            row.id: Lease(row.link_epoch, row.status == InstanceStatus.TERMINATING)
+            for row in rows
+            if row.link_id == self._link_id
+        }
+
+    def raise_epoch(self, instance_id: UUID, *, old: int, new: int) -> bool:
+        """Say whether this link still holds the lease that it took at `old`, now at `new`."""
+        return bool(self.instances.filter(id=instance_id, link_epoch=old).update(link_epoch=new))
 
     def give_up(self) -> None:
         Link.objects.filter(id=self._link_id).delete()
+        _wake_other_links()
+
+
+def revoke_lease(instance: Instance) -> None:
+    """Have a link connect afresh. `instance` must be locked."""
+    Instance.objects.filter(id=instance.id).update(link_id=None, link_epoch=F("link_epoch") + 1)
 
 
 def forget_all_links() -> None:
     """For a server that knows itself to be alone, and so need not wait for its predecessor's leases."""
     Link.objects.all().delete()
+
+
+def _reassign(instances: InstanceQuerySet, link_id: UUID | None) -> None:
+    # A row that is locked is passed over: the next renewal is soon, and this one must not be late.
+    ids = list(instances.select_for_update(no_key=True, skip_locked=True).values_list("id", flat=True))
+    Instance.objects.filter(id__in=ids).update(link_id=link_id, link_epoch=F("link_epoch") + 1)
+
+
+def _wake_other_links() -> None:
+    send_nudges([], link_instance_ids=[LEASES])

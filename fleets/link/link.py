@@ -4,31 +4,42 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from itertools import count
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from uuid import UUID, uuid4
 
-from django.db import DatabaseError, InterfaceError, connection
+from django.db import DatabaseError, IntegrityError, InterfaceError, connection
 from django.utils import timezone
 
 from dstackd.core.changes import atomic_changes
 from dstackd.core.coordination import coordinator
-from dstackd.core.nudges import LINK_CHANNEL
-from fleets.instances import note_contact, note_silence
-from fleets.link.intent import as_assignments, load_intent
+from dstackd.core.nudges import LEASES, LINK_CHANNEL
+from fleets.contact import note_contact
+from fleets.instances import finish_termination, note_silence
+from fleets.link.channel import Channel
+from fleets.link.intent import load_intent
 from fleets.link.leases import Leases
 from fleets.link.local_channel import LocalChannel
 from fleets.link.observations import store_reports
-from fleets.link.reports import Hello, Output, Report, Superseded, WorkloadReport
+from fleets.link.peer import Peer
+from fleets.link.reports import (
+    Changed,
+    Hello,
+    Output,
+    Report,
+    Retired,
+    Sample,
+    Samples,
+    Superseded,
+    WorkloadReport,
+)
 from fleets.link.session import Closed, Session
+from fleets.models import Instance
+from fleets.statuses import InstanceStatus
+from fleets.usage import store_samples
 
 TICK_SECONDS = 2.0
-PING_AFTER_SECONDS = 5.0
-HANG_UP_AFTER_SECONDS = 20.0
 MAX_BATCH = 500
 
 logger = logging.getLogger(__name__)
@@ -37,18 +48,12 @@ News = tuple[Session, Report | Closed] | list[UUID]  # The list names instances 
 
 
 @dataclass
-class Peer:
-    """An instance whose lease this link holds."""
+class _Batch:
+    """What one turn has to write and to reread. The pairs start with an instance's id."""
 
-    epoch: int
-    session: Session | None = None
-    has_greeted: bool = False
-    sent: dict[UUID, str] | None = None  # What the last sync desired of each allocation.
-
-    def hang_up(self) -> None:
-        if self.session is not None:
-            self.session.close()
-        self.session, self.has_greeted, self.sent = None, False, None
+    reports: list[tuple[UUID, WorkloadReport]] = field(default_factory=list)
+    samples: list[tuple[UUID, Sample]] = field(default_factory=list)
+    stale_ids: set[UUID] = field(default_factory=set)
 
 
 class Link:
@@ -58,7 +63,6 @@ class Link:
         self._leases = Leases(uuid4(), local_machine_id)
         self._peers: dict[UUID, Peer] = {}
         self._inbox: SimpleQueue[News] = SimpleQueue()
-        self._generations = count(1)
         self._stopping = threading.Event()
         self._next_tick_at = 0.0
 
@@ -87,106 +91,139 @@ class Link:
     def _wake(self, instance_ids: str) -> None:
         self._inbox.put([UUID(instance_id) for instance_id in instance_ids.split()])
 
-    def _take_turn(self) -> None:
-        changed: set[UUID] = set()
-        reports: list[tuple[UUID, WorkloadReport]] = []
-        for news in self._collect_news():
-            if isinstance(news, list):
-                changed.update(news)
-                continue
-            session, report = news
-            peer = self._peers.get(session.instance_id)
-            if peer is None or peer.session is not session:
-                continue
-            if isinstance(report, WorkloadReport):
-                reports.append((session.instance_id, report))
-            elif isinstance(report, Hello):
-                self._greet(session.instance_id, peer, report)
-                changed.add(session.instance_id)
-            elif isinstance(report, Superseded):
-                peer.hang_up()
-            elif isinstance(report, Closed):
-                self._lose(session.instance_id, peer, report.why)
-        if reports:
-            self._store(reports)
-        if time.monotonic() >= self._next_tick_at:
-            self._tick()
-            changed.update(self._peers)
-        self._sync(changed)
-
-    def _collect_news(self) -> list[News]:
-        batch: list[News] = []
-        with suppress(Empty):
-            batch.append(self._inbox.get(timeout=max(0.0, self._next_tick_at - time.monotonic())))
-            while len(batch) < MAX_BATCH:
-                batch.append(self._inbox.get_nowait())
-        return batch
-
-    def _tick(self) -> None:
-        """Follow the leases, connect where there is no session, and check on the quiet ones."""
-        self._next_tick_at = time.monotonic() + TICK_SECONDS
-        epochs = self._leases.renew()
-        for instance_id in [known for known, peer in self._peers.items() if epochs.get(known) != peer.epoch]:
-            self._peers.pop(instance_id).hang_up()
-        for instance_id, epoch in epochs.items():
-            peer = self._peers.setdefault(instance_id, Peer(epoch))
-            if peer.session is None:
-                peer.session = Session(instance_id, partial(LocalChannel, instance_id), self._deliver)
-            elif (quiet := time.monotonic() - peer.session.heard_at) > HANG_UP_AFTER_SECONDS:
-                self._lose(instance_id, peer, "The agent stopped answering.")
-            elif quiet > PING_AFTER_SECONDS:
-                peer.session.send({"type": "ping"})
-
     def _deliver(self, session: Session, report: Report | Closed) -> None:
         self._inbox.put((session, report))
 
-    def _greet(self, instance_id: UUID, peer: Peer, hello: Hello) -> None:
-        # A host can be ahead of a lease that is still ours only if the database was restored from a backup.
-        epoch = peer.epoch if hello.epoch < peer.epoch else hello.epoch + 1
-        if not self._leases.raise_epoch(instance_id, epoch):
+    def _take_turn(self) -> None:
+        batch = _Batch()
+        for news in self._collect_news():
+            if isinstance(news, list):
+                batch.stale_ids.update(news)
+            elif (peer := self._peers.get(news[0].instance_id)) and peer.session is news[0]:
+                self._take_in(peer, *news, batch)
+        self._store(batch)
+        if LEASES in batch.stale_ids or time.monotonic() >= self._next_tick_at:
+            self._tick()
+            batch.stale_ids.update(self._peers)
+        ready = [
+            known for known in batch.stale_ids if known in self._peers and self._peers[known].takes_syncs
+        ]
+        for instance_id, intents in load_intent(ready).items():
+            self._peers[instance_id].sync(intents)
+
+    def _collect_news(self) -> list[News]:
+        news: list[News] = []
+        with suppress(Empty):
+            news.append(self._inbox.get(timeout=max(0.0, self._next_tick_at - time.monotonic())))
+            while len(news) < MAX_BATCH:
+                news.append(self._inbox.get_nowait())
+        return news
+
+    def _take_in(self, peer: Peer, session: Session, report: Report | Closed, batch: _Batch) -> None:
+        match report:
+            case WorkloadReport():
+                batch.reports.append((peer.id, report))
+            case Samples():
+                batch.samples += [(peer.id, sample) for sample in report.samples]
+            case Hello():
+                self._greet(peer, session, report)
+                batch.stale_ids.add(peer.id)
+            case Changed() if peer.takes_syncs:
+                self._note_facts(peer, session, report)
+            case Retired():
+                self._see_off(peer)
+            case Superseded():
+                peer.hang_up()
+            case Closed():
+                self._lose(peer, report.why)
+
+    def _tick(self) -> None:
+        """Follow the leases, check on the quiet agents, and connect where there is no session."""
+        self._next_tick_at = time.monotonic() + TICK_SECONDS
+        leases = self._leases.renew()
+        for peer in list(self._peers.values()):
+            if peer.id not in leases or leases[peer.id].epoch != peer.epoch:
+                self._peers.pop(peer.id).hang_up()
+        for instance_id, lease in leases.items():
+            peer = self._peers.setdefault(instance_id, Peer(instance_id, lease.epoch))
+            peer.is_leaving = lease.is_leaving
+            if peer.is_leaving:
+                peer.retire()
+            if why := peer.check_pulse():
+                self._lose(peer, why)
+        due = [
+            peer.id
+            for peer in self._peers.values()
+            if not peer.session and peer.connect_at <= time.monotonic()
+        ]
+        for instance in self._leases.instances.filter(id__in=due):
+            self._peers[instance.id].session = Session(instance.id, _channel_to(instance), self._deliver)
+
+    def _greet(self, peer: Peer, session: Session, hello: Hello) -> None:
+        # Each connection outranks all before it, also those from before a restore of the database.
+        epoch = max(peer.epoch, hello.epoch + 1)
+        if not self._leases.raise_epoch(peer.id, old=peer.epoch, new=epoch):
             peer.hang_up()
             return
         peer.epoch, peer.has_greeted = epoch, True
-        with atomic_changes() as changes:
-            for instance in self._leases.instances.filter(id=instance_id).locked():
-                note_contact(changes, instance, hello.host.hardware)
+        if peer.is_leaving:
+            peer.retire()
+        else:
+            self._note_facts(peer, session, hello)
 
-    def _lose(self, instance_id: UUID, peer: Peer, why: str) -> None:
-        logger.warning("Lost instance %s: %s", instance_id, why)
+    def _note_facts(self, peer: Peer, session: Session, report: Changed) -> None:
+        try:
+            with atomic_changes() as changes:
+                for instance in self._leases.instances.in_service().filter(id=peer.id).locked():
+                    if note_contact(
+                        changes, instance, report.host, session.channel.host_keys, now=timezone.now()
+                    ):
+                        peer.note_success()
+                    else:
+                        peer.note_failure(is_set_up=False)
+                        peer.retire()  # A set-up that fails leaves nothing on the host.
+        except IntegrityError:  # Another link met the same machine just now. The next try will say so.
+            peer.hang_up()
+
+    def _see_off(self, peer: Peer) -> None:
         peer.hang_up()
         with atomic_changes() as changes:
-            for instance in self._leases.instances.filter(id=instance_id).locked():
+            for instance in self._leases.instances.filter(
+                id=peer.id, status=InstanceStatus.TERMINATING
+            ).locked():
+                finish_termination(changes, instance, now=timezone.now())
+
+    def _lose(self, peer: Peer, why: str) -> None:
+        peer.hang_up()
+        with atomic_changes() as changes:
+            for instance in self._leases.instances.in_service().filter(id=peer.id).locked():
+                if instance.status_message != why:
+                    logger.warning("Instance %s: %s", instance.id, why)
+                peer.note_failure(is_set_up=instance.status != InstanceStatus.PENDING)
                 note_silence(changes, instance, why, now=timezone.now())
 
-    def _store(self, reports: list[tuple[UUID, WorkloadReport]]) -> None:
-        for instance_id in store_reports(reports, now=timezone.now()):
-            self._peers[instance_id].hang_up()
+    def _store(self, batch: _Batch) -> None:
+        if batch.reports:
+            for instance_id in store_reports(batch.reports, now=timezone.now()):
+                self._peers[instance_id].hang_up()
         sizes: Counter[UUID] = Counter()
-        for instance_id, report in reports:
+        for instance_id, report in batch.reports:
             if isinstance(report, Output):
                 sizes[instance_id] += report.size
         for instance_id, size in sizes.items():
             if session := self._peers[instance_id].session:
                 session.send({"type": "ack", "size": size})
-
-    def _sync(self, instance_ids: Collection[UUID]) -> None:
-        greeted = [known for known in instance_ids if known in self._peers and self._peers[known].has_greeted]
-        for instance_id, intents in load_intent(greeted).items():
-            peer = self._peers[instance_id]
-            desired: dict[UUID, str] = {allocation: intent.desired for allocation, intent in intents.items()}
-            if peer.session is not None and desired != peer.sent:
-                peer.sent = desired
-                generation, assignments = next(self._generations), as_assignments(intents)
-                peer.session.send(
-                    {
-                        "type": "sync",
-                        "epoch": peer.epoch,
-                        "generation": generation,
-                        "allocations": assignments,
-                    }
-                )
+        store_samples(batch.samples, now=timezone.now())
 
     def _hang_up_all(self) -> None:
         for peer in self._peers.values():
             peer.hang_up()
         self._next_tick_at = 0.0
+
+
+def _channel_to(instance: Instance) -> Channel:
+    if instance.local_machine_id is not None:
+        return LocalChannel(instance.id)
+    from fleets.ssh.channel import SshChannel  # A server without SSH hosts never loads paramiko.
+
+    return SshChannel(instance.id, instance.route, instance.host_keys)

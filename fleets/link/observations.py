@@ -9,10 +9,10 @@ from uuid import UUID
 from dstackd.core.bulk import update_rows
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
-from fleets.link.reports import Ended, Output, Started, WorkloadReport
+from fleets.link.reports import Ended, Output, Pulling, Started, WorkloadReport
 from fleets.models import Allocation, OutputChunk
 
-OBSERVED_FIELDS = ("started_at", "output_size", "ending", "exit_status", "message")
+OBSERVED_FIELDS = ("pulling_at", "started_at", "ports", "output_size", "ending", "exit_status", "message")
 
 
 def store_reports(reports: Sequence[tuple[UUID, WorkloadReport]], *, now: datetime) -> set[UUID]:
@@ -49,6 +49,11 @@ def _observe(
 ) -> Iterator[tuple[str, object]]:
     """Yield the fields that the report changes."""
     has_started = isinstance(report, Started) or (isinstance(report, Ended) and report.started)
+    if isinstance(report, Pulling) and allocation.pulling_at is None:
+        yield "pulling_at", now
+        changes.nudge(Task.PROCESS_RUN, allocation.owner_id)
+    if isinstance(report, Started) and report.ports:
+        yield "ports", report.ports
     if has_started and allocation.started_at is None:
         yield "started_at", now
         changes.nudge(Task.PROCESS_RUN, allocation.owner_id)

@@ -5,13 +5,22 @@ from contextlib import suppress
 from typing import Annotated, Any, Self
 from uuid import UUID
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    IPvAnyAddress,
+    ValidationError,
+    model_validator,
+)
 
 from backends.offers import Gpu, Hardware
 from backends.resources import CpuArch, GpuVendor
+from dstackd.core.specs.scalars import Port
 from dstackd.core.text import storable
 from fleets.agent.protocol import MAX_CHUNK_BYTES, ProtocolError
-from fleets.statuses import Ending
+from fleets.statuses import Ending, Health
 
 _Amount = Annotated[int, Field(ge=0, lt=2**53)]
 _Text = Annotated[str, AfterValidator(storable)]
@@ -34,6 +43,12 @@ class HostFacts(Report):
     memory_mib: _Amount
     disk_mib: _Amount
     gpus: Annotated[list[GpuFacts], Field(max_length=256)]
+    gpu_driver: _Text | None
+    boot_id: Annotated[_Text, Field(max_length=64)]
+    addresses: list[IPvAnyAddress]
+    runs_containers: bool
+    health: Health
+    problems: Annotated[list[_Text], Field(max_length=1000)]
 
     @property
     def hardware(self) -> Hardware:
@@ -41,9 +56,16 @@ class HostFacts(Report):
         return Hardware(self.cpus, self.memory_mib, self.disk_mib, gpus, self.arch)
 
 
-class Hello(Report):
-    epoch: _Amount
+class Changed(Report):
     host: HostFacts
+
+
+class Hello(Changed):
+    epoch: _Amount
+
+
+class Retired(Report):
+    pass
 
 
 class Pong(Report):
@@ -58,8 +80,29 @@ class WorkloadReport(Report):
     id: UUID
 
 
-class Started(WorkloadReport):
+class Pulling(WorkloadReport):
     pass
+
+
+class Started(WorkloadReport):
+    ports: dict[Port, Port] = {}
+
+
+class GpuUsage(Report):
+    busy_percent: Annotated[int, Field(ge=0, le=100)] | None
+    memory_bytes: _Amount | None
+
+
+class Sample(Report):
+    id: UUID
+    cpu_percent: Annotated[int, Field(ge=0, lt=2**31)]
+    memory_bytes: _Amount
+    working_set_bytes: _Amount
+    gpus: Annotated[list[GpuUsage], Field(max_length=256)]
+
+
+class Samples(Report):
+    samples: list[Sample]
 
 
 class Output(WorkloadReport):
@@ -87,14 +130,8 @@ class Ended(WorkloadReport):
     message: _Text
 
 
-_REPORTS: dict[str, type[Report]] = {
-    "hello": Hello,
-    "pong": Pong,
-    "superseded": Superseded,
-    "started": Started,
-    "output": Output,
-    "ended": Ended,
-}
+_KINDS = (Hello, Changed, Pulling, Started, Output, Ended, Samples, Pong, Superseded, Retired)
+_REPORTS: dict[str, type[Report]] = {kind.__name__.lower(): kind for kind in _KINDS}
 
 
 def read_report(message: dict[str, Any], payload: bytes) -> Report:

@@ -25,57 +25,52 @@ class Session:
     """One connection to one agent. Its own threads do all the waiting, so a hung host holds up no other."""
 
     def __init__(
-        self,
-        instance_id: UUID,
-        connect: Callable[[], Channel],
-        deliver: Callable[["Session", Report | Closed], None],
+        self, instance_id: UUID, channel: Channel, deliver: Callable[["Session", Report | Closed], None]
     ) -> None:
         self.instance_id = instance_id
+        self.channel = channel
         self.heard_at = time.monotonic()
-        self._connect = connect
+        self._has_heard = False
         self._deliver = deliver
         self._outbox: SimpleQueue[ToAgent | None] = SimpleQueue()
-        self._channel: Channel | None = None
-        self._closed = False
         threading.Thread(target=self._run, name=f"read-{instance_id}", daemon=True).start()
 
     def send(self, message: ToAgent) -> None:
         self._outbox.put(message)
 
     def close(self) -> None:
-        self._closed = True
         self._outbox.put(None)
-        if self._channel is not None:
-            self._channel.close()
+        self.channel.abort()
+
+    def explain(self, cause: str) -> str:
+        return f"{'The connection to the agent' if self._has_heard else self.channel.step} failed. {cause}"
 
     def _run(self) -> None:
         try:
-            self._channel = channel = self._connect()
-            if self._closed:
-                channel.close()
-            threading.Thread(
-                target=self._write, args=[channel], name=f"write-{self.instance_id}", daemon=True
-            ).start()
-            self._read(channel)
+            self.channel.open()
+            threading.Thread(target=self._write, name=f"write-{self.instance_id}", daemon=True).start()
+            self._read()
         except HostError as error:
-            why = str(error)
-        except (OSError, ProtocolError) as error:
-            why = f"The connection to the agent failed: {error}"
+            cause = str(error)
+        except OSError as error:
+            cause = f"{error.strerror or str(error).capitalize()}."
+        except ProtocolError as error:
+            cause = f"The agent's output is garbled: {error}."
         except Exception:
             logger.exception("The session with instance %s crashed", self.instance_id)
-            why = "The connection to the agent failed. The server's log says why."
+            cause = "The server's log says why."
+        self._deliver(self, Closed(self.explain(cause)))
         self.close()
-        self._deliver(self, Closed(why))
+        self.channel.close()
 
-    def _read(self, channel: Channel) -> None:
+    def _read(self) -> None:
         decoder = FrameDecoder()
         while True:
-            frames = decoder.feed(channel.receive())
-            self.heard_at = time.monotonic()
-            for message, payload in frames:
+            for message, payload in decoder.feed(self.channel.receive()):
+                self.heard_at, self._has_heard = time.monotonic(), True
                 self._deliver(self, read_report(message, payload))
 
-    def _write(self, channel: Channel) -> None:
-        with suppress(OSError):  # The reader meets the same end, and reports it.
+    def _write(self) -> None:
+        with suppress(HostError, OSError):  # The reader meets the same end, and reports it.
             while (message := self._outbox.get()) is not None:
-                channel.send(encode_frame(message))
+                self.channel.send(encode_frame(message))

@@ -1,4 +1,4 @@
-from fleets.models.allocations import Allocation, BlockClaim, OutputChunk
+from fleets.models.allocations import Allocation, BlockClaim, OutputChunk, UsageSample
 from fleets.models.machines import Fleet, FleetKind, Instance, Link
 
-__all__ = ["Allocation", "BlockClaim", "Fleet", "FleetKind", "Instance", "Link", "OutputChunk"]
+__all__ = ["Allocation", "BlockClaim", "Fleet", "FleetKind", "Instance", "Link", "OutputChunk", "UsageSample"]

@@ -22,7 +22,9 @@ class Allocation(models.Model):
     desired = models.CharField(max_length=8, choices=choices_of(Desired), default=Desired.RUN.value)
     released_at = models.DateTimeField(null=True)
 
+    pulling_at = models.DateTimeField(null=True)
     started_at = models.DateTimeField(null=True)
+    ports = models.JSONField(default=dict, help_text="The host's port for each one that is published.")
     output_size = models.PositiveBigIntegerField(default=0)
     ending = models.CharField(max_length=32, choices=choices_of(Ending), blank=True)
     exit_status = models.IntegerField(null=True)
@@ -63,3 +65,20 @@ class OutputChunk(models.Model):
 
     def __str__(self) -> str:
         return f"output of {self.allocation_id} from byte {self.offset}"
+
+
+class UsageSample(models.Model):
+    allocation = models.ForeignKey(Allocation, models.CASCADE, related_name="samples", db_index=False)
+    taken_at = models.DateTimeField(db_index=True)
+    cpu_percent = models.PositiveIntegerField(help_text="Of one CPU.")
+    memory_bytes = models.PositiveBigIntegerField()
+    working_set_bytes = models.PositiveBigIntegerField()
+    # One entry for each of the workload's GPUs, null where the host's tool did not say.
+    gpu_busy_percent = models.JSONField()
+    gpu_memory_bytes = models.JSONField()
+
+    class Meta:
+        indexes = [models.Index(fields=["allocation", "taken_at"], name="samples_by_allocation")]
+
+    def __str__(self) -> str:
+        return f"usage of {self.allocation_id} at {self.taken_at}"

@@ -9,17 +9,21 @@ from django.utils import timezone
 from pydantic import TypeAdapter
 
 from backends.offers import Offer
+from dstackd.core.encryption import decrypt
 from dstackd.core.models import Project, Stateful, TargetKind
 from dstackd.core.models.base import choices_of
-from fleets.statuses import ENDING_STATUSES, FLEET_STEPS, INSTANCE_STEPS, FleetStatus, InstanceStatus
+from fleets.ssh.hosts import Route
+from fleets.statuses import FLEET_STEPS, INSTANCE_STEPS, FleetStatus, Health, InstanceStatus
 
 LEASE_TTL = timedelta(seconds=8)
 
+_IN_SERVICE = ~Q(status__in=["terminating", "terminated"])
 _OFFER = TypeAdapter(Offer)
 
 
 class FleetKind(models.TextChoices):
     LOCAL = "local"
+    SSH = "ssh", "SSH"
 
 
 class FleetQuerySet(models.QuerySet["Fleet"]):
@@ -39,6 +43,7 @@ class Fleet(Stateful):
     spec = models.JSONField()
     is_cluster = models.BooleanField("cluster", default=False)
     created_at = models.DateTimeField(default=timezone.now)
+    applied_at = models.DateTimeField(default=timezone.now)
     due_at = models.DateTimeField(null=True)
 
     objects = FleetQuerySet.as_manager()
@@ -74,7 +79,7 @@ class InstanceQuerySet(models.QuerySet["Instance"]):
         return self.exclude(status=InstanceStatus.TERMINATED)
 
     def in_service(self) -> "InstanceQuerySet":
-        return self.existing().exclude(status__in=ENDING_STATUSES)
+        return self.filter(_IN_SERVICE)
 
     def unlinked(self) -> "InstanceQuerySet":
         return self.filter(Q(link_id=None) | ~Q(link_id__in=Link.objects.alive().values("id")))
@@ -102,9 +107,26 @@ class Instance(Stateful):
 
     hostname = models.CharField(max_length=255)
     local_machine_id = models.UUIDField(null=True, help_text="The server's machine that this instance is.")
+    address = models.CharField(max_length=600, blank=True, help_text="With port and jump host, if it is SSH.")
+    encrypted_route = models.TextField(blank=True)
+    network = models.CharField(max_length=64, blank=True, help_text="Where its internal address must be.")
+    requested_blocks = models.PositiveIntegerField(
+        null=True, help_text="Empty means auto. With 0, it leaves once idle."
+    )
+
+    # What the host has told of itself.
+    host_keys = models.JSONField(default=dict, help_text="Pinned at first contact.")
+    identity = models.CharField(max_length=200, blank=True, help_text="Its boot id and host key.")
+    internal_address = models.CharField(max_length=64, blank=True)
     offer_data = models.JSONField("offer", null=True)
-    requested_blocks = models.PositiveIntegerField(null=True, help_text="Empty means auto.")
+    gpu_driver = models.TextField("GPU driver", blank=True)
+    runs_containers = models.BooleanField(default=False)
+    health = models.CharField(max_length=16, choices=choices_of(Health), default=Health.HEALTHY.value)
+    problems = models.JSONField(default=list)
+    told_at = models.DateTimeField(null=True)
+
     total_blocks = models.PositiveIntegerField(null=True)
+    awaits_split = models.BooleanField(default=False, help_text="Its GPUs changed under running jobs.")
 
     silent_for = models.DurationField(null=True, help_text="Empty while the host answers.")
     unreachable = models.BooleanField(default=False)
@@ -121,9 +143,13 @@ class Instance(Stateful):
                 fields=["fleet", "number"], condition=~Q(status="terminated"), name="one_instance_per_number"
             ),
             models.UniqueConstraint(
-                fields=["local_machine_id"],
-                condition=~Q(status__in=["terminating", "terminated"]),
-                name="one_instance_per_local_machine",
+                fields=["local_machine_id"], condition=_IN_SERVICE, name="one_instance_per_local_machine"
+            ),
+            models.UniqueConstraint(
+                fields=["address"], condition=_IN_SERVICE & ~Q(address=""), name="one_instance_per_address"
+            ),
+            models.UniqueConstraint(
+                fields=["identity"], condition=_IN_SERVICE & ~Q(identity=""), name="one_instance_per_machine"
             ),
         ]
         indexes = [models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="instances_due")]
@@ -136,6 +162,21 @@ class Instance(Stateful):
     def offer(self) -> Offer | None:
         """What the machine is. None until it has been reached."""
         return self.offer_data and _OFFER.validate_python(self.offer_data)
+
+    @property
+    def route(self) -> Route:
+        return Route.model_validate_json(decrypt(self.encrypted_route))
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it gets no jobs for now. Completes "the instance ..."."""
+        if self.unreachable:
+            return "is unreachable"
+        if self.requested_blocks == 0:
+            return "is leaving its fleet"
+        if self.health == Health.FAILURE:
+            return f"is unhealthy: {'; '.join(self.problems[:3])}"
+        return "must become idle first, as its GPUs have changed" if self.awaits_split else None
 
     @staticmethod
     def dump_offer(offer: Offer) -> Any:

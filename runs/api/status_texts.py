@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dstackd.core.text import without_markup
 from runs.models import Job, Run
 from runs.statuses import JobReason, JobStatus, RunReason, RunStatus
 
@@ -22,7 +23,7 @@ _SELF_EXPLANATORY = (
 
 def job_status_message(job: Job) -> str:
     if job.status == JobStatus.SUBMITTED and job.waits_for:
-        return f"waiting: {_plain(job.waits_for[0].lower() + job.waits_for[1:])}"
+        return f"waiting: {without_markup(job.waits_for[0].lower() + job.waits_for[1:])}"
     if not job.is_finished:
         return job.status
     if job.reason in (JobReason.DONE_BY_RUNNER, JobReason.EXITED_WITH_ERROR):
@@ -33,7 +34,7 @@ def job_status_message(job: Job) -> str:
 def job_error(job: Job) -> str | None:
     if job.reason in _SELF_EXPLANATORY:
         return None
-    return _plain(job.message) or job.reason.replace("_", " ")
+    return without_markup(job.message) or job.reason.replace("_", " ")
 
 
 def run_status_message(run: Run, jobs: Sequence[Job]) -> str:
@@ -49,8 +50,3 @@ def run_status_message(run: Run, jobs: Sequence[Job]) -> str:
 def run_error(run: Run) -> str | None:
     is_error = run.reason in (RunReason.RETRY_LIMIT_EXCEEDED, RunReason.SERVER_ERROR)
     return run.reason.replace("_", " ") if is_error else None
-
-
-def _plain(text: str) -> str:
-    """The client reads square brackets as markup, and crashes on a stray closing tag."""
-    return text.replace("[", "(").replace("]", ")")

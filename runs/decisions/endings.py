@@ -4,10 +4,12 @@ from fleets.statuses import Ending
 from runs.statuses import JobReason
 
 _REASONS = {
-    Ending.STOPPED: JobReason.TERMINATED_BY_SERVER,
+    Ending.STOPPED: JobReason.MAX_DURATION_EXCEEDED,  # Any other stop gives the job its reason beforehand.
     Ending.TIMED_OUT: JobReason.MAX_DURATION_EXCEEDED,
     Ending.OVER_LOG_QUOTA: JobReason.LOG_QUOTA_EXCEEDED,
     Ending.FAILED_TO_START: JobReason.EXECUTOR_ERROR,
+    Ending.NO_CONTAINER: JobReason.CREATING_CONTAINER_ERROR,
+    Ending.PORTS_TAKEN: JobReason.PORTS_BINDING_FAILED,
 }
 
 

@@ -31,19 +31,24 @@ class Seat:
         return self.host.price_of(self.blocks)
 
     @property
+    def is_whole_host(self) -> bool:
+        return len(self.blocks) == self.host.total_blocks
+
+    @property
     def gpus(self) -> list[int]:
         return self.host.layout.gpu_positions(self.blocks)
 
 
 @dataclass(frozen=True)
 class Placed:
-    fleet_id: UUID
+    fleet: FleetCapacity
     seats: tuple[Seat, ...]  # One for each node, the master's first.
 
 
 @dataclass(frozen=True)
 class NoRoom:
     why: str
+    is_worth_waiting: bool = False  # Hosts that would do exist.
 
 
 def decide_placements(
@@ -69,13 +74,15 @@ def decide_placements(
 
 def _place(candidates: Candidates, nodes: int, free: FreeBlocks) -> Placed | NoRoom:
     options = [
-        Placed(candidate.fleet.id, seats)
+        Placed(candidate.fleet, seats)
         for candidate in candidates.fleets
         if len(seats := _best_seats(candidate, free)[:nodes]) == nodes
     ]
     if options:
         return min(options, key=lambda placed: _preference(placed.seats[-1], free))
-    return NoRoom(candidates.why_none or _why_full(candidates, nodes))
+    return NoRoom(
+        candidates.why_none or _why_full(candidates, nodes), is_worth_waiting=not candidates.why_none
+    )
 
 
 def _best_seats(candidate: Candidate, free: FreeBlocks) -> tuple[Seat, ...]:

@@ -68,6 +68,10 @@ class UnixUser(Spec):
         gid, groupname = _to_id_or_name(group) if group else (None, None)
         return cls(uid=uid, gid=gid, username=username, groupname=groupname)
 
+    def __str__(self) -> str:
+        parts = (self.uid, self.username, self.gid, self.groupname)
+        return ":".join(str(part) for part in parts if part is not None)
+
 
 def _to_id_or_name(text: str) -> tuple[int | None, str | None]:
     try:

@@ -3,17 +3,14 @@ from uuid import uuid4
 import pytest
 from django.utils import timezone
 
-from backends.offers import Gpu, Hardware
-from backends.resources import GpuVendor
 from dstackd.core.actions.projects import create_project
 from dstackd.core.changes import atomic_changes
-from fleets.instances import note_contact, note_silence
+from fleets.instances import note_silence
 from fleets.local import join_local_fleet
 from fleets.models import Fleet, Instance
 from runs.scheduler import schedule_project
 from tests.support.browser import MARKUP, Console, list_url, row_url, text_of
-
-HARDWARE = Hardware(8, 64 * 1024, 500 * 1024, gpus=(Gpu(GpuVendor.NVIDIA, "H100", 80 * 1024),) * 2)
+from tests.support.estate import Estate
 
 
 @pytest.fixture
@@ -28,8 +25,8 @@ def instance(project):
 
 def add_machine(project):
     instance = join_local_fleet(project, uuid4(), blocks=2)
-    with atomic_changes() as changes:
-        note_contact(changes, instance, HARDWARE)
+    Estate(project).answer(instance, cpus=8, memory_gb=64, gpus=2)
+    instance.refresh_from_db()
     return instance
 
 

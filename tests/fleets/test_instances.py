@@ -1,28 +1,9 @@
 from datetime import timedelta
 from uuid import uuid4
 
-from dstackd.core.changes import atomic_changes
-from fleets.instances import note_contact
 from fleets.local import join_local_fleet
-from fleets.models import Instance
-from fleets.reconcilers import due_fleet_ids, due_instance_ids, reconcile_fleet, reconcile_instance
+from fleets.reconcilers import due_instance_ids
 from tests.support.api import latest
-from tests.support.estate import hardware
-
-
-def sweep(estate, *, times=1, every=5):
-    for _ in range(times):
-        estate.skip(seconds=every)
-        for instance_id in due_instance_ids(estate.now):
-            reconcile_instance(instance_id, now=estate.now)
-        for fleet_id in due_fleet_ids(estate.now):
-            reconcile_fleet(fleet_id, now=estate.now)
-    estate.settle()
-
-
-def answer(instance):
-    with atomic_changes() as changes:
-        note_contact(changes, Instance.objects.locked().get(id=instance.id), hardware())
 
 
 def shown(api):
@@ -34,13 +15,13 @@ def test_a_short_outage_changes_nothing_for_the_jobs_but_keeps_new_ones_away(api
     running = api.submit()
     estate.start(running)
 
-    sweep(estate, times=20)
+    estate.sweep_machines(times=20)
     waiting = api.submit(retry=True)
     estate.settle()
     assert shown(api)[0]["unreachable"] is True
     assert "rack-0 is unreachable" in api.get(waiting)["status_message"]
 
-    answer(host)
+    estate.answer(host)
     estate.settle()
     assert [api.get(run)["status"] for run in (running, waiting)] == ["running", "provisioning"]
 
@@ -50,7 +31,7 @@ def test_a_host_silent_for_two_minutes_loses_its_jobs_but_stays_in_its_fleet(api
     run = api.submit()
     estate.start(run)
 
-    sweep(estate, times=25)
+    estate.sweep_machines(times=25)
 
     job = latest(api.get(run))
     assert (job["status"], job["termination_reason"]) == ("failed", "instance_unreachable")
@@ -63,7 +44,7 @@ def test_time_during_which_the_server_was_down_does_not_count(api, estate):
     estate.add_host()
     run = api.submit()
     estate.start(run)
-    sweep(estate, times=3, every=3600)
+    estate.sweep_machines(times=3, every=3600)
     assert (api.get(run)["status"], shown(api)[0]["unreachable"]) == ("running", False)
 
 
@@ -75,7 +56,7 @@ def test_a_fleet_in_use_cannot_be_deleted_and_an_idle_one_goes_with_its_instance
 
     estate.end(run)
     api.post("fleets/delete", {"names": ["rack"]})
-    sweep(estate)
+    estate.sweep_machines(times=4)
 
     assert (api.post("fleets/list"), shown(api)) == ([], [])
     assert api.refused("fleets/get", {"name": "rack"}).code == "resource_not_exists"
@@ -90,7 +71,7 @@ def test_a_new_instance_takes_the_lowest_free_number(api, estate):
         in api.refused("fleets/delete_instances", {"name": "rack", "instance_nums": [1, 7]}).message
     )
     api.post("fleets/delete_instances", {"name": "rack", "instance_nums": [1]})
-    sweep(estate)
+    estate.sweep_machines(times=4)
     assert estate.add_host().name == "rack-1"
 
 
@@ -119,10 +100,25 @@ def test_a_deleted_local_fleet_returns_at_the_next_start(api, project):
 
 def test_a_new_number_of_blocks_waits_until_the_instance_is_idle(api, estate, project):
     machine = uuid4()
-    answer(join_local_fleet(project, machine, blocks=2))
+    estate.answer(join_local_fleet(project, machine, blocks=2))
     run = api.submit()
     estate.start(run)
 
     assert join_local_fleet(project, machine, blocks=8).total_blocks == 2
     estate.end(run)
     assert shown(api)[0]["total_blocks"] == 8
+
+
+def test_a_machine_set_to_no_blocks_finishes_its_jobs_takes_no_more_and_leaves(api, estate, project):
+    machine = uuid4()
+    estate.answer(join_local_fleet(project, machine, blocks=2))
+    running = api.submit()
+    estate.start(running)
+
+    join_local_fleet(project, machine, blocks=0)
+    late = api.submit()
+    estate.end(running)
+
+    assert "local-0 is leaving" in latest(api.get(late))["termination_reason_message"]
+    assert (api.get(running)["status"], shown(api)[0]["status"]) == ("done", "terminating")
+    assert join_local_fleet(project, machine, blocks=0) is None

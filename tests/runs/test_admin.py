@@ -1,18 +1,13 @@
 import zlib
 from datetime import timedelta
-from uuid import uuid4
 
 import pytest
 from django.test import Client
 from django.utils import timezone
 
-from backends.offers import Hardware
 from dstackd.core.actions.projects import create_project
-from dstackd.core.changes import atomic_changes
-from fleets.instances import note_contact
 from fleets.link.observations import store_reports
 from fleets.link.reports import Ended, Output
-from fleets.local import join_local_fleet
 from runs.admin import TAIL_BYTES
 from runs.models import Job, Run
 from runs.reconciler import reconcile_run
@@ -26,11 +21,9 @@ def console(admin):
 
 
 @pytest.fixture
-def submit(api, project):
+def submit(api, project, estate):
     """Submits a run, and places it on a machine of 64 blocks."""
-    instance = join_local_fleet(project, uuid4(), blocks=64)
-    with atomic_changes() as changes:
-        note_contact(changes, instance, Hardware(cpus=64, memory_mib=2**20, disk_mib=2**20))
+    estate.add_host("local", blocks=64, cpus=64)
 
     def submit(*commands, **fields):
         run_id = api.submit(*commands, **fields)["id"]

@@ -7,7 +7,7 @@ from django.db import connection
 
 from dstackd.core.changes import Conflict
 from dstackd.core.models import Event
-from fleets.link.reports import Ended
+from fleets.link.reports import Ended, Pulling, Started
 from fleets.models import BlockClaim
 from runs.models import Job, Run
 from runs.reconciler import due_run_ids, reconcile_run
@@ -56,6 +56,8 @@ ENDINGS = {
     "a failed start": ("failed_to_start", None, "failed", "executor_error", "error"),
     "the host's time limit": ("timed_out", 143, "terminated", "max_duration_exceeded", "terminated"),
     "the log quota": ("over_log_quota", 137, "failed", "log_quota_exceeded", "error"),
+    "a failed pull": ("no_container", None, "failed", "creating_container_error", "error"),
+    "a port that is taken": ("ports_taken", None, "failed", "ports_binding_failed", "error"),
     "a reboot": ("lost", None, "failed", "instance_unreachable", "error"),
 }
 
@@ -158,7 +160,30 @@ def test_the_server_enforces_max_duration_if_the_host_does_not(api, estate):
     estate.skip(seconds=110)
     assert estate.allocation(run).desired == "run"
     estate.skip(seconds=10)
-    assert (estate.allocation(run).desired, state(api, run)[3]) == ("stop", "max_duration_exceeded")
+    assert (estate.allocation(run).desired, due_run_ids(estate.now)) == ("stop", set())
+    estate.end(run, ending="stopped")
+    assert state(api, run)[3] == "max_duration_exceeded"
+
+
+def test_a_job_that_ended_in_time_is_done_however_late_the_server_hears_of_it(api, estate):
+    run = api.submit(max_duration="2m")
+    estate.start(run)
+    estate.skip(hours=1)
+    estate.end(run)
+    assert state(api, run)[0] == "done"
+
+
+def test_a_job_shows_pulling_for_as_long_as_its_image_takes(api, estate):
+    run = api.submit(max_duration="1m")
+    estate.settle()
+    estate.report(run, 0, Pulling)
+    estate.skip(hours=1)
+    assert (api.get(run)["status_message"], estate.allocation(run).desired) == ("pulling", "run")
+
+    estate.report(run, 0, Started, ports={8000: 32768})
+    estate.settle()
+    job = latest(api.get(run))
+    assert (job["status"], job["job_runtime_data"]["ports"]) == ("running", {"8000": 32768})
 
 
 def test_a_job_that_keeps_crashing_climbs_the_ladder_and_lets_go_of_its_fleet(api, estate):

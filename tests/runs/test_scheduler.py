@@ -27,7 +27,9 @@ def test_without_retry_a_run_that_finds_no_room_fails_and_says_why(api, estate):
 
     job = latest(api.get(second))
     assert (api.get(second)["status"], job["status_message"]) == ("failed", "no capacity")
-    assert job["termination_reason_message"] == "All matching instances are busy"
+    assert (
+        job["termination_reason_message"] == "All matching instances are busy. Set `retry` to wait for room."
+    )
 
 
 def test_each_freed_block_goes_to_the_oldest_run_of_the_highest_priority(api, estate):

@@ -79,3 +79,12 @@ def test_jobs_that_share_a_host_get_their_own_gpus_and_cpus(api, estate):
     estate.settle()
     shares = [(workload["gpus"], workload["cpus"]) for workload in map(estate.workload, runs)]
     assert shares == [([0], [0, 1]), ([1, 2], [2, 3, 4, 5])]
+
+
+def test_a_secret_that_grows_after_submit_fails_its_job_instead_of_the_host(api, estate):
+    estate.add_host()
+    api.post("secrets/create_or_update", {"name": "hub", "value": "x"})
+    run = api.submit(env={f"V{number}": "${{ secrets.hub }}" for number in range(600)})
+    api.post("secrets/create_or_update", {"name": "hub", "value": "x" * 60_000})
+    estate.settle()
+    assert "`env` is over the limit" in latest(api.get(run))["termination_reason_message"]

@@ -4,7 +4,7 @@ import base64
 import http.client
 import json
 from dataclasses import dataclass
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from tests.support.waiting import wait_until
 
@@ -49,10 +49,10 @@ class Api:
 
     @classmethod
     def over_http(cls, url, token):
-        def send(path, body, headers):
+        def send(method, path, body, headers):
             connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
             try:
-                connection.request("POST", path, body, headers)
+                connection.request(method, path, body, headers)
                 response = connection.getresponse()
                 return Reply(response.status, response.read())
             finally:
@@ -64,8 +64,8 @@ class Api:
     def in_process(cls, token):
         from django.test import Client
 
-        def send(path, body, headers):
-            response = Client().generic("POST", path, body, headers.pop("Content-Type"), headers=headers)
+        def send(method, path, body, headers):
+            response = Client().generic(method, path, body, headers.pop("Content-Type"), headers=headers)
             return Reply(response.status_code, response.content)
 
         return cls(send, token)
@@ -73,13 +73,13 @@ class Api:
     def using(self, *, token=None, project=None):
         return Api(self._send, self.token if token is None else token, project or self.project)
 
-    def request(self, path, body=None, *, headers=None):
+    def request(self, path, body=None, *, headers=None, method="POST"):
         """Bytes go as they are, and anything else as JSON."""
         path = path if path.startswith("/") else f"/api/project/{self.project}/{path}"
         payload = body if isinstance(body, bytes) else json.dumps({} if body is None else body).encode()
         authorization = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         return self._send(
-            path, payload, {"Content-Type": "application/json", **authorization, **(headers or {})}
+            method, path, payload, {"Content-Type": "application/json", **authorization, **(headers or {})}
         )
 
     def post(self, path, body=None, **options):
@@ -128,6 +128,11 @@ class Api:
 
     def wait_for_output(self, run, text, job=0):
         wait_until(lambda: text in self.logs(run, job), what=f"the output {text!r}")
+
+    def metrics(self, run, **query):
+        """Each metric's values, the latest first."""
+        path = f"metrics/job/{run['run_spec']['run_name']}?{urlencode(query)}"
+        return {metric["name"]: metric["values"] for metric in self.post(path, b"", method="GET")["metrics"]}
 
     def events(self, **filters):
         return [event["message"] for event in self.post("/api/events/list", {"ascending": True, **filters})]

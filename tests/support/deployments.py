@@ -23,7 +23,13 @@ def server_environment(folder, **settings):
     variables = {
         f"DSTACKD_{name.upper()}": str(value) for name, value in settings.items() if value is not None
     }
-    return {"PATH": os.environ["PATH"], "HOME": str(folder), **variables}
+    # Its agent must not find this machine's own container engine.
+    return {
+        "PATH": os.environ["PATH"],
+        "HOME": str(folder),
+        "DOCKER_HOST": f"unix://{folder}/engine",
+        **variables,
+    }
 
 
 def kill_processes_of(folder):

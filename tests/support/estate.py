@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import timedelta
 
 from django.utils import timezone
@@ -11,20 +11,29 @@ from backends.offers import Gpu, Hardware
 from backends.resources import CpuArch, GpuVendor
 from dstackd.core.changes import atomic_changes
 from dstackd.core.encryption import decrypt
-from fleets.instances import add_instance, note_contact
+from fleets.contact import note_contact
+from fleets.instances import add_instances
 from fleets.link.observations import store_reports
-from fleets.link.reports import Ended, Output, Started
+from fleets.link.reports import Ended, HostFacts, Output, Started
 from fleets.models import Allocation, Fleet, Instance
+from fleets.reconcilers import due_fleet_ids, due_instance_ids, reconcile_fleet, reconcile_instance
 from runs.models import Job
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids, reconcile_run
 from runs.scheduler import schedule_project
 
 H100 = Gpu(GpuVendor.NVIDIA, "H100", 80 * 1024, (9, 0))
+BARE_FLEET = {"configuration": {}, "profile": {}}
 
 
 def hardware(*, cpus=16, memory_gb=128, disk_gb=500, gpus=0):
     return Hardware(cpus, memory_gb * 1024, disk_gb * 1024, (H100,) * gpus, CpuArch.X86)
+
+
+def facts(*, cpus=16, memory_gb=128, disk_gb=500, gpus=0, **told):
+    usual = {"gpu_driver": None, "boot_id": "boot", "addresses": ["10.0.0.1"], "runs_containers": False}
+    sizes = asdict(hardware(cpus=cpus, memory_gb=memory_gb, disk_gb=disk_gb, gpus=gpus))
+    return HostFacts(**sizes | usual | {"health": "healthy", "problems": []} | told)
 
 
 class Estate:
@@ -36,15 +45,34 @@ class Estate:
     def now(self):
         return timezone.now() + self._skipped
 
-    def add_host(self, fleet="rack", *, blocks=1, price=0.0, spot=False, cluster=False, **sizes):
-        defaults = {"kind": "local" if fleet == "local" else "ssh", "spec": {}, "is_cluster": cluster}
+    def add_host(
+        self, fleet="rack", *, blocks=1, price=0.0, spot=False, cluster=False, docker=False, **sizes
+    ):
+        defaults = {"kind": "local" if fleet == "local" else "ssh", "spec": BARE_FLEET, "is_cluster": cluster}
         row, _ = Fleet.objects.get_or_create(project=self.project, name=fleet, defaults=defaults)
         with atomic_changes() as changes:
-            instance = add_instance(changes, row, hostname=f"{fleet}.test", requested_blocks=blocks)
-            note_contact(changes, instance, hardware(**sizes))
+            (instance,) = add_instances(
+                changes, row, [{"hostname": f"{fleet}.test", "requested_blocks": blocks}]
+            )
+            note_contact(changes, instance, facts(**sizes, runs_containers=docker), {}, now=self.now)
             offer = replace(instance.offer, price=price, spot=spot)
             changes.update(instance, offer_data=Instance.dump_offer(offer))
         return instance
+
+    def answer(self, instance, host_keys=None, **told):
+        """The host's agent tells of itself. Return whether the host is usable."""
+        with atomic_changes() as changes:
+            row = Instance.objects.locked().get(id=instance.id)
+            return note_contact(changes, row, facts(**told), host_keys or {}, now=self.now)
+
+    def sweep_machines(self, *, times=1, every=5):
+        for _ in range(times):
+            self._skipped += timedelta(seconds=every)
+            for instance_id in due_instance_ids(self.now):
+                reconcile_instance(instance_id, now=self.now)
+            for fleet_id in due_fleet_ids(self.now):
+                reconcile_fleet(fleet_id, now=self.now)
+        self.settle()
 
     def settle(self):
         """Do what the sweeps would, until they find nothing new. No nudge is ever delivered here."""

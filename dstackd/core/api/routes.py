@@ -12,7 +12,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from dstackd.core.access import Access, find_access, require_global_admin
-from dstackd.core.api.wire import AlwaysJson, Body, ClientVersion, client_version, parse_body
+from dstackd.core.api.wire import AlwaysJson, Body, ClientVersion, client_version, parse_body, parse_query
 from dstackd.core.models import Project, ProjectRole, User
 
 Handler = TypeVar("Handler", bound=Callable[..., object])
@@ -70,26 +70,30 @@ class Routes:
         return lambda handler: self._add(f"api/{route}", admit, handler)
 
     def project(
-        self, route: str, guard: Guard = MEMBERS, *, under: str = "project"
+        self, route: str, guard: Guard = MEMBERS, *, under: str = "project", method: str = "post"
     ) -> Callable[[Handler], Handler]:
-        """A route within a project, for those whom `guard` lets in."""
+        """A route within a project, for those whom `guard` lets in. A GET has its URL for a body."""
 
-        def admit(request: Request, project_name: str) -> ProjectCall:
+        def admit(request: Request, project_name: str, **_: str) -> ProjectCall:
             access = find_access(cast(User, request.user), project_name)
             if access is None:
                 raise exceptions.NotFound(f"Project '{project_name}' does not exist.")
             guard(access)
             return ProjectCall(request, access)
 
-        return lambda handler: self._add(f"api/{under}/<slug:project_name>/{route}", admit, handler)
+        return lambda handler: self._add(f"api/{under}/<slug:project_name>/{route}", admit, handler, method)
 
-    def _add(self, route: str, admit: Callable[..., Call], handler: Handler) -> Handler:
+    def _add(self, route: str, admit: Callable[..., Call], handler: Handler, method: str = "post") -> Handler:
         body = inspect.signature(handler).parameters.get("body")
 
         class View(APIView):
-            http_method_names = ["post"]
+            http_method_names = [method]
             content_negotiation_class = AlwaysJson
             body_model = body.annotation if body else Body
+
+            def get(self, request: Request, project_name: str, **path_parts: Any) -> Response:
+                call = admit(request, project_name)
+                return Response(handler(call, parse_query(request, self.body_model, path_parts)))
 
             def post(self, request: Request, **path_parts: Any) -> Response:
                 call = admit(request, **path_parts)

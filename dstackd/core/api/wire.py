@@ -1,5 +1,6 @@
 """Bodies on their way in and out."""
 
+import json
 import re
 from typing import Annotated, Any, TypeVar
 
@@ -34,10 +35,21 @@ class InvalidBody(Exception):
 def parse_body(request: Request, model: type[BodyT]) -> BodyT:
     """Read JSON, or YAML if the content type says so. No body is the same as `{}`."""
     load = load_yaml if "yaml" in request.content_type.lower() else load_json
+    return _validate(model, load(request.body) if request.body.strip() else {}, place="body")
+
+
+def parse_query(request: Request, model: type[BodyT], path_parts: dict[str, str]) -> BodyT:
+    # Through JSON, so that it meets the same checks for text that cannot be stored.
+    return _validate(
+        model, load_json(json.dumps(request.query_params.dict() | path_parts).encode()), place="query"
+    )
+
+
+def _validate(model: type[BodyT], values: object, *, place: str) -> BodyT:
     try:
-        return model.model_validate(load(request.body) if request.body.strip() else {})
+        return model.model_validate(values)
     except ValidationError as error:
-        problems = [{**problem, "loc": ["body", *problem["loc"]]} for problem in describe_problems(error)]
+        problems = [{**problem, "loc": [place, *problem["loc"]]} for problem in describe_problems(error)]
         raise InvalidBody(problems) from None
 
 

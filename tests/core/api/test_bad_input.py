@@ -22,6 +22,7 @@ BODIES = {
     "/" + str(url.pattern).replace("<slug:project_name>", "main"): url.callback.cls.body_model
     for url in urlpatterns
     if str(url.pattern).startswith("api/") and str(url.pattern) != "api/server/get_info"
+    if "post" in url.callback.cls.http_method_names
 }
 FIELDS = [(path, name) for path, model in BODIES.items() for name in model.model_fields]
 YAML = {"Content-Type": "application/yaml"}
@@ -29,7 +30,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
 
 # Good values for the required fields, so that a bad one beside them gets as far as it can.
 GOOD = {
-    **dict.fromkeys(["name", "run_name", "project_name", "repo_id", "value"], "thing"),
+    **dict.fromkeys(["name", "run_name", "project_name", "repo_id", "value", "fleet_name"], "thing"),
     **{name: ["thing"] for name in ["users", "names", "runs_names", "secrets_names", "repos_ids"]},
     **dict.fromkeys(["id", "job_submission_id"], str(uuid4())),
     "username": "ann",
@@ -40,6 +41,7 @@ GOOD = {
     "ids": [],
     "projects_names": [],
     "instance_nums": [0],
+    "instance_num": 0,
     "repo_info": {"repo_type": "virtual"},
     "run_spec": task(),
     "plan": {"run_spec": task()},
@@ -49,7 +51,8 @@ GOOD = {
 
 def body_for(path, **fields):
     required = [name for name, field in BODIES[path].model_fields.items() if field.is_required()]
-    return {name: GOOD[name] for name in required if name in GOOD} | fields
+    good = GOOD | {"plan": {"spec": GOOD["spec"]}} if "/fleets/" in path else GOOD
+    return {name: good[name] for name in required if name in good} | fields
 
 
 def check_shape(reply, path):

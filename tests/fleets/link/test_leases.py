@@ -18,20 +18,35 @@ def instance(project):
 
 def test_a_lease_passes_on_with_a_higher_epoch_once_its_link_is_silent(instance):
     first, second = Leases(uuid4(), MACHINE), Leases(uuid4(), MACHINE)
-    assert (first.renew(), second.renew(), first.renew()) == ({instance.id: 1}, {}, {instance.id: 1})
+    assert (first.renew(), second.renew(), first.renew()) == (
+        {instance.id: (1, False)},
+        {},
+        {instance.id: (1, False)},
+    )
 
     Link.objects.update(seen_at=F("seen_at") - timedelta(seconds=10))
 
-    assert (second.renew(), first.renew()) == ({instance.id: 2}, {})
-    assert not first.raise_epoch(instance.id, 9)
+    assert (second.renew(), first.renew()) == ({instance.id: (2, False)}, {})
+    assert not first.raise_epoch(instance.id, old=1, new=9)
 
 
 def test_a_link_that_stops_hands_its_leases_over_at_once(instance):
     first = Leases(uuid4(), MACHINE)
     first.renew()
     first.give_up()
-    assert Leases(uuid4(), MACHINE).renew() == {instance.id: 2}
+    assert Leases(uuid4(), MACHINE).renew() == {instance.id: (2, False)}
 
 
 def test_a_local_instance_is_leased_only_on_its_own_machine(instance):
     assert Leases(uuid4(), uuid4()).renew() == Leases(uuid4(), None).renew() == {}
+
+
+def test_links_share_the_hosts_evenly_also_when_one_comes_late(estate):
+    hosts = {estate.add_host().id for _ in range(9)}
+    first, second = Leases(uuid4(), None), Leases(uuid4(), None)
+    assert (len(first.renew()), len(second.renew())) == (9, 0)
+
+    shares = [first.renew(), second.renew()]
+
+    assert (list(map(len, shares)), shares[0].keys() | shares[1].keys()) == ([5, 4], hosts)
+    assert [first.renew(), second.renew()] == shares

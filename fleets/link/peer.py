@@ -1,0 +1,84 @@
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from uuid import UUID
+
+from django.conf import settings
+
+from fleets.link.intent import Intent, as_assignments
+from fleets.link.session import Session
+
+SET_UP_SECONDS = 45.0  # From connecting to the agent's first word, which waits for the GPUs' tools.
+LONGEST_PAUSE_SECONDS = 30.0
+
+
+@dataclass
+class Peer:
+    """What a link knows of an instance whose lease it holds. Times are on the monotonic clock."""
+
+    id: UUID
+    epoch: int
+    session: Session | None = None
+    is_leaving: bool = False
+    has_greeted: bool = False
+    is_retiring: bool = False
+    connect_at: float = 0.0
+    _failing_since: float | None = None
+    _sent: dict[UUID, str] | None = None  # What the last sync desired of each allocation.
+    _generations: Iterator[int] = field(default_factory=count)
+
+    @property
+    def takes_syncs(self) -> bool:
+        return self.has_greeted and not self.is_retiring
+
+    def note_success(self) -> None:
+        self._failing_since = None
+
+    def note_failure(self, *, is_set_up: bool) -> None:
+        """While jobs can still be saved, try again soon. Otherwise back off: sshd's guards ban the eager."""
+        now = time.monotonic()
+        self._failing_since = self._failing_since or now
+        self.connect_at = now + min(
+            (now - self._failing_since) / (30 if is_set_up else 2), LONGEST_PAUSE_SECONDS
+        )
+
+    def hang_up(self) -> None:
+        if self.session is not None:
+            self.session.close()
+        self.session, self._sent = None, None
+        self.has_greeted = self.is_retiring = False
+
+    def check_pulse(self) -> str | None:
+        """Ping a quiet agent. Return why it is to be given up, if it is."""
+        if self.session is None:
+            return None
+        timeout = settings.HOST_TIMEOUT.total_seconds()
+        patience = max(timeout / 6, 5) if self.has_greeted else min(SET_UP_SECONDS, max(timeout / 2, 10))
+        quiet = time.monotonic() - self.session.heard_at
+        if quiet > patience:
+            return self.session.explain(f"The host did not answer for {patience:.0f} s.")
+        if self.has_greeted and quiet > patience / 4:
+            self.session.send({"type": "ping"})
+        return None
+
+    def sync(self, intents: Mapping[UUID, Intent]) -> None:
+        desired: dict[UUID, str] = {
+            allocation_id: intent.desired for allocation_id, intent in intents.items()
+        }
+        if self.session is not None and desired != self._sent:
+            self._sent = desired
+            self.session.send(
+                {
+                    "type": "sync",
+                    "epoch": self.epoch,
+                    "generation": next(self._generations),
+                    "sample_seconds": settings.METRICS_INTERVAL.total_seconds(),
+                    "allocations": as_assignments(intents),
+                }
+            )
+
+    def retire(self) -> None:
+        if self.session is not None and self.takes_syncs:
+            self.is_retiring = True
+            self.session.send({"type": "retire", "epoch": self.epoch, "generation": next(self._generations)})

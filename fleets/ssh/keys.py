@@ -1,0 +1,44 @@
+"""Private keys, as people keep them."""
+
+from functools import lru_cache
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
+from pydantic import Field
+
+from dstackd.core.specs.base import Spec
+
+_TYPES = {"ed25519": Ed25519PrivateKey, "ecdsa": EllipticCurvePrivateKey, "rsa": RSAPrivateKey}
+
+
+class PrivateKey(Spec):
+    type: str
+    openssh: str = Field(repr=False)
+
+
+@lru_cache(maxsize=16)  # Checking an RSA key takes a tenth of a second, and a rack's hosts share one.
+def read_private_key(text: str) -> PrivateKey:
+    """Accept OpenSSH, PEM and PKCS#8. A `ValueError` completes "the key ...", and never quotes it."""
+    data = "\n".join(text.removeprefix("\ufeff").strip().splitlines()).encode()
+    load = (
+        serialization.load_ssh_private_key if b"OPENSSH" in data[:40] else serialization.load_pem_private_key
+    )
+    try:
+        key = load(data, password=None)
+        for name, kind in _TYPES.items():
+            if isinstance(key, kind):
+                form = (
+                    serialization.Encoding.PEM,
+                    serialization.PrivateFormat.OpenSSH,
+                    serialization.NoEncryption(),
+                )
+                return PrivateKey(type=name, openssh=key.private_bytes(*form).decode())
+    except (TypeError, ValueError, UnsupportedAlgorithm, NotImplementedError) as error:
+        if isinstance(error, TypeError) or "password" in str(error):
+            raise ValueError(
+                "is encrypted. Use a key without a passphrase: the server keeps it encrypted"
+            ) from None
+    raise ValueError("is not an Ed25519, ECDSA or RSA private key")

@@ -1,0 +1,47 @@
+"""A job as a container: its image, and what the engine is to give it."""
+
+from collections.abc import Mapping
+
+from django.conf import settings
+
+from backends.matching import MIB_PER_GB
+from fleets.agent.protocol import Container, Mount, RegistryLogin
+from fleets.specs.mounts import InstanceMount
+from runs.decisions.placement import Seat
+from runs.interpolation import fill_in_login
+from runs.job_specs import JobSpec
+
+
+def build_container(spec: JobSpec, seat: Seat, secrets: Mapping[str, str]) -> Container:
+    shm_gb = spec.requirements.resources.shm_size
+    mounts: list[Mount] = [
+        {"source": mount.instance_path, "target": mount.path}
+        for mount in spec.volumes
+        if isinstance(mount, InstanceMount)
+    ]
+    return {
+        "image": spec.image_name,
+        "login": registry_login(spec, secrets),
+        "user": str(spec.user) if spec.user else None,
+        "privileged": spec.privileged,
+        "memory_bytes": None
+        if seat.is_whole_host
+        else seat.host.layout.share(seat.blocks).memory_mib * 2**20,
+        "shm_bytes": int(shm_gb * MIB_PER_GB * 2**20) if shm_gb else None,
+        "mounts": mounts,
+        "network": "host" if _gets_host_network(spec, seat) else "bridge",
+        "ports": sorted({app.port for app in spec.app_specs}),
+    }
+
+
+def registry_login(spec: JobSpec, secrets: Mapping[str, str]) -> RegistryLogin | None:
+    if (auth := spec.registry_auth) is None:
+        return None
+    username, password = (fill_in_login(text, secrets, spec.env) for text in (auth.username, auth.password))
+    return {"username": username, "password": password}
+
+
+def _gets_host_network(spec: JobSpec, seat: Seat) -> bool:
+    if settings.NETWORK_MODE == "host-when-possible":
+        return seat.is_whole_host
+    return bool(settings.NETWORK_MODE == "host-for-multinode" and spec.jobs_per_replica > 1)
