@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from .control import KILL, STOP, dial
+from .docker.removal import launch_removal
 from .folder import Outcome, WorkloadFolder
 from .procfs import boot_id
 from .protocol import Desired
@@ -19,6 +22,7 @@ class Allocation:
         self.output_size = 0
         self.outcome: Outcome | None = None  # Set once no process is left and the output is whole.
         self.line = dial(folder.path)
+        self._has_launched_removal = False
         self._read_folder()
 
     @property
@@ -37,8 +41,18 @@ class Allocation:
                 self.line = None
             self._read_folder()
 
+    def may_have_container(self) -> bool:
+        claim = self.folder.read_claim()
+        return claim.in_container if claim else self.folder.is_claimed()  # A power cut can empty a claim.
+
     def write_off(self) -> None:
         """Kill what a vanished supervisor left. Repeat until there is an outcome."""
+        if self.may_have_container() and not self._has_launched_removal:
+            self._has_launched_removal = True
+            with suppress(OSError):  # With no process to spare, the container is left to a sweep.
+                launch_removal(self.folder)
+                self.line = dial(self.folder.path)
+            return
         claim = self.folder.read_claim()
         if claim and claim.boot_id == boot_id():
             if kill_survivors(claim.mark):

@@ -6,37 +6,37 @@ import ctypes
 import os
 import signal
 import subprocess
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from .environment import account_home, job_environment
-from .folder import WorkloadFolder
+from .folder import Outcome, WorkloadFolder
+from .polling import NEVER
 from .procfs import descendants, list_processes
 from .protocol import Workload
+from .provisions import cpu_numbers, write_files
+from .runtime import StartFailed, explaining, quote
+from .terminal import Terminal
 
+_READ_BYTES = 64 * 1024
 _PR_SET_CHILD_SUBREAPER = 36
 _libc = ctypes.CDLL(None, use_errno=True)
-
-
-class StartFailed(Exception):
-    """The message is for the user, and holds no value of `env`."""
 
 
 class ProcessTree:
     """Starts a workload. Every descendant of the calling process is taken to be part of it."""
 
-    def __init__(self, workload: Workload, folder: WorkloadFolder, terminal_fd: int) -> None:
-        self.is_alive = True  # While any process is left.
-        self.exit_status: int | None = None  # Of the main process.
+    def __init__(self, workload: Workload, folder: WorkloadFolder) -> None:
+        self.is_alive = True
+        self.exit_status: int | None = None
+        self.refresh_at = NEVER
+        self._terminal = Terminal()
         _adopt_orphans()
         _reset_inheritance()
         self._wakeup_fd = _wake_on_child_exit()
-        self._main = _spawn(workload, folder, terminal_fd)
+        self._main = _spawn(workload, folder, self._terminal.job_fd)
 
-    def fileno(self) -> int:
-        """Readable when `refresh` has something to find."""
-        return self._wakeup_fd
+    def news_fds(self) -> list[int]:
+        return [self._wakeup_fd]
 
     def refresh(self) -> None:
         os.read(self._wakeup_fd, 4096)
@@ -50,12 +50,24 @@ class ProcessTree:
         except ChildProcessError:
             self.is_alive = False
 
+    def output_fds(self) -> list[int]:
+        return [self._terminal.fileno()]
+
+    def read_output(self) -> bytes:
+        return self._terminal.read(_READ_BYTES)
+
     def terminate(self) -> None:
         _signal_descendants(signal.SIGTERM, signal.SIGCONT)
 
     def kill(self) -> None:
         """May miss a process that is changing its group: repeat while the tree is alive."""
         _signal_descendants(signal.SIGKILL)
+
+    def finish(self) -> bytes:
+        return self._terminal.read_rest()
+
+    def explain(self, outcome: Outcome) -> Outcome:
+        return outcome
 
 
 def _adopt_orphans() -> None:
@@ -90,15 +102,14 @@ def _spawn(workload: Workload, folder: WorkloadFolder, terminal_fd: int) -> subp
         if (given + "/").startswith("~/")
         else folder.work / given
     )
-    with _explaining(f"Cannot use the working directory {_quote(str(cwd))}"):
+    with explaining(f"Cannot use the working directory {quote(str(cwd))}"):
         cwd.mkdir(parents=True, exist_ok=True)
         os.chdir(cwd)
-    with _explaining("Cannot write the job's files"):
-        files = _write_files(workload["files"], folder.files)
+    files = write_files(workload["files"], folder.files)
     if workload["cpus"] is not None:
-        _pin_to_cpus(workload["cpus"])
+        os.sched_setaffinity(0, cpu_numbers(workload["cpus"]))
     environment = job_environment(workload, cwd, files)
-    with _explaining(f"Cannot run {_quote(workload['argv'][0])}"):
+    with explaining(f"Cannot run {quote(workload['argv'][0])}"):
         # Encoded here, since the agent's locale may not be the job's UTF-8.
         return subprocess.Popen(
             [argument.encode() for argument in workload["argv"]],
@@ -108,37 +119,6 @@ def _spawn(workload: Workload, folder: WorkloadFolder, terminal_fd: int) -> subp
             stderr=terminal_fd,
             start_new_session=True,
         )
-
-
-def _write_files(texts: Mapping[str, str], directory: Path) -> dict[str, Path]:
-    paths = {name: directory / str(number) for number, name in enumerate(texts)}
-    for name, path in paths.items():
-        directory.mkdir(exist_ok=True)
-        path.write_text(texts[name], encoding="utf-8")
-    return paths
-
-
-def _pin_to_cpus(positions: Sequence[int]) -> None:
-    usable = sorted(os.sched_getaffinity(0))
-    if not positions or not all(0 <= position < len(usable) for position in positions):
-        raise StartFailed(f"Cannot run on the CPUs {positions}: the host has {len(usable)}.")
-    os.sched_setaffinity(0, [usable[position] for position in positions])
-
-
-@contextmanager
-def _explaining(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StartFailed(f"{failure}: {error.strerror}.") from None
-    except UnicodeError:  # Its own text would quote the value, which may be a secret.
-        raise StartFailed(f"{failure}: some text is not valid Unicode.") from None
-    except ValueError as error:
-        raise StartFailed(f"{failure}: {error}.") from None
-
-
-def _quote(text: str) -> str:
-    return repr(text[:300])  # Escapes NUL, which the server's database would refuse.
 
 
 def _shell_status(wait_status: int) -> int:

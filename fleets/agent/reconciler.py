@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .allocation import Allocation
+from .docker.removal import launch_sweep
 from .fence import Fence
 from .folder import Outcome, WorkloadFolder
 from .polling import NEVER, deadline_in, is_due
@@ -25,6 +26,7 @@ class Reconciler:
         self._sync: Sync | None = None
         self._allocations: dict[str, Allocation] = {}
         self._taken_up: set[str] = set()  # Started, adopted or refused on this connection.
+        self._is_sweep_due = True  # For containers that ended while their engine was away.
 
     @property
     def is_empty(self) -> bool:
@@ -62,6 +64,9 @@ class Reconciler:
             for allocation in self._allocations.values():
                 if allocation.is_unsupervised:
                     allocation.write_off()
+        if self._is_sweep_due:
+            self._is_sweep_due = False
+            launch_sweep(self._state.path)
         is_settled = is_clear and not any(each.is_unsupervised for each in self._allocations.values())
         self.retry_at = NEVER if is_settled else deadline_in(_RETRY_SECONDS)
 
@@ -80,6 +85,7 @@ class Reconciler:
         if allocation.is_unsupervised:
             allocation.write_off()
         if allocation.outcome:
+            self._is_sweep_due |= allocation.outcome.ending != "exited" and allocation.may_have_container()
             self._trash.discard(allocation.folder.path)
             del self._allocations[allocation_id]
 

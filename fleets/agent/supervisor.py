@@ -8,18 +8,18 @@ from select import POLLIN
 
 from .control import KILL, STOP, Switchboard
 from .detach import run_detached
+from .docker.start import start_container
 from .folder import Claim, Outcome, WorkloadFolder
 from .polling import NEVER, deadline_in, is_due, wait
-from .process import ProcessTree, StartFailed
+from .process import ProcessTree
 from .procfs import boot_id
 from .protocol import MAX_CHUNK_BYTES, Ending, Workload
 from .recorder import Recorder
+from .runtime import Job, StartFailed
 from .survivors import mark_future_children
-from .terminal import Terminal
 
 _ANNOUNCE_SECONDS = 0.05  # Each announcement of output becomes a frame, and so a row on the server.
 _RETRY_SECONDS = 0.1
-_READ_BYTES = 64 * 1024
 # How long the last output may wait for room. The job's own files may be what fills the disk, and
 # they stay until it has ended.
 _FULL_DISK_PATIENCE_SECONDS = 60
@@ -43,13 +43,19 @@ def _supervise(workload: Workload, folder: WorkloadFolder, switchboard: Switchbo
         folder.write_claim(Claim(boot_id(), mark, os.getpid(), workload["gpus"], in_container))
         supervisor = Supervisor(workload, folder, switchboard)
     except StartFailed as error:
-        outcome = Outcome("failed_to_start", message=str(error))
+        outcome = error.outcome
     except OSError as error:
         outcome = failed_to_prepare(error)
     else:
         outcome = supervisor.run()
     _leave_outcome(folder, outcome)
     switchboard.close()
+
+
+def _start(workload: Workload, folder: WorkloadFolder, switchboard: Switchboard) -> Job:
+    if workload["container"] is None:
+        return ProcessTree(workload, folder)
+    return start_container(workload, workload["container"], folder, switchboard)
 
 
 def failed_to_prepare(error: OSError) -> Outcome:
@@ -73,9 +79,8 @@ class Supervisor:
     def __init__(self, workload: Workload, folder: WorkloadFolder, switchboard: Switchboard) -> None:
         self._stop_seconds = workload["stop_seconds"]
         self._switchboard = switchboard
-        self._terminal = Terminal()
         self._recorder = Recorder(folder.output, workload["log_bytes_per_hour"])
-        self._job = ProcessTree(workload, folder, self._terminal.job_fd)
+        self._job = _start(workload, folder, switchboard)
         folder.record_start()
         self._ending: Ending | None = None  # The first cause stands.
         self._time_out_at = deadline_in(workload["max_seconds"])
@@ -87,26 +92,27 @@ class Supervisor:
         self._switchboard.announce()
         while self._job.is_alive:
             self._take_turn()
-        self._recorder.record(self._terminal.read_rest())
+        self._recorder.record(self._job.finish())
         self._wait_for_disk()
-        return self._outcome()
+        return self._job.explain(self._outcome())
 
     def _take_turn(self) -> None:
-        fds = [self._job.fileno(), *self._switchboard.fds()]
-        if not self._recorder.backlog:  # Otherwise the terminal fills, which holds the job back.
-            fds.append(self._terminal.fileno())
-        ready = wait(dict.fromkeys(fds, POLLIN), self._next_deadline())
-        if self._job.fileno() in ready:
+        news = self._job.news_fds()
+        # With a backlog the terminal is left to fill, which holds the job back.
+        output = [] if self._recorder.backlog else self._job.output_fds()
+        ready = wait(dict.fromkeys([*news, *output, *self._switchboard.fds()], POLLIN), self._next_deadline())
+        self._recorder.record(self._job.read_output() if ready.keys() & output else b"")
+        if ready.keys() & news or is_due(self._job.refresh_at):
             self._job.refresh()
-        if self._job.exit_status is not None and self._ending is None:
+        if self._ending is None and (self._job.exit_status is not None or not self._job.is_alive):
             self._kill("exited")
-        self._recorder.record(self._terminal.read(_READ_BYTES) if self._terminal.fileno() in ready else b"")
         self._announce_output()
         self._obey(self._switchboard.receive(ready))
         self._enforce_limits()
 
     def _next_deadline(self) -> float:
         return min(
+            self._job.refresh_at,
             self._time_out_at if self._ending is None else self._kill_at,
             self._announce_at if self._recorder.size > self._announced_size else NEVER,
             deadline_in(_RETRY_SECONDS) if self._recorder.backlog else NEVER,

@@ -8,7 +8,7 @@ import os
 import struct
 import termios
 
-_ROWS, _COLUMNS = 40, 120
+ROWS, COLUMNS = 40, 120
 _OUTPUT_FLAGS = 1  # Their position among a terminal's attributes.
 
 
@@ -20,7 +20,7 @@ class Terminal:
         attributes = termios.tcgetattr(self.job_fd)
         attributes[_OUTPUT_FLAGS] &= ~termios.OPOST
         termios.tcsetattr(self.job_fd, termios.TCSANOW, attributes)
-        fcntl.ioctl(self.job_fd, termios.TIOCSWINSZ, struct.pack("4H", _ROWS, _COLUMNS, 0, 0))
+        fcntl.ioctl(self.job_fd, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
 
     def fileno(self) -> int:
         return self._fd

@@ -1,0 +1,64 @@
+"""What a supervisor needs of a runtime."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from typing import Iterator, Protocol
+
+from .folder import Outcome
+from .protocol import Ending
+
+
+class StartFailed(Exception):
+    """The message is for the user, and holds no value of `env`."""
+
+    def __init__(self, message: str, ending: Ending = "failed_to_start") -> None:
+        super().__init__(message)
+        self.outcome = Outcome(ending, message=message)
+
+
+class Job(Protocol):
+    """A workload that has started."""
+
+    is_alive: bool  # While any process is left.
+    exit_status: int | None  # Of the main process.
+    refresh_at: float
+
+    def news_fds(self) -> list[int]:
+        """Readable when `refresh` has something to find."""
+
+    def refresh(self) -> None:
+        """Call when there is news, and at `refresh_at`."""
+
+    def output_fds(self) -> list[int]:
+        """Readable when `read_output` has something to find."""
+
+    def read_output(self) -> bytes: ...
+
+    def terminate(self) -> None:
+        """Ask every process to end."""
+
+    def kill(self) -> None:
+        """Repeat while the job is alive."""
+
+    def finish(self) -> bytes:
+        """Once the job is not alive, clear up after it and return the rest of its output."""
+
+    def explain(self, outcome: Outcome) -> Outcome:
+        """Add what only the runtime knows of how it ended."""
+
+
+@contextmanager
+def explaining(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartFailed(f"{failure}: {error.strerror}.") from None
+    except UnicodeError:  # Its own text would quote the value, which may be a secret.
+        raise StartFailed(f"{failure}: some text is not valid Unicode.") from None
+    except ValueError as error:
+        raise StartFailed(f"{failure}: {error}.") from None
+
+
+def quote(text: str) -> str:
+    return repr(text[:300])  # Escapes NUL, which the server's database would refuse.

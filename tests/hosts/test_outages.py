@@ -1,0 +1,138 @@
+"""What the network, a reboot or a hung host does to jobs."""
+
+import time
+
+from tests.hosts.checks import logins, wait_until_clean
+from tests.hosts.marks import HASTY_SETTINGS, hasty, needs_namespace, patient
+from tests.support.api import latest
+from tests.support.fleets import RELEASE, SshFleet
+from tests.support.waiting import wait_until
+
+QUEUED = {"on_events": ["no-capacity"], "duration": "1h"}
+COUNT = f"n=0; until [ -e {RELEASE} ]; do n=$((n+1)); echo $n; sleep 0.01; done; echo $n > {RELEASE}"
+
+
+def assert_nothing_was_lost(fleet, run, host):
+    (host.tmp / "release").touch()
+    run = fleet.api.wait(run)
+    last = int((host.tmp / "release").read_text())
+    assert run["status"] == "done"
+    assert [int(line) for line in fleet.api.logs(run).split()] == list(range(1, last + 1))
+
+
+@hasty
+@needs_namespace
+def test_a_short_outage_changes_nothing_and_loses_no_output(server, fleet, lab):
+    host = lab.host()
+    [instance] = fleet.start(host)
+    run = fleet.submit(COUNT)
+    fleet.api.wait_for_output(run, b"10")
+
+    host.cut_off()
+    wait_until(lambda: f"Lost instance {instance['id']}" in server.log(), what="the link to hang up")
+    host.restore()
+
+    assert_nothing_was_lost(fleet, run, host)
+    fleet.wait(status="idle", unreachable=False)
+
+
+@patient
+def test_dropped_connections_lose_no_output(fleet, lab):
+    host = lab.host()
+    fleet.start(host)
+    run = fleet.submit(COUNT)
+
+    for _ in range(2):
+        before = logins(host)
+        host.drop_connections()
+        wait_until(lambda before=before: logins(host) > before)
+        stored = len(fleet.api.logs(run))
+        wait_until(lambda stored=stored: len(fleet.api.logs(run)) > stored)
+
+    assert_nothing_was_lost(fleet, run, host)
+
+
+@hasty
+@needs_namespace
+def test_a_long_outage_loses_the_jobs_but_never_the_host(fleet, lab):
+    host = lab.host()
+    [instance] = fleet.start(host)
+    lost = fleet.submit("sleep 601")
+    wait_until(lambda: "sleep 601" in host.commands())
+
+    host.cut_off()
+    cut_at = time.monotonic()
+
+    fleet.wait(unreachable=True)
+    assert latest(fleet.api.wait(lost))["termination_reason"] == "instance_unreachable"
+    assert time.monotonic() - cut_at > HASTY_SETTINGS["host_timeout_seconds"] * 0.75
+    fleet.wait(id=instance["id"], status="idle", unreachable=True)
+    waiting = fleet.submit("cat /proc/[0-9]*/comm", retry=QUEUED)
+    wait_until(lambda: latest(fleet.api.get(waiting))["status_message"] != "submitted")
+    assert fleet.api.get(waiting)["status"] == "submitted"
+    assert "sleep 601" in host.commands()
+
+    host.restore()
+
+    assert fleet.api.wait(waiting)["status"] == "done"
+    assert b"sleep" not in fleet.api.logs(waiting).split(), "The leftover outlived the new job's start."
+    fleet.wait(id=instance["id"], status="idle", unreachable=False)
+
+
+@patient
+@needs_namespace
+def test_a_reboot_loses_the_jobs_at_once_and_the_host_comes_back_idle(fleet, lab):
+    host = lab.host()
+    fleet.start(host)
+    run = fleet.hold()
+
+    host.reboot()
+
+    assert latest(fleet.api.wait(run, timeout=15))["termination_reason"] == "instance_unreachable"
+    assert fleet.api.logs(run).split() == [b"held"]
+    fleet.wait(status="idle", unreachable=False)
+    assert fleet.run("echo back") == "back\n"
+
+
+@patient
+def test_ten_hung_hosts_delay_no_other_job(api, fleet, lab):
+    hung, hung_hosts = SshFleet(api, "hung"), lab.hosts(10)
+    hung.start(*hung_hosts[:5])
+    fleet.start(lab.host())
+    for host in hung_hosts:
+        host.freeze()
+    hung.apply(*hung_hosts)  # Five hang with an agent, and five in their set-up.
+    for run in [hung.submit() for _ in range(5)]:
+        api.wait(run, "provisioning")
+
+    started = time.monotonic()
+    for _ in range(3):
+        fleet.run("true")
+    elapsed = time.monotonic() - started
+
+    for host in hung_hosts:
+        host.thaw()
+    assert elapsed < 10, "Waiting for one hung host would take 20 s."
+
+
+@hasty
+def test_a_fleet_is_deleted_although_its_host_is_gone(fleet, lab):
+    host = lab.host()
+    fleet.start(host)
+    host.power_off()
+
+    fleet.delete()
+
+    fleet.wait(status="terminated")
+    wait_until(lambda: fleet.api.post("fleets/list") == [])
+
+
+@patient
+def test_a_host_deleted_between_two_connections_is_still_cleaned(fleet, lab):
+    host = lab.host()
+    fleet.start(host)
+
+    host.drop_connections()
+    fleet.delete()
+
+    wait_until_clean(host)

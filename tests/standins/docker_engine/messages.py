@@ -1,0 +1,35 @@
+"""Requests and answers, as the operations see them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Request:
+    query: dict[str, str]
+    body: Any
+    registry_auth: str | None
+
+    def flag(self, name: str) -> bool:
+        return self.query.get(name) in ("1", "true")
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    content: Any = None
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A 200 whose body comes piece by piece. Bytes are sent as they are, anything else as a line of JSON."""
+
+    pieces: Iterator[Any]
+    content_type: str = "application/json"
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status

@@ -1,0 +1,83 @@
+"""HTTP on the engine's socket."""
+
+import json
+import re
+import socket
+import socketserver
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from .api import Api
+from .description import Description, Violation
+from .messages import Answer, Refusal, Request, Stream
+
+
+class Server(socketserver.ThreadingUnixStreamServer):
+    daemon_threads = True
+    request_queue_size = 1024
+
+    def __init__(self, path: str, api: Api) -> None:
+        self.api = api
+        self.description = Description()
+        self.connections: set[socket.socket] = set()
+        super().__init__(path, Handler)
+
+    def hang_up_on_all(self) -> None:
+        for connection in list(self.connections):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+class Handler(socketserver.StreamRequestHandler):
+    server: Server
+
+    def handle(self) -> None:
+        self.server.connections.add(self.connection)
+        try:
+            with suppress(ConnectionError):
+                if request_line := self.rfile.readline().decode().split():
+                    self._send(self._answer(*request_line[:2]))
+        finally:
+            self.server.connections.discard(self.connection)
+
+    def _answer(self, method: str, target: str) -> Answer | Stream:
+        lines = iter(lambda: self.rfile.readline().decode().strip(), "")
+        headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+        content = self.rfile.read(int(headers.get("content-length", 0)))
+        version, path, query = re.fullmatch(r"(?:/v([\d.]+))?([^?]*)\??(.*)", target).groups()
+        request = Request(
+            dict(parse_qsl(query, keep_blank_values=True)),
+            json.loads(content) if content else None,
+            headers.get("x-registry-auth"),
+        )
+        try:
+            if content and headers.get("content-type") != "application/json":
+                raise Violation("the body is not declared as JSON")
+            self.server.api.check_version(version)
+            name, values = self.server.description.check(method, unquote(path), request.query, request.body)
+            return self.server.api.operation(name)(request, *values)
+        except Violation as violation:
+            with (self.server.api.folder / "violations").open("a") as file:
+                print(f"{method} {target}: {violation}", file=file)
+            return Answer(400, {"message": f"Against the API's description: {violation}"})
+        except Refusal as refusal:
+            return Answer(refusal.status, {"message": str(refusal)})
+
+    def _send(self, answer: Answer | Stream) -> None:
+        if isinstance(answer, Answer):
+            self._send_head(answer.status, "application/json")
+            if answer.content is not None:
+                self._send_piece(answer.content)
+            return
+        self._send_head(200, answer.content_type)
+        for piece in answer.pieces:
+            self._send_piece(piece)
+
+    def _send_head(self, status: int, content_type: str) -> None:
+        head = f"HTTP/1.0 {status} {HTTPStatus(status).phrase}\r\nContent-Type: {content_type}\r\n\r\n"
+        self.wfile.write(head.encode())
+
+    def _send_piece(self, piece: Any) -> None:
+        self.wfile.write(piece if isinstance(piece, bytes) else json.dumps(piece).encode() + b"\r\n")
