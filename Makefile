@@ -4,7 +4,7 @@ PORT ?= 3000
 BIN := .venv/bin
 CLIENTS := .clients/0.22.5/.installed .clients/0.20.7/.installed
 
-.PHONY: run test lint bench clients packages
+.PHONY: run test lint bench chaos clients packages
 
 run: .venv/.installed
 	@$(BIN)/dstackd up --data-dir $(DATA_DIR) --port $(PORT) examples/hello.dstack.yml
@@ -23,7 +23,10 @@ lint: .venv/.installed-dev
 	DSTACKD_DATA_DIR=.venv/scratch $(BIN)/python manage.py makemigrations --check --dry-run
 
 bench: packages .venv/.installed-dev
-	$(BIN)/python -m tests.bench $(ARGS)
+	scripts/in-namespace $(BIN)/python -m tests.bench $(ARGS)
+
+chaos: packages .venv/.installed-dev
+	scripts/in-namespace $(BIN)/python -m tests.chaos $(ARGS)
 
 clients: $(CLIENTS)
 

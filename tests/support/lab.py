@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.engine import STAND_IN, StandInEngine
+from tests.support.gpus import StandinGpus
 from tests.support.keys import Key
 from tests.support.machines import (
     SYSTEM_PATH,
@@ -56,6 +58,8 @@ class Lab:
         doomed, self._hosts = self._hosts, []
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda host: host.machine.remove(), doomed))
+        for engine in filter(None, (host.engine for host in doomed)):
+            engine.check_requests()
 
     def new_key(self, key_type="ed25519", **options):
         return Key(self.folder / f"key-{next(self._numbers)}", key_type, **options)
@@ -118,13 +122,22 @@ class Host:
         self.docker_socket = self.folder / "run/engine/docker.sock"
         self.host_key = Key(self.folder / "run/host_key")
         self.environment, self._daemons, self._installed = {}, [], set()
+        self.engine = None
 
-    def install(self, *, python=True, banner=None, profile=None, programs=None, environment=None):
-        """`profile` is shell text run at each login. `programs` maps names on PATH to their text or path."""
+    def install(
+        self, *, python=True, engine=False, banner=None, profile=None, programs=None, environment=None
+    ):
+        """`profile` is shell text run at each login. `programs` maps names on PATH to their text or path.
+
+        With `engine`, the stand-in for Docker starts at every boot, and `self.engine` looks into it.
+        """
         inside, run = self.machine.inside, self.folder / "run"
         for folder in (self.home, self.docker_socket.parent):
             folder.mkdir()
             self.machine.give_to_user(folder)
+        if engine:
+            self.engine = StandInEngine(self.docker_socket.parent)
+            self._daemons.append(self.engine.command(_PYTHON, inside(self.engine.folder)))
         if profile is not None:
             (self.home / ".bashrc").write_text(profile)
         for name, program in (programs or {}).items():
@@ -162,6 +175,9 @@ class Host:
         path.write_bytes(program.read_bytes() if isinstance(program, Path) else program.encode())
         path.chmod(0o755)
 
+    def add_gpus(self, vendor="nvidia", count=1, **card):
+        return StandinGpus(self.folder / "bin", vendor, count, **card)
+
     def entry(self, *, inline=True, **fields):
         """Its item of `ssh_config.hosts`, for the API, or without `inline` for a configuration file."""
         jump = {"proxy_jump": self.jump.entry(inline=inline)} if self.jump else {}
@@ -192,7 +208,7 @@ class Host:
 
     def processes(self):
         """Those that run on it, without sshd's own."""
-        return self._select(lambda process: not process.name().startswith("sshd"))
+        return self.select(lambda process: not process.name().startswith("sshd"))
 
     def commands(self):
         """The command lines of its `processes`."""
@@ -209,7 +225,7 @@ class Host:
         self.machine.set_firewall(closed=False)
 
     def drop_connections(self):
-        sessions = self._select(lambda process: process.name().startswith("sshd") and process != self._sshd)
+        sessions = self.select(lambda process: process.name().startswith("sshd") and process != self._sshd)
         send_signal(sessions, signal.SIGKILL)
 
     def freeze(self):
@@ -231,7 +247,7 @@ class Host:
             mark = len(self.log())
             self.machine.boot([_SSHD, "-De", "-f", self.machine.inside(self.folder / "run/sshd_config")], log)
         self._wait_until_listening(mark)
-        self._sshd = min(self._select(lambda process: process.name() == "sshd"), key=_depth)
+        self._sshd = min(self.select(lambda process: process.name() == "sshd"), key=_depth)
         for command in self._daemons:
             self._launch(command)
 
@@ -249,7 +265,7 @@ class Host:
         wait_until(lambda: "Server listening" in self.log()[mark:] or not self.machine.is_on(), what="sshd")
         assert self.machine.is_on(), self.log()
 
-    def _select(self, wanted):
+    def select(self, wanted):
         found = []
         for process in self.machine.processes():
             with suppress(psutil.NoSuchProcess):
