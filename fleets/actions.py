@@ -38,7 +38,6 @@ def apply_fleet(
                     mode="json"
                 ),
                 "is_cluster": configuration.placement is Placement.CLUSTER,
-                "applied_at": timezone.now(),
             }
             fleet = fleets.filter(name=name).select_for_update(no_key=True).first()
             if fleet is None:
@@ -48,6 +47,7 @@ def apply_fleet(
                 _check_updatable(fleet, was_planned)
                 changes.update(fleet, **fields)
                 changes.record("Fleet updated", fleet)
+                fleet.instances.filter(status=InstanceStatus.TERMINATED, is_shown=True).update(is_shown=False)
             _follow_hosts(changes, fleet, admitted.hosts)
             changes.nudge(Task.PROCESS_DOMAIN, project.id)
             return fleet

@@ -56,13 +56,15 @@ def follow_requested_blocks(changes: Changes, instance: Instance) -> None:
 def begin_termination(changes: Changes, instance: Instance, reason: str, *, now: datetime) -> None:
     """A host that answers gets time to clean up. For one that does not, there is nothing to wait for."""
     why = f"{reason}: {instance.status_message}" if instance.status_message else reason
+    has_never_answered = instance.status == InstanceStatus.PENDING and instance.silent_for is not None
     changes.transition(instance, InstanceStatus.TERMINATING, why=why, termination_reason=reason)
     changes.update(instance, due_at=now + CLEAN_UP_TIME)
     changes.wake_leases()
-    if instance.silent_for is not None:
+    if instance.unreachable or has_never_answered:
         finish_termination(changes, instance, now=now)
 
 
 def finish_termination(changes: Changes, instance: Instance, *, now: datetime) -> None:
     changes.transition(instance, InstanceStatus.TERMINATED, finished_at=now, due_at=None, encrypted_route="")
+    changes.update(instance, is_shown=instance.termination_reason == "error")
     changes.nudge(Task.PROCESS_FLEET, instance.fleet_id)

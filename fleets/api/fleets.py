@@ -1,7 +1,7 @@
 from typing import Annotated
 from uuid import UUID
 
-from django.db.models import F, Prefetch, Q, QuerySet
+from django.db.models import Prefetch, QuerySet
 from pydantic import ConfigDict, Field
 
 from dstackd.core.access import visible_projects
@@ -142,8 +142,6 @@ def _listed_addresses(spec: FleetSpec) -> set[str]:
 
 
 def _whole(fleets: QuerySet[Fleet]) -> QuerySet[Fleet]:
-    """A host whose set-up failed stays in view until the fleet is applied again."""
-    just_failed = Q(termination_reason="error", finished_at__gt=F("fleet__applied_at"))
-    shown = Instance.objects.filter(Q(finished_at=None) | just_failed).order_by("number")
+    shown = Instance.objects.filter(is_shown=True).order_by("number")
     instances = shown.select_related("project").prefetch_related("claims")
     return fleets.select_related("project").prefetch_related(Prefetch("instances", instances))

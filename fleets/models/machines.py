@@ -43,7 +43,6 @@ class Fleet(Stateful):
     spec = models.JSONField()
     is_cluster = models.BooleanField("cluster", default=False)
     created_at = models.DateTimeField(default=timezone.now)
-    applied_at = models.DateTimeField(default=timezone.now)
     due_at = models.DateTimeField(null=True)
 
     objects = FleetQuerySet.as_manager()
@@ -101,6 +100,9 @@ class Instance(Stateful):
     )
     status_message = models.TextField(blank=True, help_text="Why it is not ready, or why it was terminated.")
     termination_reason = models.CharField(max_length=64, blank=True)
+    is_shown = models.BooleanField(
+        default=True, help_text="In its fleet. One whose set-up failed is, until the fleet is applied again."
+    )
     created_at = models.DateTimeField(default=timezone.now)
     finished_at = models.DateTimeField(null=True)
     due_at = models.DateTimeField(null=True)

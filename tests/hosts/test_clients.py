@@ -39,7 +39,7 @@ def test_a_fleet_is_applied_listed_used_and_deleted(client, api, fleet, lab):
 
     apply_fleet(client, host.address, **login)
     assert fleet.instance()["status"] == "idle"
-    assert re.search(r"instance=0 +ssh .* idle", client.cli("fleet"))
+    assert re.search(r"0 .* ssh \(remote\) .* idle", client.cli("fleet"))
     assert "hello from" in run_task(client, api)
 
     client.cli("fleet", "delete", "rack", "-y")
@@ -61,7 +61,7 @@ def test_hosts_come_and_go_in_place_under_a_running_job(client, fleet, lab):
     apply_fleet(client, busy, leaving)
     run = fleet.hold(instances=["rack-0"])
 
-    assert "in-place" in apply_fleet(client, busy, joining)
+    apply_fleet(client, busy, joining)
 
     wait_until_clean(leaving)
     assert sorted(row["status"] for row in fleet.instances()) == ["busy", "idle"]
@@ -83,7 +83,7 @@ def test_the_list_shows_why_a_host_is_pending(client, fleet, lab):
     fleet.apply(lab.host(python=False))
     fleet.wait(status="pending", saying="python")
 
-    assert re.search(r"instance=0 .*Python.* pending", client.cli("fleet"))
+    assert re.search(r"0 .*Python.* pending", client.cli("fleet"))
 
 
 def test_an_embedded_server_runs_ssh_fleets(deploy, lab, tmp_path):

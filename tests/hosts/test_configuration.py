@@ -161,7 +161,7 @@ def test_a_host_cannot_join_a_second_fleet_under_another_address(api, fleet, lab
 
     other.apply(host.entry(hostname=host.addresses[1], proxy_jump=jump.entry()))
 
-    other.wait(status="terminated", saying="already")
+    other.wait(saying="same machine as instance 'rack-0'")
     fleet.release(run, host)
     folder = host.home / ".dstackd-agent"
     wait_until(lambda: [path.name for path in folder.iterdir()] == [instance["id"]])

@@ -9,27 +9,27 @@ from tests.support.fleets import RELEASE, SshFleet
 from tests.support.waiting import wait_until
 
 QUEUED = {"on_events": ["no-capacity"], "duration": "1h"}
-COUNT = f"n=0; until [ -e {RELEASE} ]; do n=$((n+1)); echo $n; sleep 0.01; done; echo $n > {RELEASE}"
+COUNT = f"n=0; until [ -e {RELEASE} ]; do n=$((n+1)); echo $n; sleep 0.01; done; echo $n > {RELEASE}d"
 
 
 def assert_nothing_was_lost(fleet, run, host):
     (host.tmp / "release").touch()
     run = fleet.api.wait(run)
-    last = int((host.tmp / "release").read_text())
+    last = int((host.tmp / "released").read_text())
     assert run["status"] == "done"
     assert [int(line) for line in fleet.api.logs(run).split()] == list(range(1, last + 1))
 
 
 @hasty
 @needs_namespace
-def test_a_short_outage_changes_nothing_and_loses_no_output(server, fleet, lab):
+def test_a_short_outage_changes_nothing_and_loses_no_output(fleet, lab):
     host = lab.host()
-    [instance] = fleet.start(host)
+    fleet.start(host)
     run = fleet.submit(COUNT)
     fleet.api.wait_for_output(run, b"10")
 
     host.cut_off()
-    wait_until(lambda: f"Lost instance {instance['id']}" in server.log(), what="the link to hang up")
+    wait_until(lambda: fleet.instance()["termination_reason_message"], what="the link to hang up")
     host.restore()
 
     assert_nothing_was_lost(fleet, run, host)

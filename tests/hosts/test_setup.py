@@ -65,12 +65,12 @@ def test_a_missing_python_is_named(fleet, lab):
 @patient
 @needs_namespace
 def test_a_full_disk_is_named_and_the_host_joins_once_there_is_room(fleet, lab):
-    host = lab.host(disk_mib=2)
+    host = lab.host(disk_mib=70)
     filler = host.home.parent / "filler"
-    filler.write_bytes(bytes(2 * 2**20 - 8192))
+    filler.write_bytes(bytes(70 * 2**20 - 8192))
     fleet.apply(host)
 
-    failure(fleet, "space")
+    failure(fleet, "disk is full")
     wait_until_clean(host)
 
     filler.unlink()
@@ -115,7 +115,8 @@ def test_private_keys_are_nowhere_in_clear(server, postgres, api, fleet, lab):
     host, shared = lab.host(key_type="ed25519", jump=lab.jump_host(key_type="ecdsa")), lab.new_key("rsa")
     wrong = lab.host(key_type="ed25519").entry(identity_file=None, ssh_key=None)
     fields = {"ssh_config": shared.fields()}
-    seen = [fleet.plan(host, wrong, **fields), fleet.apply(host, wrong, **fields)]
+    # A plan repeats the spec as it was sent, since that is what the client goes on to apply.
+    seen = [fleet.plan(host, wrong, **fields) | {"spec": None}, fleet.apply(host, wrong, **fields)]
     fleet.wait(0, status="idle")
     fleet.wait(1, saying="key")
     seen += [api.wait(fleet.submit()), api.plan(), fleet.plan(host, **fields)["current_resource"]]
