@@ -6,9 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import local_fleet
+from tests.bench import local_fleet, scale, ssh_hosts
 
-SUITES = {"production": local_fleet.production, "embedded": local_fleet.embedded}
+SUITES = {
+    "production": local_fleet.production,
+    "embedded": local_fleet.embedded,
+    "ssh": ssh_hosts.ssh,
+    "scale": scale.scale,
+}
 
 
 def main():

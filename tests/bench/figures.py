@@ -1,6 +1,11 @@
+import random
 import time
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import dataclass
+from uuid import uuid4
+
+import psutil
 
 from tests.bench import load
 
@@ -38,15 +43,46 @@ def drive(server, scenario, **options):
     return result
 
 
+def milliseconds_until(server, status, command, *, count, **configuration):
+    """Submit tasks one at a time, whatever else runs, and summarise how long each took to show `status`."""
+    client, samples = load.Client(server.url, server.api.token), []
+    for _ in range(count):
+        time.sleep(random.uniform(0, 0.3))  # So that samples do not lock onto one of the server's clocks.
+        began = time.monotonic()
+        run = client.wait(
+            client.submit(f"timed-{uuid4().hex[:8]}", [command], **configuration)["id"], [status]
+        )
+        samples.append((time.monotonic() - began) * 1000)
+        assert run["status"] == status, run["latest_job_submission"]
+    return load.summary(samples)
+
+
+def processes_of(server):
+    return [psutil.Process(process.pid) for process in server.processes.values()]
+
+
+class CpuMeter:
+    """Counts from now, for the processes together, with the children that they have reaped."""
+
+    def __init__(self, processes):
+        self._processes = processes
+        self._began, self._before = time.monotonic(), self._used()
+
+    def percent(self, *, after):
+        """Of one core. Waits until it has counted for `after` seconds."""
+        time.sleep(max(0, self._began + after - time.monotonic()))
+        return (self._used() - self._before) / (time.monotonic() - self._began) * 100
+
+    def _used(self):
+        seconds = 0
+        for process in self._processes:
+            with suppress(psutil.NoSuchProcess):  # Then its parent has its time.
+                seconds += sum(process.cpu_times()[:4])
+        return seconds
+
+
 def cpu_percent(processes, seconds):
-    """Of one core, for all of the processes together."""
-
-    def used():
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-    before = used()
-    time.sleep(seconds)
-    return (used() - before) / seconds * 100
+    return CpuMeter(processes).percent(after=seconds)
 
 
 def resident_mb(processes):
