@@ -22,6 +22,8 @@ class Intent:
 
 def load_intent(instance_ids: Collection[UUID]) -> dict[UUID, dict[UUID, Intent]]:
     """By instance and allocation. Leaving out one whose ending is stored tells the agent to forget it."""
+    if not instance_ids:  # Most turns ask for none, and even a query that is never sent takes time to build.
+        return {}
     intent: dict[UUID, dict[UUID, Intent]] = {instance_id: {} for instance_id in instance_ids}
     allocations = Allocation.objects.filter(instance__in=instance_ids, released_at=None, ending="")
     unstarted_workload = Case(When(started_at=None, desired=Desired.RUN, then="encrypted_workload"))

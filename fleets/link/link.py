@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
 from uuid import UUID, uuid4
 
 from django.db import DatabaseError, IntegrityError, InterfaceError, connection
@@ -18,6 +17,7 @@ from dstackd.core.nudges import LEASES, LINK_CHANNEL
 from fleets.contact import note_contact
 from fleets.instances import finish_termination, note_silence
 from fleets.link.channel import Channel
+from fleets.link.inbox import Inbox
 from fleets.link.intent import load_intent
 from fleets.link.leases import Leases
 from fleets.link.local_channel import LocalChannel
@@ -40,11 +40,8 @@ from fleets.statuses import InstanceStatus
 from fleets.usage import store_samples
 
 TICK_SECONDS = 2.0
-MAX_BATCH = 500
 
 logger = logging.getLogger(__name__)
-
-News = tuple[Session, Report | Closed] | list[UUID]  # The list names instances whose intent has changed.
 
 
 @dataclass
@@ -62,7 +59,7 @@ class Link:
     def __init__(self, local_machine_id: UUID | None) -> None:
         self._leases = Leases(uuid4(), local_machine_id)
         self._peers: dict[UUID, Peer] = {}
-        self._inbox: SimpleQueue[News] = SimpleQueue()
+        self._inbox = Inbox()
         self._stopping = threading.Event()
         self._next_tick_at = 0.0
 
@@ -96,7 +93,7 @@ class Link:
 
     def _take_turn(self) -> None:
         batch = _Batch()
-        for news in self._collect_news():
+        for news in self._inbox.collect(until=self._next_tick_at):
             if isinstance(news, list):
                 batch.stale_ids.update(news)
             elif (peer := self._peers.get(news[0].instance_id)) and peer.session is news[0]:
@@ -110,14 +107,6 @@ class Link:
         ]
         for instance_id, intents in load_intent(ready).items():
             self._peers[instance_id].sync(intents)
-
-    def _collect_news(self) -> list[News]:
-        news: list[News] = []
-        with suppress(Empty):
-            news.append(self._inbox.get(timeout=max(0.0, self._next_tick_at - time.monotonic())))
-            while len(news) < MAX_BATCH:
-                news.append(self._inbox.get_nowait())
-        return news
 
     def _take_in(self, peer: Peer, session: Session, report: Report | Closed, batch: _Batch) -> None:
         match report:
