@@ -5,14 +5,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.urls import URLPattern, path
 from rest_framework import exceptions
 from rest_framework.request import Request
-from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from dstackd.core.access import Access, find_access, require_global_admin
-from dstackd.core.api.wire import AlwaysJson, Body, ClientVersion, client_version, parse_body, parse_query
+from dstackd.core.api.wire import (
+    AlwaysJson,
+    Body,
+    ClientVersion,
+    JsonRenderer,
+    client_version,
+    parse_body,
+    parse_query,
+)
 from dstackd.core.models import Project, ProjectRole, User
 
 Handler = TypeVar("Handler", bound=Callable[..., object])
@@ -50,6 +58,11 @@ def at_least(role: ProjectRole) -> Guard:
 
 
 MEMBERS = at_least(ProjectRole.USER)
+
+
+def _respond(result: object) -> HttpResponse:
+    """DRF's own response refers to itself, so pages of logs would pile up until the collector came by."""
+    return HttpResponse(JsonRenderer().render(result), content_type=JsonRenderer.media_type)
 
 
 class Routes:
@@ -91,11 +104,16 @@ class Routes:
             content_negotiation_class = AlwaysJson
             body_model = body.annotation if body else Body
 
-            def get(self, request: Request, project_name: str, **path_parts: Any) -> Response:
-                call = admit(request, project_name)
-                return Response(handler(call, parse_query(request, self.body_model, path_parts)))
+            def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
+                response = super().dispatch(request, *args, **kwargs)
+                del self.response  # The view is in a cycle: see `_respond`.
+                return response
 
-            def post(self, request: Request, **path_parts: Any) -> Response:
+            def get(self, request: Request, project_name: str, **path_parts: Any) -> HttpResponse:
+                call = admit(request, project_name)
+                return _respond(handler(call, parse_query(request, self.body_model, path_parts)))
+
+            def post(self, request: Request, **path_parts: Any) -> HttpResponse:
                 call = admit(request, **path_parts)
                 if body:
                     result = handler(call, parse_body(request, self.body_model))
@@ -103,7 +121,7 @@ class Routes:
                     if not request.content_type.lower().startswith("multipart/"):  # Left to the handler.
                         parse_body(request, Body)  # A field that it would ignore is refused.
                     result = handler(call)
-                return Response({} if result is None else result)
+                return _respond({} if result is None else result)
 
         self.urls.append(path(route, View.as_view()))
         return handler
