@@ -1,21 +1,37 @@
 """The Celery app. It carries wake-ups and nothing else: results, retries and due times live in rows."""
 
-from celery import Celery
-from celery.signals import task_prerun
-from django.db import close_old_connections
+import logging
+from typing import Any
+
+from celery import Celery, Task
+from django.db import InterfaceError, OperationalError, close_old_connections
+
+logger = logging.getLogger(__name__)
+
+
+class DatabaseTask(Task):  # type: ignore[type-arg]  # Only its stubs are generic.
+    """Keeps its thread's connection while that works. Losing it is no crash: a sweep repeats the work."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        close_old_connections()
+        try:
+            self.run(*arguments, **keywords)
+        except (OperationalError, InterfaceError) as error:
+            cause = str(error).partition("\n")[0]
+            logger.warning("%s failed on the database, so the work waits for a sweep: %s", self.name, cause)
 
 
 def create_app() -> Celery:
     """Return a new app. An app consumes one set of queues, so each worker in a process has its own."""
-    # Celery's Django fix-up would reconnect to the database around every task.
-    new = Celery("dstackd", fixups=[], set_as_current=False, include=["fleets.tasks", "runs.tasks"])
+    new = Celery(
+        "dstackd",
+        fixups=[],  # Celery's Django fix-up would reconnect to the database around every task.
+        set_as_current=False,
+        include=["fleets.tasks", "runs.tasks"],
+        task_cls=DatabaseTask,
+    )
     new.config_from_object("django.conf:settings", namespace="CELERY")
     return new
-
-
-@task_prerun.connect
-def drop_broken_connections(**_: object) -> None:
-    close_old_connections()
 
 
 app = create_app()
