@@ -65,7 +65,7 @@ class JobSpec(Spec):
     utilization_policy: UtilizationPolicy | None
     needs_container: bool
     image_name: str  # Where it does run in a container.
-    image_set_up: list[str]  # Commands that one of the server's own images needs first.
+    image_set_up: list[str]  # Commands that come first in a container.
     registry_auth: RegistryAuth | None
     user: UnixUser | None
     privileged: bool
@@ -152,8 +152,13 @@ def _image(task: TaskConfiguration) -> str:
 
 
 def _image_set_up(task: TaskConfiguration) -> list[str]:
-    if task.image or task.entrypoint is not None:
+    if not task.commands or task.entrypoint is not None:
         return []
+    # A container's input is its terminal, where a prompt would wait for ever.
+    return ["exec </dev/null", *([] if task.image else _own_image_set_up(task))]
+
+
+def _own_image_set_up(task: TaskConfiguration) -> list[str]:
     if task.docker:
         return ["start-dockerd"]
     by_uv = f"uv venv --quiet --seed {_VENV}" + (f" --python {task.python}" if task.python else "")

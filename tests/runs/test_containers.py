@@ -38,11 +38,8 @@ def test_a_container_gets_its_share_and_all_that_the_run_asks_for(api, estate):
         "network": "bridge",
         "ports": [6006, 8000],
     }
-    assert (given["argv"], given["gpus"], given["gpu_vendor"]) == (
-        ["/bin/sh", "-c", "eval train"],
-        [0, 1],
-        "nvidia",
-    )
+    assert (given["argv"][:2], given["argv"][2].splitlines()[-1]) == (["/bin/sh", "-c"], "eval train")
+    assert (given["gpus"], given["gpu_vendor"]) == ([0, 1], "nvidia")
     assert "pa$$" not in json.dumps(api.post("/api/runs/list"))
 
 
