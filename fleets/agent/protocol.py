@@ -114,7 +114,7 @@ class Ping(TypedDict):
 
 
 class Retire(TypedDict):
-    """The host leaves its fleet. Fenced like a sync: the agent removes every workload, then its own folder."""
+    """The host leaves its fleet. Fenced like a sync: the agent removes every workload, then its folder."""
 
     type: Literal["retire"]
     epoch: int

@@ -1,18 +1,23 @@
-"""A Docker engine for tests: the stand-in as a process, or a real one that `DOCKER_HOST` names."""
+"""A Docker engine for tests: the stand-in, or a real one if the developer asks for it."""
 
 import json
+import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlencode
 
+import yaml
+
 from tests.support.waiting import wait_until
 
-REPOSITORY = Path(__file__).parents[2]
+STAND_IN = Path(__file__).parents[1] / "standins/docker_engine"
+SWAGGER = Path("/usr/share/gocode/src/github.com/docker/docker/api/swagger.yaml")
 
 
 class EngineClient:
@@ -46,38 +51,41 @@ class EngineClient:
         return {each["Name"] for each in self.request("GET", "/volumes")[1]["Volumes"] or ()}
 
 
+def real_engine() -> EngineClient | None:
+    """`DOCKER_HOST` alone is not consent: many developers have it set, to an engine that they care about."""
+    if os.environ.get("DSTACKD_TEST_REAL_ENGINE") != "1":
+        return None
+    address = os.environ.get("DOCKER_HOST", "")
+    assert address.startswith("unix://"), "DSTACKD_TEST_REAL_ENGINE needs a Unix socket in DOCKER_HOST."
+    return EngineClient(address)
+
+
 class StandInEngine(EngineClient):
-    """`wrapper` goes before the command, to run it as another user or in a namespace. It must exec."""
+    """Installs the stand-in in `folder`. Whoever runs its `command` also ends it."""
 
-    def __init__(self, folder: Path, *, wrapper: Sequence[str] = (), oldest_version: str = "1.12") -> None:
-        self.folder = folder
-        self.socket = folder / "docker.sock"
-        module = [sys.executable, "-B", "-m", "tests.standins.docker_engine"]
-        self._command = [*wrapper, *module, str(self.socket), str(folder), oldest_version]
-        super().__init__(f"unix://{self.socket}")
+    def __init__(self, folder: Path, *, oldest_version: str = "1.12") -> None:
+        super().__init__(f"unix://{folder}/docker.sock")
+        self.folder, self._oldest_version = folder, oldest_version
+        # A copy, since a test host's user may not be able to read the checkout.
+        shutil.copytree(STAND_IN, folder / STAND_IN.name, copy_function=shutil.copyfile)
+        (folder / STAND_IN.name).chmod(0o755)
+        (folder / "swagger.json").write_text(_swagger_as_json())
 
-    def __enter__(self) -> Self:
-        self.start()
-        return self
+    def command(self, python: object, folder: object) -> list[str]:
+        """`folder` is its own, by the name that it has where the command runs."""
+        module = [str(python), "-BS", "-m", STAND_IN.name]
+        return ["env", "-C", str(folder), *module, str(folder), self._oldest_version]
 
-    def __exit__(self, *_: object) -> None:
-        self.stop()
+    def answers(self) -> bool:
+        try:
+            return self.request("GET", "/version")[0] == 200
+        except (FileNotFoundError, ConnectionRefusedError):
+            return False
 
-    def start(self) -> None:
-        self.process = subprocess.Popen(self._command, cwd=REPOSITORY, stdin=subprocess.DEVNULL)
-        wait_until(self._answers)
-
-    def stop(self) -> None:
-        """End it with its containers, and fail if a request broke Docker's API description."""
-        self.process.terminate()
-        self.process.send_signal(signal.SIGCONT)
-        self.process.wait(30)
+    def check_requests(self) -> None:
+        """Fail if one has broken Docker's API description."""
         violations = self.folder / "violations"
         assert not violations.exists(), violations.read_text()
-
-    def restart(self, *, live_restore: bool) -> None:
-        """Drop every connection and, without live restore, kill every container."""
-        self.process.send_signal(signal.SIGHUP if live_restore else signal.SIGUSR1)
 
     def let_pulls_finish(self) -> None:
         (self.folder / "let-pulls-finish").touch()
@@ -85,9 +93,34 @@ class StandInEngine(EngineClient):
     def take_registry_down(self) -> None:
         (self.folder / "registry-is-down").touch()
 
-    def _answers(self) -> bool:
+
+class LocalEngine(StandInEngine):
+    """The stand-in as a child of this process."""
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self.check_requests()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(self.command(sys.executable, self.folder), stdin=subprocess.DEVNULL)
+        wait_until(lambda: self.process.poll() is not None or self.answers(), what="the engine")
         assert self.process.poll() is None, "the stand-in engine exited"
-        try:
-            return self.request("GET", "/version")[0] == 200
-        except (FileNotFoundError, ConnectionRefusedError):
-            return False
+
+    def stop(self) -> None:
+        """End it with its containers."""
+        self.process.terminate()
+        self.process.wait(30)
+
+    def restart(self, *, live_restore: bool) -> None:
+        """Drop every connection and, without live restore, kill every container."""
+        self.process.send_signal(signal.SIGHUP if live_restore else signal.SIGUSR1)
+
+
+@cache
+def _swagger_as_json() -> str:
+    swagger = yaml.load(SWAGGER.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    return json.dumps(swagger, default=str)

@@ -207,8 +207,10 @@ class Host:
         return sorted(set(found) - self._installed)
 
     def processes(self):
-        """Those that run on it, without sshd's own."""
-        return self.select(lambda process: not process.name().startswith("sshd"))
+        """Those that run on it, without sshd's own and the container engine."""
+        return self.select(
+            lambda process: not process.name().startswith("sshd") and STAND_IN.name not in process.cmdline()
+        )
 
     def commands(self):
         """The command lines of its `processes`."""
@@ -250,6 +252,8 @@ class Host:
         self._sshd = min(self.select(lambda process: process.name() == "sshd"), key=_depth)
         for command in self._daemons:
             self._launch(command)
+        if self.engine:
+            wait_until(self.engine.answers, what="the host's engine")
 
     def reboot(self):
         self.machine.halt(silently=False)

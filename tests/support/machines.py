@@ -112,7 +112,8 @@ class NamespaceMachine:
         self._unshare, self._init, self._cables = None, None, []
         if disk_mib is not None:
             _run("mount", "-t", "tmpfs", "-o", f"size={disk_mib}m,mode=755", "disk", folder / "home")
-        (folder / "run/sshd").mkdir(0o755)
+        for name in ("sshd", "proc"):
+            (folder / "run" / name).mkdir(0o755)
         (folder / "run/passwd").write_text(
             "root:*:0:0::/root:/bin/sh\n"
             "sshd:*:100:65534::/run/sshd:/usr/sbin/nologin\n"
@@ -192,7 +193,9 @@ class NamespaceMachine:
             "/run": "run",
             "/tmp": "tmp",  # Last, as it covers the folder itself.
         }
-        return "".join(f"{self.folder / source} {target} none bind\n" for target, source in sources.items())
+        binds = "".join(f"{self.folder / source} {target} none bind\n" for target, source in sources.items())
+        # A container can have a /proc only if its host has a whole one, and our boot id covers part of that.
+        return f"{binds}proc /run/proc proc nosuid,nodev,noexec\n"
 
     def _interfaces(self):
         lines = ["link set dev lo up"]

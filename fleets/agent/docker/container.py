@@ -38,7 +38,7 @@ class RunningContainer:
         self._give_up_at = NEVER
         self._is_lost = False
         self._notes: set[str] = set()
-        self._witness = self._connect()  # Before the start, so that no byte is missed.
+        self._witness: Reply | None = self._connect()  # Before the start, so that no byte is missed.
         self._engine.call("POST", f"{self._path}/start")
         with suppress(EngineError):  # Before API 1.42, `ConsoleSize` is ignored. The job may be over already.
             self._engine.call("POST", f"{self._path}/resize", {"h": ROWS, "w": COLUMNS})
@@ -46,7 +46,7 @@ class RunningContainer:
             folder.record_ports(self._host_ports(ports))
 
     def news_fds(self) -> list[int]:
-        return [self._exit.fileno()] if self._exit else []
+        return [reply.fileno() for reply in (self._exit, self._witness) if reply]
 
     def refresh(self) -> None:
         if self._exit and self._exit.has_news:
@@ -57,7 +57,7 @@ class RunningContainer:
             self._give_up_at = NEVER
         except EngineError as error:
             self._bear(error)
-        is_settled = self._exit and (self._stop is None or self._stop.is_complete)
+        is_settled = self._exit and self._witness and (self._stop is None or self._stop.is_complete)
         self.refresh_at = NEVER if is_settled and self._give_up_at == NEVER else deadline_in(_LOOK_SECONDS)
 
     def output_fds(self) -> list[int]:
@@ -94,8 +94,18 @@ class RunningContainer:
         Nothing else tells of a restart, since systemd keeps the engine's socket open through it.
         """
         witness = self._engine.open("POST", f"{self._path}/wait", {"condition": "removed"})
-        self._console.attach()
+        try:
+            self._console.attach()
+        except EngineError:
+            witness.close()
+            raise
         return witness
+
+    def _has_restarted(self) -> bool:
+        if self._witness and self._witness.has_news:
+            self._witness.close()
+            self._witness = None
+        return self._witness is None
 
     def _inspect(self) -> Any:
         return self._engine.call("GET", f"{self._path}/json")
@@ -105,8 +115,10 @@ class RunningContainer:
         return {str(port): int(bound[key][0]["HostPort"]) for key, port in ports.items() if bound.get(key)}
 
     def _look(self) -> None:
-        state = self._inspect()["State"]
-        has_restarted = self._witness.has_news
+        try:
+            state = self._inspect()["State"]
+        finally:  # After the answer, which may be the next engine's. Without one too, or poll() would spin.
+            has_restarted = self._has_restarted()
         if not state["Running"]:
             self._conclude(state, has_restarted=has_restarted)
             return

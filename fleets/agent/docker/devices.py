@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Sequence
 
-from ..gpus import amd_render_nodes
+from ..gpus import amd_render_nodes, amd_runtime_indexes
 from ..protocol import Workload
-from ..runtime import explaining
+from ..runtime import StartFailed
 
 _RDMA_DEVICES = Path("/dev/infiniband")  # EFA adapters are here too.
 
@@ -26,17 +26,20 @@ def gpu_variables(workload: Workload, *, privileged: bool) -> dict[str, str]:
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }
     if is_amd:
-        variables["ROCR_VISIBLE_DEVICES"] = on_host if privileged else renumbered
+        in_runtime = ",".join(map(str, amd_runtime_indexes(workload["gpus"])))
+        variables["ROCR_VISIBLE_DEVICES"] = in_runtime if privileged else renumbered
     return variables
 
 
 def device_settings(workload: Workload) -> dict[str, Any]:
     """Return their part of `HostConfig`."""
     gpus, is_amd = workload["gpus"], workload["gpu_vendor"] == "amd"
-    with explaining("Cannot give the job its devices"):
+    try:
         amd = [Path(path) for path in ("/dev/kfd", *amd_render_nodes(gpus))] if gpus and is_amd else []
         rdma = sorted(path for path in _RDMA_DEVICES.glob("*") if path.is_char_device())
         return describe_devices(nvidia=[] if is_amd else gpus, amd=amd, rdma=rdma)
+    except OSError as error:
+        raise StartFailed(f"Cannot give the job the device {error.filename}: {error.strerror}.") from None
 
 
 def describe_devices(*, nvidia: Sequence[int], amd: Sequence[Path], rdma: Sequence[Path]) -> dict[str, Any]:

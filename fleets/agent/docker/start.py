@@ -82,4 +82,4 @@ def _in_words(error: EngineError, container: Container) -> str:
     text = str(error)
     if container["login"] and container["login"]["password"]:
         text = text.replace(container["login"]["password"], "***")
-    return "".join(character if character.isprintable() else " " for character in text[:1000])
+    return "".join(character if character.isprintable() else " " for character in text[:1000]).strip()

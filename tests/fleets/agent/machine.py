@@ -29,6 +29,13 @@ class Machine:
         (self._root / path).parent.mkdir(parents=True, exist_ok=True)
         (self._root / path).write_text(text)
 
+    def show_only_devices(self, *names: str) -> None:
+        """Give it a /dev with these and `null`, which they all are."""
+        for name in ("null", *names):
+            self.write(f"dev/{name}", "")
+            self._mounts.append(f"mount --bind /dev/null {self._root}/dev/{name}")
+        self._mounts.append(f"mount --rbind {self._root}/dev /dev")
+
     def limit_disk(self, *, mib: int) -> None:
         self.host.state_dir.mkdir()
         self._mounts.append(f"mount -t tmpfs -o size={mib}m tmpfs {self.host.state_dir}")

@@ -1,6 +1,7 @@
 """A stand-in for Docker's engine, for machines that can run no real one.
 
-    python -m tests.standins.docker_engine SOCKET FOLDER [OLDEST_API_VERSION]
+`tests/support/engine.py` installs it in a FOLDER, where it listens on `docker.sock`. It needs only the
+standard library, so that a test host's own Python can run it.
 
 It holds each request against Docker's published API description, refuses those that break it and lists
 them in FOLDER/violations. Commands really run, under bubblewrap, in the images of `registry.py`.

@@ -79,7 +79,9 @@ class Api:
     def image_create(self, request: Request) -> Stream:
         if not request.query.get("tag"):
             raise Violation("without a tag, Docker pulls them all")
-        return Stream(self._store.pull(request.query["fromImage"], request.query["tag"], request.registry_auth))
+        return Stream(
+            self._store.pull(request.query["fromImage"], request.query["tag"], request.registry_auth)
+        )
 
     def container_list(self, request: Request) -> Answer:
         wanted = json.loads(request.query.get("filters", "{}")).get("label", [])
@@ -127,8 +129,6 @@ class Api:
 
     def container_start(self, request: Request, name: str) -> Answer:
         container = self._find(name)
-        if container.state["Running"]:
-            return Answer(304)
         if container.sandbox or not (container.config.get("Tty") and container.host_config.get("Init")):
             raise Violation("the stand-in starts a container only once, with a terminal and an init")
         container.start()
@@ -190,11 +190,7 @@ class Api:
     def container_delete(self, request: Request, name: str) -> Answer:
         container = self._find(name)
         if container.state["Running"] and not request.flag("force"):
-            raise Refusal(
-                409,
-                f"You cannot remove a running container {container.id}. "
-                "Stop the container before attempting removal or force remove",
-            )
+            raise Refusal(409, f"You cannot remove a running container {container.id}.")
         container.remove(with_volumes=request.flag("v"))
         self._containers.pop(container.name, None)
         container.removed.set()
@@ -216,7 +212,7 @@ def _check_settings(body: Any) -> None:
     if 0 < host_config.get("Memory", 0) < 6 * 1024 * 1024:
         raise Refusal(400, "Minimum memory limit allowed is 6MB")
     for bind in host_config.get("Binds", []):
-        if not re.fullmatch("/[^:]*:/[^:]+(:r[ow])?", bind):
+        if not re.fullmatch("/[^:]*:/[^:]+:rw", bind):
             raise Refusal(400, f"invalid volume specification: '{bind}'")
     for source in (mount["Source"] for mount in host_config.get("Mounts", [])):
         if not Path(source).exists():

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .description import Violation
 from .messages import Refusal
 from .registry import Image
 from .sandbox import Sandbox
@@ -96,7 +97,9 @@ class Container:
             fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
     def send_signal(self, number: int) -> None:
-        self.running().signal_init(number, to_group="TINI_KILL_PROCESS_GROUP" in self.env)
+        if number == signal.SIGTERM and "TINI_KILL_PROCESS_GROUP" not in self.env:
+            raise Violation("the stand-in's init cannot signal its child alone")
+        self.running().signal_init(number)
         if number == signal.SIGKILL:
             self.exited.wait()
 
@@ -120,10 +123,10 @@ class Container:
         for target, source in self.volumes.items():
             options += ["--bind", str(source), target]
         for bind in self.host_config.get("Binds", []):
-            source, target, *mode = bind.split(":")
+            source, target, _ = bind.split(":")
             if not Path(source).exists():
                 Path(source).mkdir(parents=True)
-            options += ["--ro-bind" if mode == ["ro"] else "--bind", source, target]
+            options += ["--bind", source, target]
         for mount in self.host_config.get("Mounts", []):
             options += ["--ro-bind" if mount.get("ReadOnly") else "--bind", mount["Source"], mount["Target"]]
         cwd = self.config.get("WorkingDir", "/")
@@ -132,7 +135,9 @@ class Container:
     def _argv(self) -> list[str]:
         argv = [*(self.config.get("Entrypoint") or []), *(self.config.get("Cmd") or [])]
         # Bubblewrap would exit with 1. Mounts cannot be searched from here, so they get the benefit of doubt.
-        places = [argv[0]] if "/" in argv[0] else [f"{each}/{argv[0]}" for each in self.env["PATH"].split(":")]
+        places = (
+            [argv[0]] if "/" in argv[0] else [f"{each}/{argv[0]}" for each in self.env["PATH"].split(":")]
+        )
         if self.host_config.get("Binds") or any(os.path.lexists(f"{self.root}/{each}") for each in places):
             return argv
         complaint = f"[FATAL tini (7)] exec {argv[0]} failed: No such file or directory"

@@ -1,13 +1,11 @@
 """Checks requests against the API description that Docker publishes."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-SWAGGER = Path("/usr/share/gocode/src/github.com/docker/docker/api/swagger.yaml")
 TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool}
 QUERY_VALUES = {"boolean": "true|false|0|1", "integer": r"-?\d+", "string": "(?s).*"}
 
@@ -17,8 +15,8 @@ class Violation(Exception):
 
 
 class Description:
-    def __init__(self) -> None:
-        swagger = yaml.load(SWAGGER.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    def __init__(self, path: Path) -> None:
+        swagger = json.loads(path.read_bytes())
         self._paths, self._definitions = swagger["paths"], swagger["definitions"]
 
     def check(self, method: str, path: str, query: dict[str, str], body: Any) -> tuple[str, list[str]]:

@@ -26,21 +26,17 @@ app:x:1000:1000::/home/app:/bin/sh
 nobody:x:65534:65534:nobody:/home:/bin/false
 """
 _BASH = {"bin/bash": 'exec /bin/sh "$@"'}
-# `uv venv` makes an environment whose `python` only tells its version. Any other use prints itself.
+# Only `uv venv`, which makes an environment whose `python` tells its version.
 _UV = r"""
-[ "$1" = venv ] || { echo "uv $*"; exit; }
-version=3.12 folder=.venv
+version=3.12
 while shift && [ $# -gt 0 ]; do
     case $1 in
-    -p | --python) shift; version=$1 ;;
-    --prompt) shift ;;
-    -*) ;;
-    *) folder=$1 ;;
+    --python) shift; version=$1 ;;
+    /*) folder=$1 ;;
     esac
 done
-mkdir -p "$folder/bin" && cd "$folder" || exit
-printf '#!/bin/sh\necho Python %s\n' "$version" >bin/python && chmod +x bin/python
-echo "export VIRTUAL_ENV='$PWD' PATH='$PWD/bin':\"\$PATH\"" >bin/activate
+mkdir -p "$folder/bin" && cd "$folder/bin" || exit
+printf '#!/bin/sh\necho Python %s\n' "$version" >python && chmod +x python
 """
 _TOOLS = {**_BASH, "usr/local/bin/uv": _UV, "usr/local/bin/start-dockerd": "echo dockerd started"}
 
@@ -67,7 +63,6 @@ class Image:
 
 IMAGES = {
     "busybox": Image(),
-    "ubuntu": Image(scripts=_BASH),
     "dstackai/base": Image(scripts=_TOOLS),
     "dstackai/dind": Image(scripts=_TOOLS),
     PRIVATE_IMAGE: Image(scripts=_BASH),
@@ -79,11 +74,10 @@ IMAGES = {
             "WorkingDir": "/srv",
             "Env": [f"PATH=/opt/app/bin:{PATH}", "FLAVOUR=mint", "NVIDIA_VISIBLE_DEVICES=all"],
             "Volumes": {"/data": {}},
-        },
-        scripts=_BASH,
+        }
     ),
     "test/no-shell": Image(has_shell=False),  # Tests give it commands through /bin/ash.
-    "test/slow": Image(scripts=_BASH),  # Stuck on one layer until FOLDER/let-pulls-finish exists.
+    "test/slow": Image(),  # Stuck on one layer until FOLDER/let-pulls-finish exists.
     "test/disk-full": Image(
         pull_error="failed to register layer: Error processing tar file(exit status 1): "
         "write /usr/lib/libtorch.so: no space left on device"
@@ -141,7 +135,7 @@ class Store:
 def _split(name: str) -> tuple[str, str]:
     if not (match := _REFERENCE.fullmatch(name)):
         raise Refusal(400, "invalid reference format")
-    return match[1].removeprefix("docker.io/").removeprefix("library/"), match[2] or match[3] or "latest"
+    return match[1], match[2] or match[3] or "latest"
 
 
 def _check_login(auth: str | None, version: str) -> None:

@@ -55,17 +55,15 @@ class Sandbox:
                         found.append(Process(int(path.name), fields[0], seconds, size))
         return found
 
-    def signal_init(self, number: int, *, to_group: bool = False) -> None:
-        """Docker's init passes on each signal that can be caught, to its child or to that one's group."""
+    def signal_init(self, number: int) -> None:
+        """With TINI_KILL_PROCESS_GROUP, Docker's init passes what it can catch on to its child's group."""
         if self.process.poll() is not None:
             return
         with suppress(ProcessLookupError):
             if number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT):
                 os.kill(self.pid, number)
-            elif to_group:
-                os.killpg(self.pid, number)
             else:
-                self.enter(["/bin/busybox", "kill", f"-{number}", "2"])
+                os.killpg(self.pid, number)
 
     def enter(self, argv: list[str], *, network: bool = False, **streams: Any) -> Any:
         """Run a command inside, to its end. Raises `ProcessLookupError` if the sandbox is gone."""

@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import socketserver
+import threading
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -20,8 +21,9 @@ class Server(socketserver.ThreadingUnixStreamServer):
 
     def __init__(self, path: str, api: Api) -> None:
         self.api = api
-        self.description = Description()
+        self.description = Description(api.folder / "swagger.json")
         self.connections: set[socket.socket] = set()
+        self.door = threading.Lock()  # New requests wait while it is held, as on a socket that systemd keeps.
         super().__init__(path, Handler)
 
     def hang_up_on_all(self) -> None:
@@ -34,7 +36,8 @@ class Handler(socketserver.StreamRequestHandler):
     server: Server
 
     def handle(self) -> None:
-        self.server.connections.add(self.connection)
+        with self.server.door:
+            self.server.connections.add(self.connection)
         try:
             with suppress(ConnectionError):
                 if request_line := self.rfile.readline().decode().split():
