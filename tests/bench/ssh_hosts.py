@@ -44,8 +44,9 @@ def ssh(folder):
         yield from long_log(server, fleets[0], hosts[0])
         rack, rack_hosts = SshFleet(server.api), lab.hosts(RACK)
         yield Figure(f"apply to idle, {RACK} hosts", seconds_to_idle(rack, rack_hosts), "s", at_most=20)
-        hang(rack, rack_hosts[:HUNG])
+        stuck = hang(rack, rack_hosts[:HUNG])
         yield from latency(server, fleets[0], f"submit to done beside {HUNG} hung hosts")
+        assert {server.api.get(run)["status"] for run in stuck} == {"provisioning"}
 
         percent = idling.percent(after=IDLE_SECONDS)
         assert any(process.is_running() for process in agent), "the idle agent was replaced"
@@ -76,21 +77,22 @@ def latency(server, fleet, name):
 
 
 def hang(fleet, hosts):
-    """Freeze the fleet's first hosts, each with a job to start. Half of them hang in a new SSH handshake."""
+    """Freeze the fleet's first hosts, and return a run stuck on each. Half hang in a new SSH handshake."""
     for host in hosts:
         host.freeze()
-    for number in range(len(hosts)):
-        run = fleet.submit("true", instances=[f"{fleet.name}-{number}"])
+    runs = [fleet.submit("true", instances=[f"{fleet.name}-{number}"]) for number in range(len(hosts))]
+    for run in runs:
         assert fleet.api.wait(run, "provisioning")["status"] == "provisioning"
     for host in hosts[::2]:
         host.drop_connections()
+    return runs
 
 
 def long_log(server, fleet, host):
-    size = LOG_MB * 10**6
+    size, copy = LOG_MB * 10**6, host.tmp / "printed"
     peaks = [PeakMemory(process) for process in processes_of(server)]
     began = time.monotonic()
-    run = fleet.submit(f"base64 /dev/urandom | head -c {size} | tee ${{TMPDIR:-/tmp}}/printed")
+    run = fleet.submit(f"base64 /dev/urandom | head -c {size} | tee {host.machine.inside(copy)}")
     run = server.api.wait(run, timeout=300)
     assert run["status"] == "done", latest(run)
     yield Figure(f"a log of {LOG_MB} MB, submit to done", time.monotonic() - began, "s")
@@ -101,7 +103,7 @@ def long_log(server, fleet, host):
         digest.update(piece)
         read += len(piece)
     yield Figure("reading it back", time.monotonic() - began, "s")
-    with (host.tmp / "printed").open("rb") as printed:
+    with copy.open("rb") as printed:
         assert (read, digest.digest()) == (size, hashlib.file_digest(printed, "sha256").digest())
     yield Figure("most memory that storing and reading it add", most_added(peaks), "MB", at_most=50)
 
