@@ -39,9 +39,9 @@ class RunningContainer:
         self._is_lost = False
         self._notes: set[str] = set()
         self._witness: Reply | None = self._connect()  # Before the start, so that no byte is missed.
-        self._engine.call("POST", f"{self._path}/start")
+        self._engine.command("POST", f"{self._path}/start")
         with suppress(EngineError):  # Before API 1.42, `ConsoleSize` is ignored. The job may be over already.
-            self._engine.call("POST", f"{self._path}/resize", {"h": ROWS, "w": COLUMNS})
+            self._engine.command("POST", f"{self._path}/resize", {"h": ROWS, "w": COLUMNS})
         if ports:
             folder.record_ports(self._host_ports(ports))
 
@@ -75,7 +75,7 @@ class RunningContainer:
         self._is_unwanted = True
         self._stop = None
         with suppress(EngineError):  # It has just ended, or `refresh` meets the same trouble.
-            self._engine.call("POST", f"{self._path}/kill", {"signal": "SIGKILL"})
+            self._engine.command("POST", f"{self._path}/kill", {"signal": "SIGKILL"})
         self.refresh_at = 0.0
 
     def finish(self) -> bytes:

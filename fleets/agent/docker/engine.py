@@ -97,8 +97,12 @@ class Engine:
     def call(
         self, method: str, path: str, query: Mapping[str, object] | None = None, body: object = None
     ) -> Any:
-        """Return the answer's JSON, or None if it has no body."""
+        """Return the answer's JSON."""
         return _parse(self.open(method, path, query, body).read_all(deadline_in(self.seconds)))
+
+    def command(self, method: str, path: str, query: Mapping[str, object] | None = None) -> None:
+        """For a request whose answer is only a status."""
+        self.open(method, path, query).close()
 
     def open(
         self,
@@ -180,7 +184,7 @@ def _socket_path() -> str:
 
 def _parse(content: bytes) -> Any:
     try:
-        return json.loads(content) if content else None
+        return json.loads(content)
     except ValueError:
         raise EngineAway("the Docker engine's answer was cut short") from None
 

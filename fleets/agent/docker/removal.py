@@ -24,7 +24,7 @@ def remove_container(engine: Engine, allocation_id: str) -> None:
     give_up_at = deadline_in(engine.seconds)
     while True:
         try:
-            engine.call("DELETE", container_path(allocation_id), {"force": "true", "v": "true"})
+            engine.command("DELETE", container_path(allocation_id), {"force": "true", "v": "true"})
             return
         except EngineRefused as error:
             if error.status == 404:

@@ -37,7 +37,7 @@ class GracefulStop:
             self.is_complete = True
 
     def _signal_init(self, name: str) -> None:
-        self._engine.call("POST", f"{self._path}/kill", {"signal": name})
+        self._engine.command("POST", f"{self._path}/kill", {"signal": name})
 
     def _signal_all(self) -> bool:
         # As root, to reach what the job runs under sudo.
