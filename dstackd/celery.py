@@ -23,7 +23,7 @@ class DatabaseTask(Task):  # type: ignore[type-arg]  # Only its stubs are generi
 
 def create_app() -> Celery:
     """Return a new app. An app consumes one set of queues, so each worker in a process has its own."""
-    new = Celery(
+    new: Celery = Celery(
         "dstackd",
         fixups=[],  # Celery's Django fix-up would reconnect to the database around every task.
         set_as_current=False,

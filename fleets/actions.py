@@ -19,7 +19,7 @@ from fleets.link.leases import revoke_lease
 from fleets.models import Fleet, FleetKind, Instance
 from fleets.specs.fleet import FleetSpec, Placement
 from fleets.ssh.hosts import ListedHost
-from fleets.statuses import FleetStatus, InstanceStatus
+from fleets.statuses import FleetStatus, Health, InstanceStatus
 
 
 def apply_fleet(
@@ -70,10 +70,12 @@ def delete_fleets(project: Project, names: Collection[str], *, actor: User) -> N
 def delete_instances(project: Project, fleet_name: str, numbers: Collection[int], *, actor: User) -> None:
     with atomic_changes(actor) as changes:
         (fleet,) = _lock_fleets(project, [fleet_name], actor)
-        instances = list(fleet.instances.existing().filter(number__in=numbers).locked())
+        instances = list(fleet.instances.filter(is_shown=True, number__in=numbers).locked())
         if missing := set(numbers) - {instance.number for instance in instances}:
             raise NotFound(f"Fleet '{fleet}' has no instance {min(missing)}.")
-        _terminate(changes, [row for row in instances if row.status != InstanceStatus.TERMINATING])
+        _terminate(changes, [row for row in instances if not row.termination_reason])
+        for failed in (row for row in instances if row.status == InstanceStatus.TERMINATED):
+            changes.update(failed, is_shown=False)
 
 
 def refuse_while_it_has_fleets(project: Project, **_: object) -> None:
@@ -100,15 +102,14 @@ def _follow_hosts(changes: Changes, fleet: Fleet, hosts: Sequence[ListedHost]) -
             "network": host.network,
             "requested_blocks": host.blocks,
         }
-        if (instance := instances.pop(host.address, None)) is None:
+        if host.address not in instances or _changes_user(instances[host.address], host):
             added.append(fields)
             continue
-        _check_in_place(instance, host)
-        if (
-            (instance.route, instance.network) != (host.route, host.network)
-            or instance.silent_for is not None
-            or instance.offer is None
-        ):
+        instance = instances.pop(host.address)
+        if (offer := instance.offer) and (why := why_not_equal(len(offer.hardware.gpus), host.blocks)):
+            raise Refused(f"Host {host.address} cannot change. {why}")
+        is_well = offer is not None and not instance.status_message and instance.health != Health.FAILURE
+        if not is_well or (instance.route, instance.network) != (host.route, host.network):
             revoke_lease(instance)
             changes.wake_leases()
         changes.update(instance, **fields)
@@ -117,13 +118,9 @@ def _follow_hosts(changes: Changes, fleet: Fleet, hosts: Sequence[ListedHost]) -
     _terminate(changes, list(instances.values()))
 
 
-def _check_in_place(instance: Instance, host: ListedHost) -> None:
-    if instance.status == InstanceStatus.BUSY and instance.route.host.user != host.route.host.user:
-        raise Refused(
-            f"Jobs are running on '{instance}', so its `user` cannot change. Stop their runs first."
-        )
-    if (offer := instance.offer) and (why := why_not_equal(len(offer.hardware.gpus), host.blocks)):
-        raise Refused(f"Host {host.address} cannot change. {why}")
+def _changes_user(instance: Instance, host: ListedHost) -> bool:
+    """The agent lives in its user's home, so under another user the host is another instance."""
+    return instance.offer is not None and instance.route.host.user != host.route.host.user
 
 
 def _lock_fleets(project: Project, names: Collection[str], actor: User) -> list[Fleet]:

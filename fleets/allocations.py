@@ -34,7 +34,7 @@ def load_capacity(project_id: UUID) -> list[FleetCapacity]:
     taken = _taken_blocks(BlockClaim.objects.filter(instance__project_id=project_id))
     hosts: defaultdict[UUID, list[Host]] = defaultdict(list)
     ready = Instance.objects.filter(project_id=project_id, status__in=READY_STATUSES)
-    for instance in ready.defer("encrypted_route", "host_keys").order_by("number"):
+    for instance in ready.defer("encrypted_route", "encrypted_last_route", "host_keys").order_by("number"):
         hosts[instance.fleet_id].append(_as_host(instance, taken[instance.id]))
     fleets = Fleet.objects.filter(project_id=project_id, status=FleetStatus.ACTIVE).order_by("name")
     columns = fleets.values_list("id", "name", "kind", "is_cluster", "spec__configuration__env")

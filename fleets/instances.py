@@ -15,8 +15,6 @@ from fleets.decisions.silence import CHECK_INTERVAL
 from fleets.models import Fleet, Instance
 from fleets.statuses import InstanceStatus
 
-CLEAN_UP_TIME = timedelta(seconds=15)  # For the agent of a host that leaves to remove itself.
-
 
 def add_instances(changes: Changes, fleet: Fleet, fields_of_each: Sequence[dict[str, Any]]) -> list[Instance]:
     """Add instances under the lowest free numbers. The fleet's row must be locked."""
@@ -54,17 +52,20 @@ def follow_requested_blocks(changes: Changes, instance: Instance) -> None:
 
 
 def begin_termination(changes: Changes, instance: Instance, reason: str, *, now: datetime) -> None:
-    """A host that answers gets time to clean up. For one that does not, there is nothing to wait for."""
+    """Its link goes on to have the agent remove itself. For an unreachable host there is no point."""
     why = f"{reason}: {instance.status_message}" if instance.status_message else reason
-    has_never_answered = instance.status == InstanceStatus.PENDING and instance.silent_for is not None
     changes.transition(instance, InstanceStatus.TERMINATING, why=why, termination_reason=reason)
-    changes.update(instance, due_at=now + CLEAN_UP_TIME)
+    changes.update(instance, silent_for=timedelta(), due_at=now + CHECK_INTERVAL)
     changes.wake_leases()
-    if instance.unreachable or has_never_answered:
-        finish_termination(changes, instance, now=now)
+    if instance.unreachable:
+        finish_termination(changes, instance, is_clean=False, now=now)
 
 
-def finish_termination(changes: Changes, instance: Instance, *, now: datetime) -> None:
-    changes.transition(instance, InstanceStatus.TERMINATED, finished_at=now, due_at=None, encrypted_route="")
-    changes.update(instance, is_shown=instance.termination_reason == "error")
+def finish_termination(changes: Changes, instance: Instance, *, is_clean: bool, now: datetime) -> None:
+    if not is_clean and instance.offer is not None:
+        changes.record("The host did not confirm its clean-up, so the agent's folder may be left", instance)
+    changes.transition(instance, InstanceStatus.TERMINATED, finished_at=now, due_at=None)
+    changes.update(
+        instance, is_shown=instance.termination_reason == "error", encrypted_route="", encrypted_last_route=""
+    )
     changes.nudge(Task.PROCESS_FLEET, instance.fleet_id)

@@ -42,7 +42,7 @@ def join_local_fleet(project: Project, machine_id: UUID, *, blocks: int | None) 
             (instance,) = add_instances(
                 changes, fleet, [{"local_machine_id": machine_id, "hostname": socket.gethostname()}]
             )
-        changes.update(instance, requested_blocks=blocks)
+        changes.update(instance, requested_blocks=blocks, had_gpus=0)
         follow_requested_blocks(changes, instance)
     return instance
 

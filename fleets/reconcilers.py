@@ -35,13 +35,7 @@ def reconcile_instance(instance_id: UUID, *, now: datetime) -> None:
         if instance is None:
             return
         is_due = instance.due_at is not None and instance.due_at <= now
-        if instance.status == InstanceStatus.TERMINATING:
-            if is_due:
-                changes.record(
-                    "The host did not confirm its clean-up, so the agent's folder may be left", instance
-                )
-                finish_termination(changes, instance, now=now)
-        elif instance.silent_for is not None:
+        if instance.silent_for is not None:
             if is_due:
                 _follow_silence(changes, instance, now)
         elif Instance.objects.filter(id=instance_id).unlinked().exists():
@@ -58,6 +52,10 @@ def _follow_silence(changes: Changes, instance: Instance, now: datetime) -> None
     if instance.status == InstanceStatus.PENDING:
         if silence >= settings.HOST_SETUP_TIMEOUT:
             begin_termination(changes, instance, "error", now=now)
+        return
+    if instance.status == InstanceStatus.TERMINATING:  # Only a backstop: its link gives up sooner.
+        if silence >= settings.HOST_SETUP_TIMEOUT:
+            finish_termination(changes, instance, is_clean=False, now=now)
         return
     if silence >= settings.HOST_TIMEOUT * UNREACHABLE_AT and not instance.unreachable:
         changes.update(instance, unreachable=True)

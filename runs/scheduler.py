@@ -61,7 +61,9 @@ def _settle(project_id: UUID, decisions: Mapping[Entry, Placed | NoRoom | None],
     """Take replicas off the queue: onto their seats, or to their end."""
     replicas = _load_replicas(decisions)
     # Searched as text, since parsing a spec may fail, and that must fail only its own job.
-    secrets = load_secrets(project_id, (str(jobs[0].spec) for jobs in replicas.values()))
+    texts = [str(jobs[0].spec) for jobs in replicas.values()]
+    texts += {str(placed.fleet.env) for placed in decisions.values() if isinstance(placed, Placed)}
+    secrets = load_secrets(project_id, texts)
     with atomic_changes() as changes:
         seated = [
             _seat(changes, replicas[entry.job_id], decision, secrets, now)

@@ -26,8 +26,8 @@ def build_workload(job: Job, placed: Placed, secrets: Mapping[str, str]) -> Work
     spec, seat = job.job_spec, placed.seats[job.job_num]
     # The local fleet is for a quick start, which a pull of the default image would spoil.
     in_container = seat.host.runs_images and (spec.needs_container or not placed.fleet.is_local)
-    given_env = _dstack_variables(job, placed.seats) | dict(placed.fleet.env)
-    own_env = as_env_templates(spec.env, secrets)
+    given_env = _dstack_variables(job, placed.seats)
+    own_env = as_env_templates({**placed.fleet.env, **spec.env}, secrets)
     host_gpus = seat.host.offer.hardware.gpus
     return {
         "container": build_container(spec, seat, secrets) if in_container else None,

@@ -26,12 +26,6 @@ def disk_problems(free_mib: int) -> list[Problem]:
     return [Problem("failure", f"The disk of the agent's folder has less than {_LEAST_FREE_MIB} MiB free.")]
 
 
-def missing_gpu_problems(count: int, *, most_seen: int) -> list[Problem]:
-    if count >= most_seen:
-        return []
-    return [Problem("failure", f"The host shows {count} of the {most_seen} GPUs that it had.")]
-
-
 def decide_health(problems: Sequence[Problem]) -> Literal["healthy", "warning", "failure"]:
     if any(problem.severity == "failure" for problem in problems):
         return "failure"

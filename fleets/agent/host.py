@@ -9,7 +9,7 @@ from typing import Literal
 from .addresses import host_addresses
 from .docker.engine import engine_answers
 from .gpus import survey_gpus
-from .health import GpuSurvey, decide_health, disk_problems, missing_gpu_problems
+from .health import GpuSurvey, Problem, decide_health, disk_problems
 from .procfs import boot_id
 from .protocol import HostFacts
 from .tools import ToolRunner
@@ -18,9 +18,9 @@ _MIB = 1024 * 1024
 _ARCHES: dict[str, Literal["x86", "arm"]] = {"x86_64": "x86", "aarch64": "arm"}
 
 
-def host_facts(runner: ToolRunner, *, last: HostFacts | None, most_gpus: int) -> HostFacts:
+def host_facts(runner: ToolRunner, *, last: HostFacts | None) -> HostFacts:
     """Slow if a GPU tool or the container engine is."""
-    survey = _survey(runner, last, most_gpus)
+    survey = _survey(runner, last)
     disk_mib = shutil.disk_usage(runner.state_dir).free // _MIB
     problems = [*survey.problems, *disk_problems(disk_mib)]
     return {
@@ -38,12 +38,15 @@ def host_facts(runner: ToolRunner, *, last: HostFacts | None, most_gpus: int) ->
     }
 
 
-def _survey(runner: ToolRunner, last: HostFacts | None, most_gpus: int) -> GpuSurvey:
+def _survey(runner: ToolRunner, last: HostFacts | None) -> GpuSurvey:
     if not last or not last["gpus"]:
         return survey_gpus(runner, known_vendor=None)
     survey = survey_gpus(runner, known_vendor=last["gpus"][0]["vendor"])
-    missing = missing_gpu_problems(len(survey.gpus), most_seen=most_gpus)
     if survey.gpus:
-        return survey._replace(problems=[*survey.problems, *missing])
+        return survey
     # A tool that lists nothing does not make this a host without GPUs: it makes it a sick one.
-    return GpuSurvey(last["gpus"], last["gpu_driver"], survey.problems or missing)
+    return GpuSurvey(
+        last["gpus"],
+        last["gpu_driver"],
+        survey.problems or [Problem("failure", "No GPU is listed any more.")],
+    )

@@ -25,8 +25,7 @@ class Monitor:
         self._connection = connection
         self._reconciler = reconciler
         self._runner = ToolRunner(state_dir, _MOST_PATIENCE_SECONDS)
-        self.facts = host_facts(self._runner, last=None, most_gpus=0)  # As last told.
-        self._most_gpus = len(self.facts["gpus"])
+        self.facts = host_facts(self._runner, last=None)  # As last told.
         self._sample_seconds = NEVER
         self._sample_at = self._check_at = NEVER
         self._readings: dict[str, Reading] = {}
@@ -58,7 +57,7 @@ class Monitor:
             self._sample()
         if is_due(self._check_at):
             self._check_at = deadline_in(self._sample_seconds * _SAMPLES_PER_CHECK)
-            self._checker.ask(lambda: host_facts(self._runner, last=self.facts, most_gpus=self._most_gpus))
+            self._checker.ask(lambda: host_facts(self._runner, last=self.facts))
 
     def _sample(self) -> None:
         """The clock runs only while a workload does, so that an idle agent does not wake."""
@@ -78,7 +77,6 @@ class Monitor:
             self._connection.send({"type": "samples", "samples": samples})
 
     def _tell_changes(self, facts: HostFacts) -> None:
-        self._most_gpus = max(self._most_gpus, len(facts["gpus"]))
         if _news(facts) != _news(self.facts):
             self.facts = facts
             self._connection.send({"type": "changed", "host": facts})

@@ -10,6 +10,7 @@ from fleets.decisions.blocks import Layout
 from fleets.models import Fleet, Instance
 from fleets.specs.fleet import FleetSpec
 from fleets.ssh.hosts import address_of
+from fleets.statuses import Health
 
 
 def present_fleet(fleet: Fleet, version: ClientVersion) -> Json:
@@ -50,7 +51,7 @@ def present_spec(spec: FleetSpec, version: ClientVersion) -> Json:
 
 def present_instance(instance: Instance) -> Json:
     offer = instance.offer
-    error = instance.status_message if offer is None or instance.unreachable else ""
+    error = _error(instance)
     gpus = offer.hardware.gpus if offer else ()
     if offer is not None and instance.total_blocks:
         layout = Layout(offer.hardware, instance.total_blocks)
@@ -82,3 +83,10 @@ def present_instance(instance: Instance) -> Json:
         "total_blocks": instance.total_blocks,
         "busy_blocks": len(instance.claims.all()),
     }
+
+
+def _error(instance: Instance) -> str:
+    is_brief_outage = instance.offer_data and instance.silent_for is not None and not instance.unreachable
+    if instance.status_message and not is_brief_outage:
+        return instance.status_message
+    return " ".join(instance.problems[:3]) if instance.health == Health.FAILURE else ""

@@ -8,7 +8,7 @@ from fleets.link.reports import Output, Pong, Report, Samples
 from fleets.link.session import Closed, Session
 
 MAX_BATCH = 500
-ROUTINE_SECONDS = 0.2
+ROUTINE_SECONDS = 0.1
 
 News = tuple[Session, Report | Closed] | list[UUID]  # The list names instances whose intent has changed.
 

@@ -14,19 +14,19 @@ from django.utils import timezone
 from dstackd.core.changes import atomic_changes
 from dstackd.core.coordination import coordinator
 from dstackd.core.nudges import LEASES, LINK_CHANNEL
-from fleets.contact import note_contact
+from fleets.contact import note_contact, note_route
 from fleets.instances import finish_termination, note_silence
-from fleets.link.channel import Channel
+from fleets.link.dialling import channel_to
 from fleets.link.inbox import Inbox
 from fleets.link.intent import load_intent
 from fleets.link.leases import Leases
-from fleets.link.local_channel import LocalChannel
 from fleets.link.observations import store_reports
 from fleets.link.peer import Peer
 from fleets.link.reports import (
     Changed,
     Hello,
     Output,
+    Pong,
     Report,
     Retired,
     Sample,
@@ -115,12 +115,14 @@ class Link:
             case Samples():
                 batch.samples += [(peer.id, sample) for sample in report.samples]
             case Hello():
-                self._greet(peer, session, report)
+                self._greet(peer, report)
                 batch.stale_ids.add(peer.id)
+            case Pong() if peer.hello and peer.takes_syncs:
+                self._note_facts(peer, session, peer.hello)
             case Changed() if peer.takes_syncs:
                 self._note_facts(peer, session, report)
             case Retired():
-                self._see_off(peer)
+                self._see_off(peer, is_clean=True)
             case Superseded():
                 peer.hang_up()
             case Closed():
@@ -137,6 +139,7 @@ class Link:
             peer = self._peers.setdefault(instance_id, Peer(instance_id, lease.epoch))
             peer.is_leaving = lease.is_leaving
             if peer.is_leaving:
+                peer.connect_at = 0.0
                 peer.retire()
             if why := peer.check_pulse():
                 self._lose(peer, why)
@@ -146,9 +149,16 @@ class Link:
             if not peer.session and peer.connect_at <= time.monotonic()
         ]
         for instance in self._leases.instances.filter(id__in=due):
-            self._peers[instance.id].session = Session(instance.id, _channel_to(instance), self._deliver)
+            self._connect(self._peers[instance.id], instance)
 
-    def _greet(self, peer: Peer, session: Session, hello: Hello) -> None:
+    def _connect(self, peer: Peer, instance: Instance) -> None:
+        """After a failure, the applied route and its fallback take turns."""
+        may_fall_back = instance.silent_for is not None and not peer.is_on_fallback
+        peer.is_on_fallback = may_fall_back and instance.fallback_route is not None
+        peer.is_last_try = peer.is_leaving
+        peer.session = Session(peer.id, channel_to(instance, by_fallback=peer.is_on_fallback), self._deliver)
+
+    def _greet(self, peer: Peer, hello: Hello) -> None:
         # Each connection outranks all before it, also those from before a restore of the database.
         epoch = max(peer.epoch, hello.epoch + 1)
         if not self._leases.raise_epoch(peer.id, old=peer.epoch, new=epoch):
@@ -157,10 +167,11 @@ class Link:
         peer.epoch, peer.has_greeted = epoch, True
         if peer.is_leaving:
             peer.retire()
-        else:
-            self._note_facts(peer, session, hello)
+        else:  # Taken in only after a sync: an agent that greets and dies is as good as silent.
+            peer.hello = hello
 
     def _note_facts(self, peer: Peer, session: Session, report: Changed) -> None:
+        peer.hello = None
         try:
             with atomic_changes() as changes:
                 for instance in self._leases.instances.in_service().filter(id=peer.id).locked():
@@ -168,21 +179,25 @@ class Link:
                         changes, instance, report.host, session.channel.host_keys, now=timezone.now()
                     ):
                         peer.note_success()
+                        note_route(changes, instance, is_fallback=peer.is_on_fallback)
                     else:
                         peer.note_failure(is_set_up=False)
                         peer.retire()  # A set-up that fails leaves nothing on the host.
         except IntegrityError:  # Another link met the same machine just now. The next try will say so.
             peer.hang_up()
 
-    def _see_off(self, peer: Peer) -> None:
+    def _see_off(self, peer: Peer, *, is_clean: bool) -> None:
         peer.hang_up()
         with atomic_changes() as changes:
             for instance in self._leases.instances.filter(
                 id=peer.id, status=InstanceStatus.TERMINATING
             ).locked():
-                finish_termination(changes, instance, now=timezone.now())
+                finish_termination(changes, instance, is_clean=is_clean, now=timezone.now())
 
     def _lose(self, peer: Peer, why: str) -> None:
+        if peer.is_last_try:
+            self._see_off(peer, is_clean=False)
+            return
         peer.hang_up()
         with atomic_changes() as changes:
             for instance in self._leases.instances.in_service().filter(id=peer.id).locked():
@@ -208,11 +223,3 @@ class Link:
         for peer in self._peers.values():
             peer.hang_up()
         self._next_tick_at = 0.0
-
-
-def _channel_to(instance: Instance) -> Channel:
-    if instance.local_machine_id is not None:
-        return LocalChannel(instance.id)
-    from fleets.ssh.channel import SshChannel  # A server without SSH hosts never loads paramiko.
-
-    return SshChannel(instance.id, instance.route, instance.host_keys)

@@ -7,6 +7,7 @@ from uuid import UUID
 from django.conf import settings
 
 from fleets.link.intent import Intent, as_assignments
+from fleets.link.reports import Hello
 from fleets.link.session import Session
 
 SET_UP_SECONDS = 45.0  # From connecting to the agent's first word, which waits for the GPUs' tools.
@@ -21,7 +22,10 @@ class Peer:
     epoch: int
     session: Session | None = None
     is_leaving: bool = False
+    is_last_try: bool = False  # The session began while it was leaving.
+    is_on_fallback: bool = False  # The session takes the route that worked last, not the one applied.
     has_greeted: bool = False
+    hello: Hello | None = None  # Until the agent has shown that it can obey a sync.
     is_retiring: bool = False
     connect_at: float = 0.0
     _failing_since: float | None = None
@@ -46,7 +50,7 @@ class Peer:
     def hang_up(self) -> None:
         if self.session is not None:
             self.session.close()
-        self.session, self._sent = None, None
+        self.session, self.hello, self._sent = None, None, None
         self.has_greeted = self.is_retiring = False
 
     def check_pulse(self) -> str | None:
@@ -77,6 +81,8 @@ class Peer:
                     "allocations": as_assignments(intents),
                 }
             )
+            if self.hello is not None:
+                self.session.send({"type": "ping"})
 
     def retire(self) -> None:
         if self.session is not None and self.takes_syncs:

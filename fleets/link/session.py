@@ -55,7 +55,7 @@ class Session:
         except OSError as error:
             cause = f"{error.strerror or str(error).capitalize()}."
         except ProtocolError as error:
-            cause = f"The agent's output is garbled: {error}."
+            cause = f"The agent's output is garbled, as by a shell profile that goes on printing: {error}."
         except Exception:
             logger.exception("The session with instance %s crashed", self.instance_id)
             cause = "The server's log says why."

@@ -159,6 +159,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("encrypted_route", models.TextField(blank=True)),
+                ("encrypted_last_route", models.TextField(blank=True, help_text="The latest that worked.")),
                 (
                     "network",
                     models.CharField(
@@ -189,6 +190,8 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("problems", models.JSONField(default=list)),
+                ("had_gpus", models.PositiveIntegerField(default=0, help_text="The most that it has shown.")),
+                ("had_engine", models.BooleanField(default=False)),
                 ("told_at", models.DateTimeField(null=True)),
                 ("total_blocks", models.PositiveIntegerField(null=True)),
                 (

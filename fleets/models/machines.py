@@ -21,6 +21,10 @@ _IN_SERVICE = ~Q(status__in=["terminating", "terminated"])
 _OFFER = TypeAdapter(Offer)
 
 
+def _read_route(encrypted: str) -> Route:
+    return Route.model_validate_json(decrypt(encrypted))
+
+
 class FleetKind(models.TextChoices):
     LOCAL = "local"
     SSH = "ssh", "SSH"
@@ -111,6 +115,7 @@ class Instance(Stateful):
     local_machine_id = models.UUIDField(null=True, help_text="The server's machine that this instance is.")
     address = models.CharField(max_length=600, blank=True, help_text="With port and jump host, if it is SSH.")
     encrypted_route = models.TextField(blank=True)
+    encrypted_last_route = models.TextField(blank=True, help_text="The latest that worked.")
     network = models.CharField(max_length=64, blank=True, help_text="Where its internal address must be.")
     requested_blocks = models.PositiveIntegerField(
         null=True, help_text="Empty means auto. With 0, it leaves once idle."
@@ -125,6 +130,8 @@ class Instance(Stateful):
     runs_containers = models.BooleanField(default=False)
     health = models.CharField(max_length=16, choices=choices_of(Health), default=Health.HEALTHY.value)
     problems = models.JSONField(default=list)
+    had_gpus = models.PositiveIntegerField(default=0, help_text="The most that it has shown.")
+    had_engine = models.BooleanField(default=False)
     told_at = models.DateTimeField(null=True)
 
     total_blocks = models.PositiveIntegerField(null=True)
@@ -167,7 +174,13 @@ class Instance(Stateful):
 
     @property
     def route(self) -> Route:
-        return Route.model_validate_json(decrypt(self.encrypted_route))
+        return _read_route(self.encrypted_route)
+
+    @property
+    def fallback_route(self) -> Route | None:
+        """A key that was applied before the host accepts it must not cost the host its jobs."""
+        last = _read_route(self.encrypted_last_route) if self.encrypted_last_route else None
+        return last if last and last != self.route else None
 
     @property
     def trouble(self) -> str | None:

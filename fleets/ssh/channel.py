@@ -3,7 +3,7 @@
 import base64
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
@@ -23,7 +23,10 @@ _COMMAND_NOT_FOUND = 127
 class SshChannel:
     _session: paramiko.Channel
 
-    def __init__(self, instance_id: UUID, route: Route, pinned_keys: dict[str, str]) -> None:
+    def __init__(
+        self, instance_id: UUID, route: Route, pinned_keys: dict[str, str], *, errand: Sequence[str]
+    ) -> None:
+        self._errand = errand
         self._instance_id = instance_id
         self._connection = SshConnection(route, pinned_keys)
         self._marker = f"dstackd-{secrets.token_hex(4)}"
@@ -41,11 +44,11 @@ class SshChannel:
     def open(self) -> None:
         with _as_host_error():
             transport = self._connection.open()
-            self._connection.step = "Starting Python"
+            self._connection.step = "Starting Python through the user's shell profile"
             self._session = transport.open_session(timeout=STEP_SECONDS)
             bundle = agent_bundle()
             arguments = f"{self._marker} {self._instance_id} {bundle.name} {len(bundle.content)}"
-            self._session.exec_command(f"{_bootstrap_command()} {arguments}")
+            self._session.exec_command(f"{_bootstrap_command()} {arguments} {' '.join(self._errand)}")
             while (said := self._read_marked_line()) != "running":
                 self._connection.step = "Installing the agent"
                 if said != "send":
@@ -96,7 +99,7 @@ class SshChannel:
         status = self._session.exit_status
         if status == -1:
             return "The connection was closed."
-        if status == _COMMAND_NOT_FOUND:
+        if status == _COMMAND_NOT_FOUND and b"python3" in self._last_errors:
             return "The host has no `python3` on the user's PATH. Install Python 3.8 or later."
         lines = (self._last_errors.strip() or self._unread.strip()).decode(errors="replace").splitlines()
         return f"It ended with status {status}" + (f": {lines[-1][-300:]}" if lines else ".")

@@ -74,6 +74,10 @@ def _resolve(configuration: FleetConfiguration, ssh: SshConfig, host: SshHost) -
     if isinstance(blocks, int) and blocks > MAX_BLOCKS:
         raise Refused(f"Host {host.hostname} cannot have {blocks} `blocks`. The limit is {MAX_BLOCKS}.")
     network = host.internal_ip or ssh.network
+    if network and "%" in network:
+        raise Refused(
+            f"`network` and `internal_ip` cannot name a zone with '%', as for host {host.hostname}."
+        )
     return ListedHost(
         address_of(ssh, host),
         Route(host=login, jump=jump),

@@ -24,7 +24,7 @@ def read_private_key(text: str) -> PrivateKey:
     """Accept OpenSSH, PEM and PKCS#8. A `ValueError` completes "the key ...", and never quotes it."""
     data = "\n".join(text.removeprefix("\ufeff").strip().splitlines()).encode()
     load = (
-        serialization.load_ssh_private_key if b"OPENSSH" in data[:40] else serialization.load_pem_private_key
+        serialization.load_ssh_private_key if b"BEGIN OPENSSH" in data else serialization.load_pem_private_key
     )
     try:
         key = load(data, password=None)

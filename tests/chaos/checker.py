@@ -16,7 +16,8 @@ ENDINGS = {
 class Evidence:
     # From the hosts.
     starts: int
-    gpus_held_alone: int
+    gpus: int
+    shared_a_gpu: bool
     printed_all: bool
     # From dstackd.
     submissions: int
@@ -37,13 +38,17 @@ def find_violations(task, seen):
         yield f"shows the exit status {seen.exit_status}, not {task.exit_status}"
     if not seen.printed_all and task.kind not in ("withdrawn", "times_out"):
         yield "was cut short"
-    if seen.printed_all and seen.gpus_held_alone != task.gpus:
-        yield f"had {seen.gpus_held_alone} GPUs to itself, not {task.gpus}"
+    if seen.printed_all and seen.gpus != task.gpus:
+        yield f"had {seen.gpus} GPUs, not {task.gpus}"
+    if seen.shared_a_gpu:
+        yield "had a GPU taken by another task"
     if seen.log != (task.output if seen.printed_all else task.output[: len(seen.log)]):
         yield f"has a log of {len(seen.log)} bytes that is not the {len(task.output)} that it printed"
 
 
 def find_leftovers(host):
     """For a host that is still in its fleet, and has no jobs."""
-    yield from (f"the process {line}" for line in host.commands() if "sleep" in line)
+    commands = [line for line in host.commands() if "docker_engine" not in line]
+    if len(commands) != 1 or ".pyz" not in commands[0]:
+        yield f"the processes {commands}, and not just its agent"
     yield from (f"the folder {path}" for path in host.home.glob(".dstackd-agent/*/*/*"))

@@ -37,17 +37,18 @@ class Task:
         return f"""
             mkdir -p {LEDGER} && cd {LEDGER}
             echo started {self.name} >> entries
-            descriptor=8
-            for gpu in $(echo "${{NVIDIA_VISIBLE_DEVICES:-$CUDA_VISIBLE_DEVICES}}" | tr , ' '); do
-                eval "exec $descriptor> gpu-$gpu"
-                flock -n $descriptor && echo held {self.name} >> entries
-                descriptor=$((descriptor + 1))
-            done
-            sleep 600 &
+            gpus=$(echo "${{NVIDIA_VISIBLE_DEVICES:-$CUDA_VISIBLE_DEVICES}}" | tr , ' ')
+            for gpu in $gpus; do echo {self.name} > gpu-$gpu; echo took {self.name} >> entries; done
+            check() {{
+                for gpu in $gpus; do
+                    read -r owner < gpu-$gpu; [ "$owner" = {self.name} ] || echo shared {self.name} >> entries
+                done
+            }}
+            while sleep 0.5; do check; done &
             echo {self.name}; seq {self.lines // 2}
             sleep {0 if self.kind == "times_out" else self.seconds}
             seq {self.lines // 2 + 1} {self.lines}; echo bye
-            echo printed {self.name} >> entries
+            check; echo printed {self.name} >> entries
             {f"exit {self.exit_status}" if ends_by_itself else "wait"}
         """
 

@@ -16,7 +16,6 @@ from tests.chaos.tasks import Task
 from tests.support.api import Api, latest
 from tests.support.deployments import TOKEN, Deployment
 from tests.support.fleets import SshFleet
-from tests.support.gpus import StandinGpus
 from tests.support.lab import Lab
 from tests.support.services import Redis, free_port
 from tests.support.waiting import wait_until
@@ -38,9 +37,9 @@ def run_trial(folder, postgres, *, seed, tasks, hosts, longest_fault=faults.SECO
         server = Deployment.production(folder, postgres, redis, local_blocks=0)
         server.commands["web-2"] = ["web", "--port", str(port)]
         stack.enter_context(server)
-        rack = lab.hosts(hosts)
+        rack = [lab.host(engine=number % 3 == 0) for number in range(hosts)]
         for host in rack:
-            StandinGpus(host.folder / "bin", count=GPUS_PER_HOST)
+            host.add_gpus("nvidia", GPUS_PER_HOST)
         SshFleet(server.api).start(*rack, blocks=GPUS_PER_HOST)
         apis = [server.api, Api.over_http(f"http://127.0.0.1:{port}", TOKEN)]
         random = Random(seed)
@@ -86,7 +85,8 @@ class _Trial:
             job = latest(run)
             evidence = Evidence(
                 starts=ledger["started", task.name],
-                gpus_held_alone=ledger["held", task.name],
+                gpus=ledger["took", task.name],
+                shared_a_gpu=ledger["shared", task.name] > 0,
                 printed_all=ledger["printed", task.name] > 0,
                 submissions=len(run["jobs"][0]["job_submissions"]),
                 status=job["status"],
@@ -98,6 +98,11 @@ class _Trial:
         with suppress(TimeoutError):
             wait_until(lambda: not self._leftovers(), timeout=60)
         self.result.violations += self._leftovers()
+        SshFleet(self._api).delete()
+        with suppress(TimeoutError):
+            wait_until(lambda: not self._api.post("fleets/list"))
+        used = [host for host in self._hosts if (host.home / ".dstackd-agent").exists()]
+        self.result.violations += [f"{host.folder.name} keeps the agent after it has left." for host in used]
 
     def _leftovers(self):
         found = [f"{host.folder.name} has {each}." for host in self._hosts for each in find_leftovers(host)]

@@ -82,6 +82,7 @@ REFUSED = {
     "a host twice": (fleet_spec("a", {"hostname": "A", "port": 22}), "lists a:22 2 times"),
     "a user in the host's name": (fleet_spec("me@a"), "`user` and `port` are fields of their own"),
     "a port in the host's name": (fleet_spec("a:22"), "`user` and `port` are fields of their own"),
+    "a zone": (fleet_spec({"hostname": "a", "internal_ip": "fe80::1%eth0"}), "cannot name a zone"),
     "no user": (fleet_spec("a", ssh={"user": None}), "Host a has no `user`"),
     "no key": (fleet_spec("a", ssh={"ssh_key": None}), "Host a has no private key"),
     "a public key": (fleet_spec("a", ssh={"ssh_key": KEY | {"private": PAIR.public}}), "is not an Ed25519"),
@@ -124,14 +125,14 @@ def test_hosts_come_and_go_in_place_but_not_from_under_a_job(api, estate):
     estate.start(run)
 
     apply(api, "c", "a")
-    estate.sweep_machines(times=4)
+    estate.let_hosts_leave()
 
     assert listed(api) == [("a", "busy"), ("c", "pending")]
     assert (
         "Jobs are running on 'rack-0'" in api.refused("fleets/apply", planned(api, fleet_spec("c"))).message
     )
     other_user = planned(api, fleet_spec("a", ssh={"user": "other"}))
-    assert "`user` cannot change" in api.refused("fleets/apply", other_user).message
+    assert "Jobs are running" in api.refused("fleets/apply", other_user).message
     assert (api.get(run)["status"], len(listed(api))) == ("running", 2)
 
 
@@ -158,6 +159,7 @@ def test_a_host_that_cannot_be_set_up_shows_why_until_the_deadline_and_returns_w
     assert "8 GPUs cannot be split into 3" in row["region"]
 
     estate.sweep_machines(times=3, every=19)
+    estate.let_hosts_leave()
     assert listed(api) == [("a", "terminated")]
     assert api.post("fleets/get", {"name": "rack"})["spec"]["configuration"]["ssh_config"]["hosts"] == []
     apply(api, "a", blocks=4)
@@ -192,3 +194,19 @@ def test_nodes_find_each_other_on_the_fleets_network_and_get_its_env(api, estate
     env = estate.workload(run, 1)["env"]
     assert (env["DSTACK_NODES_IPS"], env["A"], env["B"]) == ("10.9.0.5\n10.9.0.6", "$$fleet", "run")
     assert "no address in 10.9.0.0/16" in instance("rack-2").status_message
+
+
+def test_a_fleets_env_may_refer_to_secrets(api, estate):
+    api.post("secrets/create_or_update", {"name": "hub", "value": "s3cret"})
+    apply(api, "a", env={"HF_TOKEN": "${{ secrets.hub }}"})
+    estate.answer(instance("rack-0"))
+    run = api.submit()
+    estate.settle()
+    assert estate.workload(run)["env"]["HF_TOKEN"] == "s3cret"
+
+
+def test_an_idle_host_under_another_user_is_another_instance(api, estate):
+    apply(api, "a")
+    estate.answer(instance("rack-0"))
+    apply(api, "a", ssh={"user": "other"})
+    assert listed(api) == [("a", "terminating"), ("a", "pending")]

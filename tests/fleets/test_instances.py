@@ -56,7 +56,7 @@ def test_a_fleet_in_use_cannot_be_deleted_and_an_idle_one_goes_with_its_instance
 
     estate.end(run)
     api.post("fleets/delete", {"names": ["rack"]})
-    estate.sweep_machines(times=4)
+    estate.let_hosts_leave()
 
     assert (api.post("fleets/list"), shown(api)) == ([], [])
     assert api.refused("fleets/get", {"name": "rack"}).code == "resource_not_exists"
@@ -71,7 +71,7 @@ def test_a_new_instance_takes_the_lowest_free_number(api, estate):
         in api.refused("fleets/delete_instances", {"name": "rack", "instance_nums": [1, 7]}).message
     )
     api.post("fleets/delete_instances", {"name": "rack", "instance_nums": [1]})
-    estate.sweep_machines(times=4)
+    estate.let_hosts_leave()
     assert estate.add_host().name == "rack-1"
 
 
@@ -122,3 +122,15 @@ def test_a_machine_set_to_no_blocks_finishes_its_jobs_takes_no_more_and_leaves(a
     assert "local-0 is leaving" in latest(api.get(late))["termination_reason_message"]
     assert (api.get(running)["status"], shown(api)[0]["status"]) == ("done", "terminating")
     assert join_local_fleet(project, machine, blocks=0) is None
+
+
+def test_a_host_that_never_finishes_its_clean_up_is_let_go_after_ten_minutes_of_trying(api, estate):
+    estate.add_host()
+    api.post("fleets/delete", {"names": ["rack"]})
+
+    estate.sweep_machines(times=5, every=3600)
+    assert shown(api)[0]["status"] == "terminating"
+
+    estate.sweep_machines(times=32, every=19)
+    assert shown(api) == []
+    assert any("folder may be left" in event for event in api.events())

@@ -5,19 +5,19 @@ import time
 from tests.hosts.checks import logins, wait_until_clean
 from tests.hosts.marks import HASTY_SETTINGS, hasty, needs_namespace, patient
 from tests.support.api import latest
-from tests.support.fleets import RELEASE, SshFleet
+from tests.support.fleets import SshFleet, signal_release
 from tests.support.waiting import wait_until
 
 QUEUED = {"on_events": ["no-capacity"], "duration": "1h"}
-COUNT = f"n=0; until [ -e {RELEASE} ]; do n=$((n+1)); echo $n; sleep 0.01; done; echo $n > {RELEASE}d"
+COUNT = "n=0; until [ -e release ]; do n=$((n+1)); echo $n; sleep 0.01; done; echo end"
 
 
 def assert_nothing_was_lost(fleet, run, host):
-    (host.tmp / "release").touch()
+    signal_release(host)
     run = fleet.api.wait(run)
-    last = int((host.tmp / "released").read_text())
-    assert run["status"] == "done"
-    assert [int(line) for line in fleet.api.logs(run).split()] == list(range(1, last + 1))
+    *numbers, end = fleet.api.logs(run).split()
+    assert (run["status"], end) == ("done", b"end")
+    assert [int(line) for line in numbers] == list(range(1, len(numbers) + 1))
 
 
 @hasty

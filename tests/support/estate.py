@@ -12,7 +12,7 @@ from backends.resources import CpuArch, GpuVendor
 from dstackd.core.changes import atomic_changes
 from dstackd.core.encryption import decrypt
 from fleets.contact import note_contact
-from fleets.instances import add_instances
+from fleets.instances import add_instances, finish_termination
 from fleets.link.observations import store_reports
 from fleets.link.reports import Ended, HostFacts, Output, Started
 from fleets.models import Allocation, Fleet, Instance
@@ -64,6 +64,13 @@ class Estate:
         with atomic_changes() as changes:
             row = Instance.objects.locked().get(id=instance.id)
             return note_contact(changes, row, facts(**told), host_keys or {}, now=self.now)
+
+    def let_hosts_leave(self):
+        """The agent of each terminating instance confirms its clean-up."""
+        with atomic_changes() as changes:
+            for instance in Instance.objects.filter(status="terminating").locked():
+                finish_termination(changes, instance, is_clean=True, now=self.now)
+        self.sweep_machines()
 
     def sweep_machines(self, *, times=1, every=5):
         for _ in range(times):

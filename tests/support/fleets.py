@@ -3,7 +3,12 @@
 from tests.support.waiting import wait_until
 
 SMALL = {"cpu": "1..", "memory": "0.1GB..", "disk": "0.1GB.."}  # The default minimums rule out a test host.
-RELEASE = "${TMPDIR:-/tmp}/release"
+
+
+def signal_release(host):
+    """Put the file `release` in the folder of each job that runs there as a process."""
+    for folder in host.home.glob(".dstackd-agent/*/workloads/*/work"):
+        (folder / "release").touch()
 
 
 def fleet_spec(name, hosts, *, ssh_config=None, **fields):
@@ -75,13 +80,12 @@ class SshFleet:
 
     def hold(self, **fields):
         """Start a task that runs until `release`, and return it once it does."""
-        run = self.submit(f"echo held; until [ -e {RELEASE} ]; do sleep 0.05; done; echo released", **fields)
+        run = self.submit("echo held; until [ -e release ]; do sleep 0.05; done; echo released", **fields)
         self.api.wait_for_output(run, b"held")
         return run
 
     def release(self, run, host):
         """Let a held task end, and check that it ran once, undisturbed."""
-        (host.tmp / "release").touch()
+        signal_release(host)
         run = self.api.wait(run)
         assert (run["status"], self.api.logs(run).split()) == ("done", [b"held", b"released"])
-        (host.tmp / "release").unlink()

@@ -98,13 +98,13 @@ def test_a_tool_s_failure_keeps_the_gpus_listed_and_recovery_is_told(machine: Ma
     assert verdict(next_facts(link)) == HEALTHY
 
 
-def test_a_driver_installed_later_shows_up_and_its_gpus_must_then_stay(machine: Machine) -> None:
+def test_a_driver_installed_later_shows_up_and_so_does_the_loss_of_a_gpu(machine: Machine) -> None:
     link = machine.watch()
     assert link.hello["host"]["gpus"] == []
     gpus = machine.install(count=2)
     assert len(next_facts(link)["gpus"]) == 2
     gpus.set_count(1)
-    assert verdict(next_facts(link)) == ("failure", ["The host shows 1 of the 2 GPUs that it had."])
+    assert len(next_facts(link)["gpus"]) == 1
 
 
 def test_a_problem_is_told_once_although_its_count_grows(machine: Machine) -> None:
