@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import json
 import random
+import shlex
 import subprocess
 import sys
 import warnings
@@ -65,7 +66,7 @@ class Host:
 
     async def serve(self, process):
         with suppress(asyncssh.Error, asyncio.IncompleteReadError, OSError):
-            marker, _, bundle_name, size = process.command.split()[-4:]
+            marker, _, bundle_name, size, *_ = shlex.split(process.command)[6:]
             if bundle_name != self._bundle_name:
                 process.stdout.write(f"\n{marker} send\n".encode())
                 await process.stdin.readexactly(int(size))
