@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import takewhile
 from uuid import UUID
 
 from django.db.models import QuerySet
@@ -28,6 +29,7 @@ class Claim:
     host: Host
     blocks: Blocks
     workload: Workload
+    is_held: bool = False
 
 
 def load_capacity(project_id: UUID) -> list[FleetCapacity]:
@@ -64,6 +66,7 @@ def allocate(changes: Changes, claims: Sequence[Claim]) -> None:
             owner_id=claim.owner_id,
             blocks=claim.blocks,
             encrypted_workload=encrypt(json.dumps(claim.workload)),
+            desired=Desired.HOLD if claim.is_held else Desired.RUN,
         )
         changes.create(allocation)
         changes.record(
@@ -76,9 +79,9 @@ def allocate(changes: Changes, claims: Sequence[Claim]) -> None:
         changes.wake_link(instance.id)
 
 
-def wind_down(changes: Changes, allocations: Collection[Allocation], desired: Desired) -> None:
-    """Ask for workloads to stop, or to be killed. A kill overrides a stop, never the reverse."""
-    milder = [Desired.RUN] if desired is Desired.STOP else [Desired.RUN, Desired.STOP]
+def desire(changes: Changes, allocations: Collection[Allocation], desired: Desired) -> None:
+    """Ask for workloads to start, to stop or to be killed. Each overrides those before, never the reverse."""
+    milder = list(takewhile(lambda each: each is not desired, Desired))
     if affected := [allocation for allocation in allocations if allocation.desired in milder]:
         Allocation.objects.filter(id__in=[row.id for row in affected], desired__in=milder).update(
             desired=desired
@@ -124,6 +127,7 @@ def _as_host(instance: Instance, taken: set[int]) -> Host:
         total_blocks=total,
         free_blocks=tuple(block for block in range(total) if block not in taken),
         internal_address=instance.internal_address,
+        user=instance.user,
         trouble=instance.trouble,
         runs_images=instance.runs_containers,
         is_silent=instance.silent_for is not None,

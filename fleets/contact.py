@@ -105,6 +105,7 @@ def _note_facts(changes: Changes, instance: Instance, facts: HostFacts, now: dat
         offer_data=Instance.dump_offer(offer),
         gpu_driver=facts.gpu_driver or "",
         runs_containers=facts.runs_containers,
+        user=facts.user,
         told_at=now,
     )
 

@@ -25,6 +25,7 @@ class Health(StrEnum):
 class Desired(StrEnum):
     """What an allocation's workload should be doing. It only ever moves down this list."""
 
+    HOLD = "hold"  # Get ready, but do not start.
     RUN = "run"
     STOP = "stop"
     KILL = "kill"

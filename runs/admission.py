@@ -13,13 +13,13 @@ from dstackd.core.models import Project, User
 from dstackd.core.names import RESOURCE_NAME
 from dstackd.core.specs.env import EnvSentinel
 from fleets.specs.mounts import VolumeMount
-from fleets.specs.profile import StartupOrder
 from runs.containers import registry_login
 from runs.interpolation import MAX_VALUE_BYTES, as_env_templates, references
-from runs.job_specs import JobSpec, build_job_specs
+from runs.job_specs import JobSpec, as_task, build_job_specs
 from runs.models import DEFAULT_REPO_NAME
 from runs.specs.code import VirtualRepoData
 from runs.specs.run import RunSpec
+from runs.specs.service import ServiceConfiguration
 from runs.specs.task import TaskConfiguration
 from runs.workloads import load_secrets
 
@@ -35,10 +35,10 @@ def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
     if spec.run_name is not None:
         RESOURCE_NAME.check("run", spec.run_name)
     _check_repo(spec, project)
-    task = spec.configuration
-    if not isinstance(task, TaskConfiguration):
-        raise Refused(f"`type: {task.type}` is not supported. This server runs tasks.")
-    spec = _with_defaults(spec, task, user)
+    if isinstance(spec.configuration, ServiceConfiguration):
+        raise Refused("`type: service` is not supported. This server runs tasks and dev environments.")
+    spec = _with_defaults(spec, user)
+    task = as_task(spec)
     if unsupported := next(_unsupported_fields(spec, task), None):
         raise Refused(f"{unsupported} is not supported by this server. Remove it.")
     _check_paths(task)
@@ -52,14 +52,17 @@ def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
     return spec
 
 
-def _with_defaults(spec: RunSpec, task: TaskConfiguration, user: User) -> RunSpec:
+def _with_defaults(spec: RunSpec, user: User) -> RunSpec:
     """Client versions spell the defaults differently. Here they become one, so a file is the same file."""
-    resources = task.resources.model_copy(update={"gpu": task.resources.gpu or DEFAULT_GPU})
-    defaults = {"priority": task.priority or 0, "nodes": task.node_count, "resources": resources}
+    configuration = spec.configuration
+    resources = configuration.resources.model_copy(update={"gpu": configuration.resources.gpu or DEFAULT_GPU})
+    defaults: dict[str, object] = {"priority": configuration.priority or 0, "resources": resources}
+    if isinstance(configuration, TaskConfiguration):
+        defaults["nodes"] = configuration.node_count
     has_code = spec.repo_code_hash not in (None, hashlib.sha256(EMPTY_ARCHIVE).hexdigest())
     return spec.model_copy(
         update={
-            "configuration": task.model_copy(update=defaults),
+            "configuration": configuration.model_copy(update=defaults),
             "repo_id": spec.repo_id or DEFAULT_REPO_NAME,
             "repo_data": spec.repo_data or VirtualRepoData(),
             "repo_code_hash": spec.repo_code_hash if has_code else None,
@@ -87,8 +90,6 @@ def _unsupported_fields(spec: RunSpec, task: TaskConfiguration) -> Iterator[str]
         yield "`home_dir`"
     if any(isinstance(mount, VolumeMount) for mount in task.volumes):
         yield "A network volume in `volumes`"
-    if task.node_count > 1 and profile.startup_order not in (None, StartupOrder.ANY):
-        yield "`startup_order`"
     yield from (f"The tag `{tag}`" for tag in profile.tags or () if tag.startswith("dstackd-"))
 
 

@@ -10,17 +10,19 @@ from backends.resources import ResourcesSpec
 from dstackd.core.errors import Refused
 from dstackd.core.specs.base import Spec
 from fleets.specs.mounts import InstanceMount, Mount
-from fleets.specs.profile import Profile, SpotPolicy, UtilizationPolicy
+from fleets.specs.profile import Profile, SpotPolicy, StartupOrder, UtilizationPolicy
 from runs.decisions.demand import Demand
 from runs.decisions.retry import RetryRule
+from runs.dev_environments import dev_commands
 from runs.interpolation import fill
-from runs.specs.base import RegistryAuth, UnixUser
+from runs.shells import ACTIVATE_VENV, VENV
+from runs.specs.base import BaseRunConfiguration, RegistryAuth, UnixUser
+from runs.specs.dev_environment import DevEnvironmentConfiguration
 from runs.specs.run import RunSpec
 from runs.specs.task import TaskConfiguration
 
 DEFAULT_STOP_SECONDS = 300
 UNNAMED = "dry-run"
-_VENV = "/tmp/dstackd-venv"  # Where any user of the image may write.
 _DEMANDED_BY_PROFILE = (
     "backends",
     "regions",
@@ -74,6 +76,7 @@ class JobSpec(Spec):
     env: dict[str, str]  # As written: secrets are filled in only on the way to the host.
     working_dir: str | None
     app_specs: list[AppSpec]
+    starts_late: bool = False  # Once the other kind of node runs: by `startup_order`.
 
     @property
     def container_commands(self) -> list[str]:
@@ -85,7 +88,7 @@ class JobSpec(Spec):
 
 def build_job_specs(spec: RunSpec) -> list[JobSpec]:
     """One for each node."""
-    task, profile = _task_of(spec), spec.merged_profile
+    task, profile = as_task(spec), spec.merged_profile
     name = spec.run_name or UNNAMED
     master = JobSpec(
         job_name=f"{name}-0-0",
@@ -118,12 +121,16 @@ def build_job_specs(spec: RunSpec) -> list[JobSpec]:
             for index, port in enumerate(task.ports)
         ],
     )
-    numbers = range(task.node_count)
-    return [master.model_copy(update={"job_num": num, "job_name": f"{name}-{num}-0"}) for num in numbers]
+    return [
+        master.model_copy(
+            update={"job_num": num, "job_name": f"{name}-{num}-0", "starts_late": _starts_late(num, profile)}
+        )
+        for num in range(task.node_count)
+    ]
 
 
 def build_demand(spec: RunSpec) -> Demand:
-    task, profile = _task_of(spec), spec.merged_profile
+    task, profile = as_task(spec), spec.merged_profile
     return Demand(
         resources=task.resources,
         nodes=task.node_count,
@@ -131,6 +138,18 @@ def build_demand(spec: RunSpec) -> Demand:
         spot=_wants_spot(profile),
         **{field: getattr(profile, field) for field in _DEMANDED_BY_PROFILE},
     )
+
+
+def as_task(spec: RunSpec) -> TaskConfiguration:
+    """A dev environment is a task that gets ready, and then waits."""
+    configuration = spec.configuration
+    if isinstance(configuration, DevEnvironmentConfiguration):
+        fields = {name: getattr(configuration, name) for name in BaseRunConfiguration.model_fields}
+        fields.update(type="task", setup=[], single_branch=bool(configuration.single_branch))
+        commands, ports = dev_commands(configuration), configuration.ports
+        return TaskConfiguration.model_construct(**fields, commands=commands, ports=ports)
+    assert isinstance(configuration, TaskConfiguration), "services are not admitted"
+    return configuration
 
 
 def shell_script(commands: Sequence[str]) -> str:
@@ -161,11 +180,11 @@ def _image_set_up(task: TaskConfiguration) -> list[str]:
 def _own_image_set_up(task: TaskConfiguration) -> list[str]:
     if task.docker:
         return ["start-dockerd"]
-    by_uv = f"uv venv --quiet --seed {_VENV}" + (f" --python {task.python}" if task.python else "")
-    without_uv = f"python{task.python} -m venv {_VENV}" if task.python else "true"
+    by_uv = f"uv venv --quiet --seed {VENV}" + (f" --python {task.python}" if task.python else "")
+    without_uv = f"python{task.python} -m venv {VENV}" if task.python else "true"
     return [
         f"if command -v uv >/dev/null; then {by_uv}; else {without_uv}; fi",
-        f'if [ -d {_VENV} ]; then export VIRTUAL_ENV={_VENV} PATH="{_VENV}/bin:$PATH"; fi',
+        ACTIVATE_VENV,
     ]
 
 
@@ -185,9 +204,8 @@ def _argv(task: TaskConfiguration) -> list[str]:
     )
 
 
-def _task_of(spec: RunSpec) -> TaskConfiguration:
-    assert isinstance(spec.configuration, TaskConfiguration), "only tasks are admitted"
-    return spec.configuration
+def _starts_late(job_num: int, profile: Profile) -> bool:
+    return profile.startup_order is (StartupOrder.MASTER_FIRST if job_num else StartupOrder.WORKERS_FIRST)
 
 
 def _wants_spot(profile: Profile) -> bool | None:

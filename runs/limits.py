@@ -1,4 +1,4 @@
-"""The limits of a running job that the server watches: `max_duration` and `utilization_policy`."""
+"""The limits of a running job that the server watches: its duration, its inactivity and its use of GPUs."""
 
 from datetime import datetime, timedelta
 
@@ -6,7 +6,7 @@ from django.conf import settings
 
 from fleets.usage import read_samples
 from runs.decisions.utilization import decide_idle_gpu
-from runs.models import Job
+from runs.models import Job, Run
 
 UTILIZATION_CHECK_INTERVAL = timedelta(seconds=30)
 
@@ -14,6 +14,11 @@ UTILIZATION_CHECK_INTERVAL = timedelta(seconds=30)
 def is_overdue(job: Job, now: datetime) -> bool:
     deadline = _deadline(job)
     return deadline is not None and deadline <= now
+
+
+def inactive_at(job: Job, run: Run) -> datetime | None:
+    duration, active_at = run.inactivity_duration, job.last_active_at
+    return None if duration is None or active_at is None else active_at + duration
 
 
 def why_underused(job: Job, now: datetime) -> str | None:
@@ -28,10 +33,11 @@ def why_underused(job: Job, now: datetime) -> str | None:
     return None if gpu is None else f"GPU {gpu} was under {threshold} % busy for {policy.time_window} s."
 
 
-def next_check_at(job: Job, now: datetime) -> datetime | None:
+def next_check_at(job: Job, run: Run, now: datetime) -> datetime | None:
     first = _first_utilization_check(job)
     utilization = first and max(first, now + UTILIZATION_CHECK_INTERVAL)
-    return min((moment for moment in (_deadline(job), utilization) if moment and moment > now), default=None)
+    moments = (_deadline(job), inactive_at(job, run), utilization)
+    return min((moment for moment in moments if moment and moment > now), default=None)
 
 
 def _deadline(job: Job) -> datetime | None:

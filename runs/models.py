@@ -104,6 +104,11 @@ class Run(Stateful):
     def run_spec(self) -> RunSpec:
         return RunSpec.model_validate(self.spec)
 
+    @property
+    def inactivity_duration(self) -> timedelta | None:
+        seconds = self.spec["configuration"].get("inactivity_duration")
+        return None if seconds is None else timedelta(seconds=seconds)
+
 
 class JobQuerySet(models.QuerySet["Job"]):
     def current(self) -> "JobQuerySet":
@@ -150,6 +155,8 @@ class Job(Stateful):
     placed_at = models.DateTimeField(null=True)
     started_at = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
+    # SSH endpoints write it apart from the version. It stays just ahead of the clock, and lapses if they die.
+    attached_until = models.DateTimeField(null=True)
 
     objects = JobQuerySet.as_manager()
 
@@ -189,6 +196,11 @@ class Job(Stateful):
         """Of this submission and those before it. Waiting for room is free."""
         held_for = (self.finished_at or now) - self.placed_at if self.placed_at else timedelta()
         return self.earlier_cost + self.price * (held_for / timedelta(hours=1))
+
+    @property
+    def last_active_at(self) -> datetime | None:
+        """In the future while somebody is attached."""
+        return self.started_at and max(self.started_at, self.attached_until or self.started_at)
 
     def next_window_from(self, now: datetime) -> datetime:
         """Where the retry window starts once this submission has ended."""

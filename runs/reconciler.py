@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from uuid import UUID
 
 from django.db import InterfaceError, OperationalError
@@ -10,7 +10,7 @@ from django.db.models import Q
 
 from dstackd.core.changes import Changes, Conflict, atomic_changes
 from dstackd.core.nudges import Task
-from fleets.allocations import release, wind_down
+from fleets.allocations import desire, release
 from fleets.models import Allocation
 from fleets.specs.profile import StopCriteria
 from fleets.statuses import Desired, Ending
@@ -18,12 +18,13 @@ from runs.decisions.endings import decide_job_reason
 from runs.decisions.retry import decide_outcome, decide_retry_count, pause_before
 from runs.decisions.run_status import UNDER_WAY, JobFacts, Outcome, decide_run_status
 from runs.jobs import submit_jobs, terminate_job
-from runs.limits import is_overdue, next_check_at, why_underused
+from runs.limits import inactive_at, is_overdue, next_check_at, why_underused
 from runs.models import Job, Run
 from runs.placements import with_ports
 from runs.statuses import JOB_PROGRESS, RUN_PROGRESS, JobReason, JobStatus, RunReason, RunStatus
 
 MAX_ERRORS_IN_A_ROW = 3
+OUTAGE = timedelta(minutes=1)  # A pass that comes this late shows that the server was down.
 # After these, a scheduled run waits for its next trigger.
 _NATURAL_ENDS = (RunReason.ALL_JOBS_DONE, RunReason.JOB_FAILED, RunReason.RETRY_LIMIT_EXCEEDED)
 
@@ -81,6 +82,7 @@ class _Pass:
         self._follow_ends()
         self._enforce_limits()
         self._follow_jobs()
+        self._start_late_jobs()
         self._stop_jobs()
         self._finish_jobs()
         if all(job.is_finished for job in self.jobs):
@@ -114,10 +116,29 @@ class _Pass:
         for job in self._limited_jobs():
             if why := why_underused(job, self.now):
                 terminate_job(self.changes, job, JobReason.UNDERUSED, why)
+            elif self._is_inactive(job):
+                terminate_job(self.changes, job, JobReason.INACTIVE)
             elif job.allocation and is_overdue(job, self.now):
                 # The host enforces this too. The reason waits for its word: after an outage, that may
                 # well be that the job ended in time.
-                wind_down(self.changes, [job.allocation], Desired.STOP)
+                desire(self.changes, [job.allocation], Desired.STOP)
+
+    def _is_inactive(self, job: Job) -> bool:
+        deadline = inactive_at(job, self.run)
+        if deadline is None or deadline > self.now:
+            return False
+        if self.run.due_at and self.now - self.run.due_at > OUTAGE:  # Nobody could have attached.
+            self.changes.update(job, attached_until=self.now)
+            return False
+        return True
+
+    def _start_late_jobs(self) -> None:
+        allocations = [job.allocation for job in self.jobs if job.allocation]
+        held = [allocation for allocation in allocations if allocation.desired == Desired.HOLD]
+        if self.run.status in RUN_PROGRESS and all(
+            allocation.started_at for allocation in allocations if allocation.desired != Desired.HOLD
+        ):
+            desire(self.changes, held, Desired.RUN)
 
     def _limited_jobs(self) -> list[Job]:
         return self._jobs_in(JobStatus.RUNNING) if self.run.status in RUN_PROGRESS else []
@@ -181,7 +202,7 @@ class _Pass:
             )
             ended += [allocation] if allocation else []
         release(self.changes, ended, now=self.now)
-        wind_down(
+        desire(
             self.changes,
             running,
             Desired.KILL if self.run.reason == RunReason.ABORTED_BY_USER else Desired.STOP,
@@ -214,4 +235,5 @@ class _Pass:
         """Only clocks need a due time. Hosts' reports and the scheduler announce themselves."""
         if self.run.status == RunStatus.PENDING and all(job.is_finished for job in self.jobs):
             return self.run.resume_at
-        return min(filter(None, (next_check_at(job, self.now) for job in self._limited_jobs())), default=None)
+        checks = (next_check_at(job, self.run, self.now) for job in self._limited_jobs())
+        return min(filter(None, checks), default=None)

@@ -118,7 +118,8 @@ def _seat(
         return []
     claims = []
     for job, seat, workload in zip(jobs, placed.seats, workloads, strict=True):
-        claims.append(Claim(job, run.id, seat.host, seat.blocks, workload))
+        is_held = job.job_spec.starts_late and len(jobs) > 1
+        claims.append(Claim(job, run.id, seat.host, seat.blocks, workload, is_held))
         fields = {
             "placement": describe_placement(seat, workload),
             "price": seat.price,

@@ -35,6 +35,7 @@ class JobReason(StrEnum):
     TERMINATED_BY_USER = "terminated_by_user"
     TERMINATED_BY_SERVER = "terminated_by_server"
     MAX_DURATION_EXCEEDED = "max_duration_exceeded"
+    INACTIVE = "inactivity_duration_exceeded"
     UNDERUSED = "terminated_due_to_utilization_policy"
     NO_CAPACITY = "failed_to_start_due_to_no_capacity"
     INTERRUPTED = "interrupted_by_no_capacity"
@@ -83,6 +84,7 @@ _JOB_ENDINGS = {
     JobReason.TERMINATED_BY_USER: JobStatus.TERMINATED,
     JobReason.TERMINATED_BY_SERVER: JobStatus.TERMINATED,
     JobReason.MAX_DURATION_EXCEEDED: JobStatus.TERMINATED,
+    JobReason.INACTIVE: JobStatus.TERMINATED,
     JobReason.UNDERUSED: JobStatus.TERMINATED,
 }
 _RUN_ENDINGS = {

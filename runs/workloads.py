@@ -5,12 +5,17 @@ from uuid import UUID
 
 from django.conf import settings
 
+from dstackd.core.encryption import derive_secret
 from dstackd.core.models import Secret
-from fleets.agent.protocol import Workload
+from dstackd.core.ssh_keys import generate_key_pair
+from fleets.agent.protocol import Peers, Workload
 from runs.containers import build_container
 from runs.decisions.placement import Placed, Seat
 from runs.interpolation import as_env_templates, literal, secret_names
 from runs.models import Job
+from runs.shells import SFTP_COMMAND, SHELL, VENV, VENV_VARIABLE
+
+PEER_PORT = 10022
 
 
 def load_secrets(project_id: UUID, texts: Iterable[str]) -> dict[str, str]:
@@ -26,7 +31,7 @@ def build_workload(job: Job, placed: Placed, secrets: Mapping[str, str]) -> Work
     spec, seat = job.job_spec, placed.seats[job.job_num]
     # The local fleet is for a quick start, which a pull of the default image would spoil.
     in_container = seat.host.runs_images and (spec.needs_container or not placed.fleet.is_local)
-    given_env = _dstack_variables(job, placed.seats)
+    given_env = _dstack_variables(job, placed.seats) | ({VENV_VARIABLE: VENV} if in_container else {})
     own_env = as_env_templates({**placed.fleet.env, **spec.env}, secrets)
     host_gpus = seat.host.offer.hardware.gpus
     return {
@@ -35,6 +40,7 @@ def build_workload(job: Job, placed: Placed, secrets: Mapping[str, str]) -> Work
         "env": {name: literal(str(value)) for name, value in given_env.items()} | own_env,
         "working_dir": spec.working_dir,
         "files": {"DSTACK_MPI_HOSTFILE": _mpi_hostfile(placed.seats)},
+        "peers": _peers(job, placed.seats) if len(placed.seats) > 1 else None,
         "cpus": None if seat.is_whole_host else seat.host.layout.cpu_positions(seat.blocks),
         "gpus": seat.gpus,
         "gpu_vendor": host_gpus[0].vendor if host_gpus else None,
@@ -56,6 +62,20 @@ def _dstack_variables(job: Job, seats: Sequence[Seat]) -> dict[str, object]:
         "DSTACK_NODES_NUM": len(seats),
         "DSTACK_GPUS_PER_NODE": len(seats[job.job_num].gpus),
         "DSTACK_GPUS_NUM": sum(len(seat.gpus) for seat in seats),
+    }
+
+
+def _peers(job: Job, seats: Sequence[Seat]) -> Peers:
+    seed = derive_secret(f"nodes of {job.run_id}, {job.replica_num}, {job.submission_num}")
+    keys = generate_key_pair("dstackd", seed=seed)
+    return {
+        "address": seats[job.job_num].host.internal_address,
+        "port": PEER_PORT,
+        "nodes": [{"address": seat.host.internal_address, "user": seat.host.user} for seat in seats],
+        "private_key": keys.private,
+        "public_key": keys.public,
+        "shell": SHELL,
+        "sftp_command": SFTP_COMMAND,
     }
 
 

@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from dstackd.core.bulk import update_rows
 from dstackd.core.models import Event, EventTarget, Stateful, Subject, User
-from dstackd.core.nudges import LEASES, Nudge, Task, send_nudges
+from dstackd.core.nudges import LEASES, Channel, Nudge, Task, send_nudges
 from dstackd.core.text import storable
 
 Row = TypeVar("Row", bound=models.Model)
@@ -47,7 +47,7 @@ class Changes:
         self._first_copies: dict[Stateful, Stateful] = {}  # Copies of one row are equal as keys.
         self._created: defaultdict[type[models.Model], list[Any]] = defaultdict(list)
         self._nudges: dict[Nudge, None] = {}
-        self._link_instance_ids: set[UUID] = set()
+        self._calls: defaultdict[Channel, set[UUID]] = defaultdict(set)
         self._last_event_at: datetime | None = None
 
     def transition(self, row: Stateful, status: str, *, why: str = "", **fields: object) -> None:
@@ -81,11 +81,14 @@ class Changes:
         self._nudges[task, subject_id] = None
 
     def wake_link(self, instance_id: UUID) -> None:
-        self._link_instance_ids.add(instance_id)
+        self._calls[Channel.LINK].add(instance_id)
 
     def wake_leases(self) -> None:
         """An instance has come, is going, or is to be reached another way."""
-        self._link_instance_ids.add(LEASES)
+        self.wake_link(LEASES)
+
+    def wake_followers(self, allocation_id: UUID) -> None:
+        self._calls[Channel.OUTPUT].add(allocation_id)
 
     def write(self) -> None:
         # Updates go first, since they may vacate a unique key. One order of tables and rows avoids deadlocks.
@@ -96,10 +99,8 @@ class Changes:
             self._write_updates(rows)
         for model, new_rows in self._created.items():
             model._base_manager.bulk_create(new_rows)
-        if self._nudges or self._link_instance_ids:
-            transaction.on_commit(
-                lambda: send_nudges(self._nudges, link_instance_ids=self._link_instance_ids), robust=True
-            )
+        if self._nudges or self._calls:
+            transaction.on_commit(lambda: send_nudges(self._nudges, self._calls), robust=True)
 
     def _catch_up(self, row: Stateful) -> None:
         """A row may be loaded twice, as a run is with each of its jobs. The first copy is the one written."""

@@ -25,7 +25,12 @@ def decrypt(ciphertext: str) -> str:
 
 def signing_key() -> str:
     """Django's SECRET_KEY, which signs the admin's sessions."""
-    return _derive(_secret_keys()[0], "signing").hex()
+    return derive_secret("signing").hex()
+
+
+def derive_secret(purpose: str) -> bytes:
+    """32 bytes that every process of the server comes to, without storing them."""
+    return _derive(_secret_keys()[0], purpose)
 
 
 def _secret_keys() -> tuple[str, ...]:

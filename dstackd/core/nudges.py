@@ -1,7 +1,7 @@
 """Wake-ups for the loops. Each is only a hint: the sweeps find whatever a lost one was about."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import timedelta
 from enum import StrEnum
 from uuid import UUID
@@ -13,8 +13,7 @@ from dstackd.core.coordination import Unavailable, coordinator
 
 # How long a nudge that is on its way stands for later ones, and so what a lost message can cost.
 COALESCING_TTL = timedelta(seconds=4)
-LINK_CHANNEL = "link"
-LEASES = UUID(int=0)  # On that channel, in place of an instance: has every link look at its leases.
+LEASES = UUID(int=0)  # In place of an instance: has every link look at its leases.
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +27,21 @@ class Task(StrEnum):
     PROCESS_INSTANCE = "process_instance"
 
 
+class Channel(StrEnum):
+    """Wake-ups for what runs beside the loops. A message is ids, apart by spaces."""
+
+    LINK = "link"  # Instances whose intent has changed.
+    OUTPUT = "output"  # Allocations that have more output, or have ended.
+
+
 Nudge = tuple[Task, UUID]
 
 
-def send_nudges(nudges: Collection[Nudge], *, link_instance_ids: Collection[UUID] = ()) -> None:
-    """Enqueue each task that is not enqueued already, and have the instances' links reread intent."""
+def send_nudges(nudges: Collection[Nudge], calls: Mapping[Channel, Collection[UUID]] | None = None) -> None:
+    """Enqueue each task that is not enqueued already, and call out the ids on each channel."""
     try:
-        if link_instance_ids:
-            coordinator().publish(LINK_CHANNEL, " ".join(map(str, link_instance_ids)))
+        for channel, ids in (calls or {}).items():
+            coordinator().publish(channel, " ".join(map(str, ids)))
         if nudges:
             fresh = coordinator().raise_flags([_flag(*nudge) for nudge in nudges], COALESCING_TTL)
             for (task, subject_id), is_fresh in zip(nudges, fresh, strict=True):

@@ -29,8 +29,8 @@ class ParsedPublicKey:
     fingerprint: str  # As `ssh-keygen -l` prints it.
 
 
-def generate_key_pair(comment: str) -> KeyPair:
-    key = Ed25519PrivateKey.generate()
+def generate_key_pair(comment: str, *, seed: bytes | None = None) -> KeyPair:
+    key = Ed25519PrivateKey.from_private_bytes(seed) if seed else Ed25519PrivateKey.generate()
     public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
     private = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()).decode()
     return KeyPair(f"{public} {comment}", private)

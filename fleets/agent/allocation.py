@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from .control import KILL, STOP, dial
+from .control import GO, KILL, STOP, dial
 from .docker.removal import launch_removal
 from .folder import Outcome, WorkloadFolder
 from .procfs import boot_id
@@ -30,8 +30,8 @@ class Allocation:
         return self.line is None and self.outcome is None
 
     def ask(self, desired: Desired) -> None:
-        if self.line and desired != "run":
-            self.line.send(KILL if desired == "kill" else STOP)
+        if self.line and desired != "hold" and not (desired == "run" and self.started):
+            self.line.send({"run": GO, "stop": STOP, "kill": KILL}[desired])
 
     def refresh(self) -> None:
         """Take in the supervisor's news."""

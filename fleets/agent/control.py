@@ -1,7 +1,7 @@
 """The socket between a supervisor and the agents that watch it.
 
-An agent sends one byte to stop or kill. The supervisor sends each agent a byte when the folder has news,
-and hangs up at its end. The facts are always on disk, so a byte that does not fit is not missed.
+An agent sends one byte to start, stop or kill. The supervisor sends each agent a byte when the folder has
+news, and hangs up at its end. The facts are always on disk, so a byte that does not fit is not missed.
 Supervisors outlive upgrades of the agent: the bytes must keep their meaning.
 """
 
@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Container, Iterator
 
+GO = b"g"
 STOP = b"s"
 KILL = b"k"
 _NEWS = b"!"
@@ -21,7 +22,8 @@ _NEWS = b"!"
 class Switchboard:
     """The supervisor's end."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, is_held: bool = False) -> None:
+        self.is_held = is_held  # Until an agent says that the job may start.
         self._lines: list[Line] = []
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.setblocking(False)
@@ -34,14 +36,15 @@ class Switchboard:
         return [self._listener.fileno(), *(line.fileno() for line in self._lines)]
 
     def receive(self, ready: Container[int]) -> bytes:
-        """Take in new agents, forget those that left, and return the commands that came."""
+        """Take in new agents, forget those that left, and return the commands to stop or kill."""
         commands = b"".join(line.receive() for line in self._lines if line.fileno() in ready)
         self._lines = [line for line in self._lines if line.is_open]
         if self._listener.fileno() in ready:
             line = Line(self._listener.accept()[0])
             line.send(_NEWS)  # For whatever happened since it connected.
             self._lines.append(line)
-        return commands
+        self.is_held &= GO not in commands
+        return commands.replace(GO, b"")
 
     def announce(self) -> None:
         for line in self._lines:

@@ -12,22 +12,27 @@ from typing import Iterable, Mapping
 from .gpus import amd_runtime_indexes
 from .protocol import Workload
 
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-def job_environment(workload: Workload, cwd: Path, files: Mapping[str, Path]) -> dict[str, str]:
+
+def job_environment(workload: Workload, cwd: Path, provided: Mapping[str, str]) -> dict[str, str]:
     devices = _visible_devices(workload)
     base = {
-        "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
         "LANG": "C.UTF-8",
         "TERM": "xterm-256color",
         "PAGER": "cat",  # Output goes to a terminal, but nobody is there to turn the page.
         "DSTACK_WORKING_DIR": str(cwd),
         "DSTACK_REPO_DIR": str(cwd),
         **_account(fallback_home=cwd),
-        **{name: str(path) for name, path in files.items()},
+        **provided,
         **devices,
     }
     templates = {name: text for name, text in workload["env"].items() if name not in devices}
     return {**base, **expand(templates, base)}
+
+
+def account_name() -> str:
+    return _account(fallback_home=Path())["USER"]
 
 
 def account_home(*, fallback: Path) -> Path:

@@ -21,6 +21,7 @@ class Claim(NamedTuple):
     supervisor_pid: int
     gpus: list[int]
     in_container: bool
+    door: str = ""
 
 
 class Outcome(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Literal
 
 from .addresses import host_addresses
 from .docker.engine import engine_answers
+from .environment import account_name
 from .gpus import survey_gpus
 from .health import GpuSurvey, Problem, decide_health, disk_problems
 from .procfs import boot_id
@@ -32,6 +33,7 @@ def host_facts(runner: ToolRunner, *, last: HostFacts | None) -> HostFacts:
         "gpu_driver": survey.driver,
         "boot_id": boot_id(),
         "addresses": host_addresses(),
+        "user": account_name(),
         "runs_containers": engine_answers(),
         "health": decide_health(problems),
         "problems": [problem.text for problem in problems],

@@ -8,14 +8,18 @@ import signal
 import subprocess
 from contextlib import suppress
 
-from .environment import account_home, job_environment
+from .control import Switchboard
+from .environment import DEFAULT_PATH, account_home, job_environment
 from .folder import Outcome, WorkloadFolder
 from .polling import NEVER
 from .procfs import descendants, list_processes
 from .protocol import Workload
-from .provisions import cpu_numbers, write_files
-from .runtime import StartFailed, explaining, quote
+from .provisions import cpu_numbers, provide_files
+from .runtime import StartFailed, await_clearance, explaining, quote
 from .terminal import Terminal
+from .visits.guests import Guest, LoopbackStream, Stream
+from .visits.process_guest import ProcessGuest
+from .visits.protocol import Size
 
 _READ_BYTES = 64 * 1024
 _PR_SET_CHILD_SUBREAPER = 36
@@ -25,7 +29,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 class ProcessTree:
     """Starts a workload. Every descendant of the calling process is taken to be part of it."""
 
-    def __init__(self, workload: Workload, folder: WorkloadFolder) -> None:
+    def __init__(self, workload: Workload, folder: WorkloadFolder, switchboard: Switchboard) -> None:
+        self._environment = _prepare(workload, folder)
+        await_clearance(switchboard)
         self.is_alive = True
         self.exit_status: int | None = None
         self.refresh_at = NEVER
@@ -33,7 +39,7 @@ class ProcessTree:
         _adopt_orphans()
         _reset_inheritance()
         self._wakeup_fd = _wake_on_child_exit()
-        self._main = _spawn(workload, folder, self._terminal.job_fd)
+        self._main = _spawn(workload["argv"], self._environment, self._terminal.job_fd)
 
     def news_fds(self) -> list[int]:
         return [self._wakeup_fd]
@@ -69,6 +75,12 @@ class ProcessTree:
     def explain(self, outcome: Outcome) -> Outcome:
         return outcome
 
+    def enter(self, argv: list[str], terminal: Size | None) -> Guest:
+        return ProcessGuest(argv, self._environment, terminal)
+
+    def connect(self, port: int) -> Stream:
+        return LoopbackStream(port)
+
 
 def _adopt_orphans() -> None:
     if _libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))) != 0:
@@ -92,7 +104,8 @@ def _wake_on_child_exit() -> int:
     return read_fd
 
 
-def _spawn(workload: Workload, folder: WorkloadFolder, terminal_fd: int) -> subprocess.Popen[bytes]:
+def _prepare(workload: Workload, folder: WorkloadFolder) -> dict[bytes, bytes]:
+    """Take on the job's working folder and CPUs, and return its environment."""
     if not workload["argv"]:
         raise StartFailed("The job has no command.")
     given = workload["working_dir"] or ""
@@ -105,15 +118,20 @@ def _spawn(workload: Workload, folder: WorkloadFolder, terminal_fd: int) -> subp
     with explaining(f"Cannot use the working directory {quote(str(cwd))}"):
         cwd.mkdir(parents=True, exist_ok=True)
         os.chdir(cwd)
-    files = write_files(workload["files"], folder.files)
+    provided = provide_files(workload, folder, seen_as=folder.files, path=DEFAULT_PATH)
     if workload["cpus"] is not None:
         os.sched_setaffinity(0, cpu_numbers(workload["cpus"]))
-    environment = job_environment(workload, cwd, files)
+    environment = job_environment(workload, cwd, provided)
     with explaining(f"Cannot run {quote(workload['argv'][0])}"):
         # Encoded here, since the agent's locale may not be the job's UTF-8.
+        return {name.encode(): value.encode() for name, value in environment.items()}
+
+
+def _spawn(argv: list[str], environment: dict[bytes, bytes], terminal_fd: int) -> subprocess.Popen[bytes]:
+    with explaining(f"Cannot run {quote(argv[0])}"):
         return subprocess.Popen(
-            [argument.encode() for argument in workload["argv"]],
-            env={name.encode(): value.encode() for name, value in environment.items()},
+            [argument.encode() for argument in argv],
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=terminal_fd,
             stderr=terminal_fd,

@@ -9,6 +9,8 @@ import json
 import struct
 from typing import Any, Literal, TypedDict, Union
 
+from .visits.protocol import VisitMessage
+
 MAX_FRAME_BYTES = 32 * 1024 * 1024
 MAX_SYNC_BYTES = 2**31  # A sync may bring a large workload for each of many blocks.
 MAX_CHUNK_BYTES = 256 * 1024  # Of output in one frame, before compression.
@@ -16,7 +18,7 @@ OUTPUT_WINDOW_BYTES = 2 * 1024 * 1024  # Of output sent and not yet acknowledged
 
 _LENGTHS = struct.Struct(">II")
 
-Desired = Literal["run", "stop", "kill"]
+Desired = Literal["hold", "run", "stop", "kill"]  # To hold is to get ready, but not to start.
 Ending = Literal[
     "exited",  # By itself, with an exit status.
     "stopped",  # As desired, perhaps before it began.
@@ -51,12 +53,30 @@ class Container(TypedDict):
     ports: list[int]  # On a bridge, each is published on a free port of the host's loopback address.
 
 
+class Node(TypedDict):
+    address: str
+    user: str  # Whose account the agent runs in there.
+
+
+class Peers(TypedDict):
+    """SSH between the nodes of a task. One key pair is every node's host key, and every client's."""
+
+    address: str  # This node's own.
+    port: int
+    nodes: list[Node]
+    private_key: str
+    public_key: str
+    shell: list[str]  # Runs a session. It takes the terminal's type or "", then the command if there is one.
+    sftp_command: str
+
+
 class Workload(TypedDict):
     container: Container | None  # None: the process runtime.
     argv: list[str]  # Empty: the image's own entrypoint and command.
     env: dict[str, str]  # Values are `string.Template`s: `${NAME}` is a variable and `$$` a dollar sign.
     working_dir: str | None  # None: the workload's own folder, or the image's working folder.
     files: dict[str, str]  # Variable name to text: the text is put in a file, and its path in the variable.
+    peers: Peers | None
     cpus: list[int] | None  # Positions among the host's usable CPUs. None: all.
     gpus: list[int]  # Positions in `HostFacts.gpus`.
     gpu_vendor: str | None  # Of the host's GPUs, whether or not the workload has any.
@@ -87,6 +107,7 @@ class HostFacts(TypedDict):
     gpu_driver: str | None
     boot_id: str
     addresses: list[str]  # Its IP addresses, the one of the default route first, without loopback.
+    user: str  # The account that the agent runs in.
     runs_containers: bool
     health: Literal["healthy", "warning", "failure"]
     problems: list[str]  # Why it is not healthy, in words.
@@ -147,6 +168,7 @@ class Started(TypedDict):
     type: Literal["started"]
     id: str
     ports: dict[str, int]  # The host's port for each published one.
+    door: str  # The socket on the host that takes visits.
 
 
 class GpuUsage(TypedDict):
@@ -213,7 +235,7 @@ class ProtocolError(Exception):
     """The other side sent something that is not a frame."""
 
 
-def encode_frame(message: ToAgent | FromAgent, payload: bytes = b"") -> bytes:
+def encode_frame(message: ToAgent | FromAgent | VisitMessage, payload: bytes = b"") -> bytes:
     head = json.dumps(message, separators=(",", ":")).encode()
     return _LENGTHS.pack(len(head), len(payload)) + head + payload
 

@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
-from typing import Mapping, Sequence
+from pathlib import PurePath
+from typing import Sequence
 
+from .folder import WorkloadFolder
+from .protocol import Workload
 from .runtime import StartFailed, explaining
+from .visits.peers import install_clients
 
 
-def write_files(texts: Mapping[str, str], directory: Path) -> dict[str, Path]:
-    """Any user may read them, as a container's must. On the host, the folder above keeps others out."""
+def provide_files(
+    workload: Workload, folder: WorkloadFolder, *, seen_as: PurePath, path: str
+) -> dict[str, str]:
+    """Fill `folder.files`, which the job finds at `seen_as`. Return `PATH` and the other variables.
+
+    Any user may read them, as a container's must. On the host, the folder above keeps others out.
+    """
     os.umask(0o022)
-    paths = {name: directory / str(number) for number, name in enumerate(texts)}
+    variables = {"PATH": path}
     with explaining("Cannot write the job's files"):
-        for name, path in paths.items():
-            directory.mkdir(exist_ok=True)
-            path.write_text(texts[name], encoding="utf-8")
-    return paths
+        folder.files.mkdir(exist_ok=True)
+        for number, (name, text) in enumerate(workload["files"].items()):
+            (folder.files / str(number)).write_text(text, encoding="utf-8")
+            variables[name] = str(seen_as / str(number))
+        if workload["peers"]:
+            variables["PATH"] = f"{install_clients(workload['peers'], folder, seen_as)}:{path}"
+    return variables
 
 
 def cpu_numbers(positions: Sequence[int]) -> list[int]:

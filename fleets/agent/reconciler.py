@@ -96,14 +96,15 @@ class Reconciler:
         allocation = self._find(allocation_id)
         if allocation.is_unsupervised and not allocation.folder.is_claimed():  # It has never run here.
             del self._allocations[allocation_id]
-            if assignment["desired"] != "run":
+            if assignment["desired"] not in ("hold", "run"):
                 self._refuse(allocation_id, Outcome("stopped"))
                 return
             if assignment["workload"] is not None:
                 if not may_start:
                     return
                 try:
-                    launch_supervisor(assignment["workload"], allocation.folder)
+                    is_held = assignment["desired"] == "hold"
+                    launch_supervisor(assignment["workload"], allocation.folder, is_held=is_held)
                 except OSError as error:
                     self._refuse(allocation_id, failed_to_prepare(error))
                     return

@@ -6,7 +6,7 @@ import zlib
 
 from .allocation import Allocation
 from .connection import Connection
-from .folder import Outcome
+from .folder import Outcome, WorkloadFolder
 from .protocol import MAX_CHUNK_BYTES, OUTPUT_WINDOW_BYTES
 
 
@@ -50,8 +50,7 @@ class Reporter:
                 self._connection.send({"type": "pulling", "id": allocation_id})
                 cursor.told_pull = True
             if cursor.allocation.started and not cursor.told_start:
-                ports = cursor.allocation.folder.read_ports()
-                self._connection.send({"type": "started", "id": allocation_id, "ports": ports})
+                self._send_start(cursor.allocation.folder)
                 cursor.told_start = True
         if (next_id := self._next_in_turn()) is not None:
             self._send_chunk(next_id)
@@ -70,6 +69,13 @@ class Reporter:
                 "exit_status": outcome.exit_status,
                 "message": outcome.message,
             }
+        )
+
+    def _send_start(self, folder: WorkloadFolder) -> None:
+        claim = folder.read_claim()
+        door = claim.door if claim else ""
+        self._connection.send(
+            {"type": "started", "id": folder.allocation_id, "ports": folder.read_ports(), "door": door}
         )
 
     def _next_in_turn(self) -> str | None:

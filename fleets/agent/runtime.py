@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
+from select import POLLIN
 from typing import Iterator, Protocol
 
+from .control import Switchboard
 from .folder import Outcome
+from .polling import NEVER, wait
 from .protocol import Ending
+from .visits.guests import Venue
 
 
 class StartFailed(Exception):
@@ -17,7 +21,7 @@ class StartFailed(Exception):
         self.outcome = Outcome(ending, message=message)
 
 
-class Job(Protocol):
+class Job(Venue, Protocol):
     """A workload that has started."""
 
     is_alive: bool  # While any process is left.
@@ -46,6 +50,27 @@ class Job(Protocol):
 
     def explain(self, outcome: Outcome) -> Outcome:
         """Add what only the runtime knows of how it ended."""
+
+
+def wait_unless_told(switchboard: Switchboard, fd: int, deadline: float) -> bool:
+    """For the waits before a job starts. Say whether `fd` is readable."""
+    ready = wait(dict.fromkeys([fd, *switchboard.fds()], POLLIN), deadline)
+    _give_up_if_told(switchboard, ready)
+    return fd in ready
+
+
+def await_clearance(switchboard: Switchboard) -> None:
+    """The last step before a job starts."""
+    while True:
+        deadline = NEVER if switchboard.is_held else 0
+        _give_up_if_told(switchboard, wait(dict.fromkeys(switchboard.fds(), POLLIN), deadline))
+        if not switchboard.is_held:
+            return
+
+
+def _give_up_if_told(switchboard: Switchboard, ready: dict[int, int]) -> None:
+    if switchboard.receive(ready):  # Until the job starts, to stop and to kill are the same.
+        raise StartFailed("", "stopped")
 
 
 @contextmanager

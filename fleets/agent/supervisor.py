@@ -17,6 +17,7 @@ from .protocol import MAX_CHUNK_BYTES, Ending, Workload
 from .recorder import Recorder
 from .runtime import Job, StartFailed
 from .survivors import mark_future_children
+from .visits.door import Door
 
 _ANNOUNCE_SECONDS = 0.05  # Each announcement of output becomes a frame, and so a row on the server.
 _RETRY_SECONDS = 0.1
@@ -25,10 +26,10 @@ _RETRY_SECONDS = 0.1
 _FULL_DISK_PATIENCE_SECONDS = 60
 
 
-def launch_supervisor(workload: Workload, folder: WorkloadFolder) -> None:
+def launch_supervisor(workload: Workload, folder: WorkloadFolder, *, is_held: bool) -> None:
     """Fork a supervisor, which can be dialled as soon as this returns."""
     folder.create()
-    switchboard = Switchboard(folder.path)
+    switchboard = Switchboard(folder.path, is_held=is_held)
     try:
         run_detached(lambda: _supervise(workload, folder, switchboard), keep_fds=switchboard.fds())
     finally:
@@ -40,8 +41,9 @@ def _supervise(workload: Workload, folder: WorkloadFolder, switchboard: Switchbo
         # Claimed only now that the agent's death cannot stop us, so that it never loses a job.
         in_container = workload["container"] is not None
         mark = mark_future_children()
-        folder.write_claim(Claim(boot_id(), mark, os.getpid(), workload["gpus"], in_container))
-        supervisor = Supervisor(workload, folder, switchboard)
+        door = Door(folder, workload["peers"])
+        folder.write_claim(Claim(boot_id(), mark, os.getpid(), workload["gpus"], in_container, door.address))
+        supervisor = Supervisor(workload, folder, switchboard, door)
     except StartFailed as error:
         outcome = error.outcome
     except OSError as error:
@@ -54,7 +56,7 @@ def _supervise(workload: Workload, folder: WorkloadFolder, switchboard: Switchbo
 
 def _start(workload: Workload, folder: WorkloadFolder, switchboard: Switchboard) -> Job:
     if workload["container"] is None:
-        return ProcessTree(workload, folder)
+        return ProcessTree(workload, folder, switchboard)
     return start_container(workload, workload["container"], folder, switchboard)
 
 
@@ -76,7 +78,10 @@ def _leave_outcome(folder: WorkloadFolder, outcome: Outcome) -> None:
 class Supervisor:
     """Decides when a workload ends and why. How it is run and signalled is up to the runtime."""
 
-    def __init__(self, workload: Workload, folder: WorkloadFolder, switchboard: Switchboard) -> None:
+    def __init__(
+        self, workload: Workload, folder: WorkloadFolder, switchboard: Switchboard, door: Door
+    ) -> None:
+        self._door = door
         self._stop_seconds = workload["stop_seconds"]
         self._switchboard = switchboard
         self._recorder = Recorder(folder.output, workload["log_bytes_per_hour"])
@@ -92,6 +97,7 @@ class Supervisor:
         self._switchboard.announce()
         while self._job.is_alive:
             self._take_turn()
+        self._door.close()
         self._recorder.record(self._job.finish())
         self._wait_for_disk()
         return self._job.explain(self._outcome())
@@ -100,7 +106,8 @@ class Supervisor:
         news = self._job.news_fds()
         # With a backlog the terminal is left to fill, which holds the job back.
         output = [] if self._recorder.backlog else self._job.output_fds()
-        ready = wait(dict.fromkeys([*news, *output, *self._switchboard.fds()], POLLIN), self._next_deadline())
+        callers = [*self._switchboard.fds(), *self._door.fds()]
+        ready = wait(dict.fromkeys([*news, *output, *callers], POLLIN), self._next_deadline())
         self._recorder.record(self._job.read_output() if ready.keys() & output else b"")
         if ready.keys() & news or is_due(self._job.refresh_at):
             self._job.refresh()
@@ -109,6 +116,7 @@ class Supervisor:
         self._announce_output()
         self._obey(self._switchboard.receive(ready))
         self._enforce_limits()
+        self._door.admit(ready, self._job)
 
     def _next_deadline(self) -> float:
         return min(
@@ -143,12 +151,14 @@ class Supervisor:
     def _stop(self, ending: Ending) -> None:
         if self._ending is None:
             self._ending = ending
+            self._door.close()
             self._job.terminate()
             self._kill_at = deadline_in(self._stop_seconds)
 
     def _kill(self, ending: Ending) -> None:
         self._ending = self._ending or ending
         self._kill_at = 0.0
+        self._door.close()
 
     def _wait_for_disk(self) -> None:
         """Keep trying to save the last output of a job that nobody is waiting to be rid of."""

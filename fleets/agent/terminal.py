@@ -1,4 +1,4 @@
-"""The pseudo-terminal that a job writes to, so that its programs do not buffer."""
+"""Pseudo-terminals: the one that a job writes to, so that its programs do not buffer, and a visitor's."""
 
 from __future__ import annotations
 
@@ -9,7 +9,22 @@ import struct
 import termios
 
 ROWS, COLUMNS = 40, 120
-_OUTPUT_FLAGS = 1  # Their position among a terminal's attributes.
+_INPUT_FLAGS, _OUTPUT_FLAGS = 0, 1  # Their positions among a terminal's attributes.
+_IUTF8 = 0o40000  # Backspace then erases a whole character.
+
+
+def open_interactive(rows: int, columns: int) -> tuple[int, int]:
+    """Return the outer end and the program's."""
+    outer, inner = os.openpty()
+    attributes = termios.tcgetattr(inner)
+    attributes[_INPUT_FLAGS] |= _IUTF8
+    termios.tcsetattr(inner, termios.TCSANOW, attributes)
+    resize(inner, rows, columns)
+    return outer, inner
+
+
+def resize(fd: int, rows: int, columns: int) -> None:
+    fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
 
 class Terminal:
@@ -20,7 +35,7 @@ class Terminal:
         attributes = termios.tcgetattr(self.job_fd)
         attributes[_OUTPUT_FLAGS] &= ~termios.OPOST
         termios.tcsetattr(self.job_fd, termios.TCSANOW, attributes)
-        fcntl.ioctl(self.job_fd, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
+        resize(self.job_fd, ROWS, COLUMNS)
 
     def fileno(self) -> int:
         return self._fd

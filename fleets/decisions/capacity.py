@@ -21,6 +21,7 @@ class Host:
     total_blocks: int
     free_blocks: Blocks
     internal_address: str = "127.0.0.1"  # Where the other nodes of a task find it.
+    user: str = ""  # As whom they sign in.
     trouble: str | None = None  # Why it gets no jobs for now. Completes "the instance ...".
     is_silent: bool = False  # Not for long enough to be trouble, but any other host is the better choice.
     runs_images: bool = False

@@ -26,7 +26,9 @@ def load_intent(instance_ids: Collection[UUID]) -> dict[UUID, dict[UUID, Intent]
         return {}
     intent: dict[UUID, dict[UUID, Intent]] = {instance_id: {} for instance_id in instance_ids}
     allocations = Allocation.objects.filter(instance__in=instance_ids, released_at=None, ending="")
-    unstarted_workload = Case(When(started_at=None, desired=Desired.RUN, then="encrypted_workload"))
+    unstarted_workload = Case(
+        When(started_at=None, desired__in=[Desired.HOLD, Desired.RUN], then="encrypted_workload")
+    )
     columns = allocations.values_list("instance_id", "id", "desired", "output_size", unstarted_workload)
     for instance_id, allocation_id, *values in columns:
         intent[instance_id][allocation_id] = Intent(*values)

@@ -9,7 +9,7 @@ from django.db import transaction
 from django.db.models import F, Q
 from django.db.models.functions import Now
 
-from dstackd.core.nudges import LEASES, send_nudges
+from dstackd.core.nudges import LEASES, Channel, send_nudges
 from fleets.models import Instance, Link
 from fleets.models.machines import InstanceQuerySet
 from fleets.statuses import InstanceStatus
@@ -87,4 +87,4 @@ def _reassign(instances: InstanceQuerySet, link_id: UUID | None) -> None:
 
 
 def _wake_other_links() -> None:
-    send_nudges([], link_instance_ids=[LEASES])
+    send_nudges([], {Channel.LINK: [LEASES]})

@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from dstackd.core.changes import atomic_changes
 from dstackd.core.coordination import coordinator
-from dstackd.core.nudges import LEASES, LINK_CHANNEL
+from dstackd.core.nudges import LEASES, Channel
 from fleets.contact import note_contact, note_route
 from fleets.instances import finish_termination, note_silence
 from fleets.link.dialling import channel_to
@@ -65,7 +65,7 @@ class Link:
 
     def run(self) -> None:
         """Work until `stop`. A failure only costs the connections: agents repeat what was not stored."""
-        unsubscribe = coordinator().subscribe(LINK_CHANNEL, self._wake)
+        unsubscribe = coordinator().subscribe(Channel.LINK, self._wake)
         while not self._stopping.is_set():
             try:
                 self._take_turn()

@@ -12,7 +12,16 @@ from dstackd.core.nudges import Task
 from fleets.link.reports import Ended, Output, Pulling, Started, WorkloadReport
 from fleets.models import Allocation, OutputChunk
 
-OBSERVED_FIELDS = ("pulling_at", "started_at", "ports", "output_size", "ending", "exit_status", "message")
+OBSERVED_FIELDS = (
+    "pulling_at",
+    "started_at",
+    "ports",
+    "door",
+    "output_size",
+    "ending",
+    "exit_status",
+    "message",
+)
 
 
 def store_reports(reports: Sequence[tuple[UUID, WorkloadReport]], *, now: datetime) -> set[UUID]:
@@ -54,6 +63,8 @@ def _observe(
         changes.nudge(Task.PROCESS_RUN, allocation.owner_id)
     if isinstance(report, Started) and report.ports:
         yield "ports", report.ports
+    if isinstance(report, Started) and report.door != allocation.door:
+        yield "door", report.door
     if has_started and allocation.started_at is None:
         yield "started_at", now
         changes.nudge(Task.PROCESS_RUN, allocation.owner_id)
@@ -66,10 +77,12 @@ def _observe(
             )
         )
         yield "output_size", offset + size
+        changes.wake_followers(allocation.id)
     if isinstance(report, Ended):
         yield from {
             "ending": report.ending,
             "exit_status": report.exit_status,
             "message": report.message,
         }.items()
+        changes.wake_followers(allocation.id)
         changes.nudge(Task.PROCESS_RUN, allocation.owner_id)

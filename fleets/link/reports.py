@@ -46,6 +46,7 @@ class HostFacts(Report):
     gpu_driver: _Text | None
     boot_id: Annotated[_Text, Field(max_length=64)]
     addresses: list[IPvAnyAddress]
+    user: Annotated[str, Field(pattern=r"^[^\x00-\x1f]{0,255}$")] = ""
     runs_containers: bool
     health: Health
     problems: Annotated[list[_Text], Field(max_length=1000)]
@@ -86,6 +87,13 @@ class Pulling(WorkloadReport):
 
 class Started(WorkloadReport):
     ports: dict[Port, Port] = {}
+    door: Annotated[str, Field(pattern=r"^(/proc/[0-9]{1,9}/fd/[0-9]{1,9}/[0-9a-f-]{36}/door)?$")] = ""
+
+    @model_validator(mode="after")
+    def _check_door(self) -> Self:
+        if self.door and str(self.id) not in self.door:
+            raise ValueError("the door is another job's")
+        return self
 
 
 class GpuUsage(Report):

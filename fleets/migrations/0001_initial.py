@@ -26,7 +26,7 @@ class Migration(migrations.Migration):
                 (
                     "desired",
                     models.CharField(
-                        choices=[("run", "run"), ("stop", "stop"), ("kill", "kill")],
+                        choices=[("hold", "hold"), ("run", "run"), ("stop", "stop"), ("kill", "kill")],
                         default="run",
                         max_length=8,
                     ),
@@ -38,6 +38,12 @@ class Migration(migrations.Migration):
                     "ports",
                     models.JSONField(
                         default=dict, help_text="The host's port for each one that is published."
+                    ),
+                ),
+                (
+                    "door",
+                    models.CharField(
+                        blank=True, help_text="The socket on the host that takes visits.", max_length=108
                     ),
                 ),
                 ("output_size", models.PositiveBigIntegerField(default=0)),
@@ -178,6 +184,12 @@ class Migration(migrations.Migration):
                     models.CharField(blank=True, help_text="Its boot id and host key.", max_length=200),
                 ),
                 ("internal_address", models.CharField(blank=True, max_length=64)),
+                (
+                    "user",
+                    models.CharField(
+                        blank=True, help_text="The account that the agent runs in.", max_length=255
+                    ),
+                ),
                 ("offer_data", models.JSONField(null=True, verbose_name="offer")),
                 ("gpu_driver", models.TextField(blank=True, verbose_name="GPU driver")),
                 ("runs_containers", models.BooleanField(default=False)),

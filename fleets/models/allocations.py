@@ -25,6 +25,7 @@ class Allocation(models.Model):
     pulling_at = models.DateTimeField(null=True)
     started_at = models.DateTimeField(null=True)
     ports = models.JSONField(default=dict, help_text="The host's port for each one that is published.")
+    door = models.CharField(max_length=108, blank=True, help_text="The socket on the host that takes visits.")
     output_size = models.PositiveBigIntegerField(default=0)
     ending = models.CharField(max_length=32, choices=choices_of(Ending), blank=True)
     exit_status = models.IntegerField(null=True)

@@ -125,6 +125,7 @@ class Instance(Stateful):
     host_keys = models.JSONField(default=dict, help_text="Pinned at first contact.")
     identity = models.CharField(max_length=200, blank=True, help_text="Its boot id and host key.")
     internal_address = models.CharField(max_length=64, blank=True)
+    user = models.CharField(max_length=255, blank=True, help_text="The account that the agent runs in.")
     offer_data = models.JSONField("offer", null=True)
     gpu_driver = models.TextField("GPU driver", blank=True)
     runs_containers = models.BooleanField(default=False)

@@ -171,6 +171,7 @@ class Migration(migrations.Migration):
                             ("terminated_by_user", "terminated_by_user"),
                             ("terminated_by_server", "terminated_by_server"),
                             ("max_duration_exceeded", "max_duration_exceeded"),
+                            ("inactivity_duration_exceeded", "inactivity_duration_exceeded"),
                             ("terminated_due_to_utilization_policy", "terminated_due_to_utilization_policy"),
                             ("failed_to_start_due_to_no_capacity", "failed_to_start_due_to_no_capacity"),
                             ("interrupted_by_no_capacity", "interrupted_by_no_capacity"),
@@ -190,6 +191,7 @@ class Migration(migrations.Migration):
                 ("placed_at", models.DateTimeField(null=True)),
                 ("started_at", models.DateTimeField(null=True)),
                 ("finished_at", models.DateTimeField(null=True)),
+                ("attached_until", models.DateTimeField(null=True)),
                 (
                     "allocation",
                     models.OneToOneField(

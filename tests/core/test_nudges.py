@@ -12,7 +12,7 @@ from dstackd import celery
 from dstackd.core.changes import Conflict, atomic_changes
 from dstackd.core.coordination import coordinator
 from dstackd.core.loops import ATTEMPTS, answer_nudge
-from dstackd.core.nudges import LINK_CHANNEL, Task, accept_nudge, send_nudges
+from dstackd.core.nudges import Channel, Task, accept_nudge, send_nudges
 from runs.models import Run
 
 
@@ -76,7 +76,7 @@ def test_nudges_wait_for_the_outermost_commit_and_die_with_a_rollback(embedded_b
             changes.nudge(Task.PROCESS_RUN, subject_id)
             changes.wake_link(subject_id)
 
-    end = coordinator().subscribe(LINK_CHANNEL, woken.append)
+    end = coordinator().subscribe(Channel.LINK, woken.append)
     with suppress(Conflict), transaction.atomic():
         nudge(uuid4())
         raise Conflict

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import PurePosixPath
 from typing import Any
 
-from ..environment import expand
+from ..environment import DEFAULT_PATH, expand
 from ..folder import WorkloadFolder
 from ..protocol import Container, Workload
-from ..provisions import cpu_numbers, write_files
+from ..provisions import cpu_numbers, provide_files
 from ..runtime import StartFailed
 from ..terminal import COLUMNS, ROWS
 from .devices import device_settings, gpu_variables
@@ -17,7 +17,6 @@ from .naming import container_labels
 from .reference import parse_reference
 
 _FILES = PurePosixPath("/.dstackd/files")
-_DOCKER_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def describe_container(
@@ -25,9 +24,7 @@ def describe_container(
 ) -> dict[str, Any]:
     """Also writes the files that it mounts."""
     cwd = _working_dir(workload["working_dir"] or "", image, home)
-    files = {name: _FILES / path.name for name, path in write_files(workload["files"], folder.files).items()}
     base = {
-        "PATH": _DOCKER_PATH,
         "LANG": "C.UTF-8",
         "TERM": "xterm-256color",
         **image.env,
@@ -35,7 +32,7 @@ def describe_container(
         "PAGER": "cat",  # Output goes to a terminal, but nobody is there to turn the page.
         "DSTACK_WORKING_DIR": cwd,
         "DSTACK_REPO_DIR": cwd,
-        **{name: str(path) for name, path in files.items()},
+        **provide_files(workload, folder, seen_as=_FILES, path=image.env.get("PATH", DEFAULT_PATH)),
     }
     return {
         "Image": str(parse_reference(container["image"])),
@@ -48,7 +45,7 @@ def describe_container(
         "Healthcheck": {"Test": ["NONE"]},  # Nobody would read it, and a stop would wait for its processes.
         "ExposedPorts": {key: {} for key in published_ports(container)},
         "HostConfig": {
-            **_host_settings(workload, container, folder),
+            **_host_settings(container, folder),
             **_limits(workload, container),
             **device_settings(workload),
         },
@@ -79,7 +76,7 @@ def _environment(workload: Workload, container: Container, base: dict[str, str])
     return entries
 
 
-def _host_settings(workload: Workload, container: Container, folder: WorkloadFolder) -> dict[str, Any]:
+def _host_settings(container: Container, folder: WorkloadFolder) -> dict[str, Any]:
     # Nothing of the job's folder is writable: the agent could not remove what a container's root left.
     files = {"Type": "bind", "Source": str(folder.files), "Target": str(_FILES), "ReadOnly": True}
     return {
@@ -91,7 +88,7 @@ def _host_settings(workload: Workload, container: Container, folder: WorkloadFol
         "PortBindings": {
             key: [{"HostIp": "127.0.0.1", "HostPort": ""}] for key in published_ports(container)
         },
-        "Mounts": [files] if workload["files"] else [],
+        "Mounts": [files],
         # Unlike `Mounts`, these have the engine create a missing source, wherever it is.
         "Binds": [f"{mount['source']}:{mount['target']}:rw" for mount in container["mounts"]],
     }

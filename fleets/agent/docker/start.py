@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 from functools import partial
-from select import POLLIN
 
 from ..control import Switchboard
 from ..folder import WorkloadFolder
-from ..polling import wait
 from ..protocol import Container, Workload
-from ..runtime import StartFailed, quote
+from ..runtime import StartFailed, await_clearance, quote, wait_unless_told
 from .container import RunningContainer
 from .description import describe_container, published_ports
 from .engine import Engine, EngineError
@@ -37,7 +35,7 @@ def start_container(
         home = find_home(engine, folder, reference, image, container["user"])
         description = describe_container(workload, container, folder, image, home)
         engine.call("POST", "/containers/create", {"name": container_name(folder.allocation_id)}, description)
-        _give_up_if_told(switchboard, wait(dict.fromkeys(switchboard.fds(), POLLIN), 0))
+        await_clearance(switchboard)
         return RunningContainer(folder, published_ports(container), container["memory_bytes"])
     except EngineError as error:
         try_to_remove(folder.allocation_id)
@@ -56,7 +54,7 @@ def _obtain_image(
         folder.record_pull()
         switchboard.announce()
 
-    engine = Engine(seconds=_PULL_STALL_SECONDS, waiter=partial(_wait_unless_told, switchboard))
+    engine = Engine(seconds=_PULL_STALL_SECONDS, waiter=partial(wait_unless_told, switchboard))
     with suppress(EngineError):  # A leftover may hold the GPUs, or the room for the image.
         sweep(engine, folder.state_path)
     try:
@@ -64,17 +62,6 @@ def _obtain_image(
     except EngineError as error:
         message = f"Cannot pull the image {quote(container['image'])}: {_in_words(error, container)}."
         raise StartFailed(message, "no_container") from None
-
-
-def _wait_unless_told(switchboard: Switchboard, fd: int, deadline: float) -> bool:
-    ready = wait(dict.fromkeys([fd, *switchboard.fds()], POLLIN), deadline)
-    _give_up_if_told(switchboard, ready)
-    return fd in ready
-
-
-def _give_up_if_told(switchboard: Switchboard, ready: dict[int, int]) -> None:
-    if switchboard.receive(ready):  # Until the job starts, to stop and to kill are the same.
-        raise StartFailed("", "stopped")
 
 
 def _in_words(error: EngineError, container: Container) -> str:

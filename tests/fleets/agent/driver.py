@@ -32,6 +32,7 @@ def workload(script: str = "true", **fields: Any) -> Workload:
         "env": {},
         "working_dir": None,
         "files": {},
+        "peers": None,
         "cpus": None,
         "gpus": [],
         "gpu_vendor": None,

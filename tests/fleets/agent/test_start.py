@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from fleets.agent.environment import job_environment
+from fleets.agent.environment import DEFAULT_PATH, job_environment
 
 from .driver import FOREVER, Host, Link, workload
 
@@ -81,7 +81,7 @@ EXPANSIONS = {
 @pytest.mark.parametrize(("env", "expected"), EXPANSIONS.values(), ids=EXPANSIONS.keys())
 def test_references_expand_in_any_order(env: dict[str, str], expected: str) -> None:
     for ordered in (env, dict(reversed(env.items()))):
-        assert job_environment(workload(env=ordered), Path("/job"), {})["A"] == expected
+        assert job_environment(workload(env=ordered), Path("/job"), {"PATH": DEFAULT_PATH})["A"] == expected
 
 
 def test_env_reaches_the_job_but_cannot_choose_its_gpus(link: Link) -> None:

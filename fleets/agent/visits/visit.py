@@ -1,0 +1,123 @@
+"""One visit, in a process of its own: a program run beside the job, or a connection to one of its ports."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+from select import POLLIN
+from typing import Callable
+
+from ..polling import NEVER, wait
+from .framed import FramedSocket
+from .guests import CannotVisit, Guest, Stream, Venue
+from .protocol import PIECE_BYTES
+
+_PULSE_SECONDS = 2
+
+
+def serve_visit(connection: socket.socket, venue: Venue, closing_fd: int) -> None:
+    """Return once it is over, or `closing_fd` is readable. The process must then exit, with its threads."""
+    signal.set_wakeup_fd(-1)  # The supervisor's.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, lambda *_: None)  # A stop reaches the whole tree. This hangs up first.
+    visitor = FramedSocket(connection)
+    if closing_fd in wait(dict.fromkeys([connection.fileno(), closing_fd], POLLIN), NEVER):
+        return
+    request, _ = next(visitor.frames)  # Nothing follows it before the answer.
+    try:
+        if request["type"] == "enter":
+            visit: _Visit = _Session(visitor, venue.enter(request["argv"], request["terminal"]))
+        else:
+            visit = _Forward(visitor, venue.connect(request["port"]))
+    except CannotVisit as error:
+        visitor.send({"type": "refused", "message": str(error)})
+    else:
+        visit.see_through(closing_fd)
+
+
+class _Visit:
+    def __init__(self, visitor: FramedSocket, stream: Stream) -> None:
+        self._visitor = visitor
+        self._stream = stream
+        self._is_complete = False
+        self._over_fd, self._end_fd = os.pipe()
+
+    def see_through(self, closing_fd: int) -> None:
+        try:
+            self._visitor.send({"type": "opened"})
+            for task in self._tasks():
+                threading.Thread(target=self._run, args=[task], daemon=True).start()
+            wait_for = dict.fromkeys([self._over_fd, closing_fd], POLLIN)
+            while not wait(wait_for, NEVER):
+                pass
+        finally:
+            if not self._is_complete:
+                self._stream.hang_up()
+
+    def _tasks(self) -> list[Callable[[], None]]:
+        """The visit is over as soon as one of them is."""
+        raise NotImplementedError
+
+    def _run(self, task: Callable[[], None]) -> None:
+        try:
+            task()
+        finally:
+            os.write(self._end_fd, b"!")
+
+
+class _Session(_Visit):
+    _stream: Guest
+
+    def _tasks(self) -> list[Callable[[], None]]:
+        return [self._take_input, self._pass_output, self._pulse]
+
+    def _take_input(self) -> None:
+        for message, payload in self._visitor.frames:
+            with suppress(OSError):  # The program need not read all of its input.
+                if message["type"] == "stdin" and payload:
+                    self._stream.write(payload)
+                elif message["type"] == "stdin":
+                    self._stream.close_input()
+                elif message["type"] == "resize":
+                    self._stream.resize(message["terminal"])
+                elif message["type"] == "signal" and f"SIG{message['name']}" in signal.Signals.__members__:
+                    self._stream.send_signal(message["name"])
+
+    def _pass_output(self) -> None:
+        for kind, data in self._stream.output():
+            self._visitor.send({"type": kind}, data)
+        status = self._stream.exit_status()
+        self._is_complete = True
+        self._visitor.send({"type": "exited", "status": status})
+
+    def _pulse(self) -> None:
+        while True:
+            time.sleep(_PULSE_SECONDS)
+            self._visitor.send({"type": "pulse"})
+
+
+class _Forward(_Visit):
+    """Each direction ends by itself, as in TCP."""
+
+    def _tasks(self) -> list[Callable[[], None]]:
+        return [self._take_input, self._pass_output]
+
+    def _take_input(self) -> None:
+        with suppress(OSError):  # What the port has said may still be on its way.
+            while data := self._visitor.socket.recv(PIECE_BYTES):
+                self._stream.write(data)
+            self._stream.close_input()
+        with suppress(OSError):
+            self._visitor.socket.shutdown(socket.SHUT_RD)
+        while not wait({self._visitor.socket.fileno(): 0}, NEVER):  # Until both directions are closed.
+            pass
+
+    def _pass_output(self) -> None:
+        for _, data in self._stream.output():
+            self._visitor.socket.sendall(data)
+        self._visitor.socket.shutdown(socket.SHUT_WR)
+        threading.Event().wait()  # The other direction has the last word.
