@@ -24,6 +24,8 @@ class Environment:
     admin_token: str | None = field(repr=False)
     local_blocks: int | None
     public_origins: tuple[str, ...]
+    ssh_port: int | None
+    ssh_address: tuple[str, int | None] | None
     log_quota_mib: int
     host_timeout_seconds: int
     host_setup_seconds: int
@@ -50,6 +52,8 @@ def read_environment(variables: Mapping[str, str]) -> Environment:
         admin_token=read.text("ADMIN_TOKEN"),
         local_blocks=read.number("LOCAL_BLOCKS", 0, MAX_LOCAL_BLOCKS),
         public_origins=tuple(origin.rstrip("/") for origin in read.items("PUBLIC_URL")),
+        ssh_port=read.number("SSH_PORT", 0, 65535),
+        ssh_address=read.address("SSH_ADDRESS"),
         log_quota_mib=50 if (quota := read.number("LOG_QUOTA_MIB", 0, 2**30)) is None else quota,
         host_timeout_seconds=read.number("HOST_TIMEOUT_SECONDS", 6, 86400) or 120,
         host_setup_seconds=read.number("HOST_SETUP_SECONDS", 1, 86400) or 600,
@@ -117,6 +121,15 @@ class _Reader:
         if not re.fullmatch(r"[0-9]{1,12}", value) or not lowest <= int(value) <= highest:
             raise CannotStart(f"DSTACKD_{name} must be a number from {lowest} to {highest}, not {value!r}.")
         return int(value)
+
+    def address(self, name: str) -> tuple[str, int | None] | None:
+        value = self.text(name)
+        if value is None:
+            return None
+        match = re.fullmatch(r"(?:([A-Za-z0-9_.-]+)|\[([0-9A-Fa-f:.]+)\])(?::([1-9][0-9]{0,4}))?", value)
+        if match is None or int(match[3] or 0) > 65535:
+            raise CannotStart(f"DSTACKD_{name} must look like gpu.example.com or [::1]:3022, not {value!r}.")
+        return match[1] or match[2], int(match[3]) if match[3] else None
 
     def url(self, name: str, schemes: tuple[str, ...]) -> str | None:
         value = self.text(name)

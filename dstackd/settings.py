@@ -18,6 +18,8 @@ REDIS_URL = _environment.redis_url
 SECRET_KEYS = _environment.secret_keys
 ADMIN_TOKEN = _environment.admin_token
 LOCAL_BLOCKS = _environment.local_blocks
+SSH_PORT = _environment.ssh_port
+SSH_ADDRESS = _environment.ssh_address
 LOG_QUOTA_MIB = _environment.log_quota_mib
 HOST_TIMEOUT = timedelta(seconds=_environment.host_timeout_seconds)
 HOST_SETUP_TIMEOUT = timedelta(seconds=_environment.host_setup_seconds)
@@ -33,7 +35,7 @@ WEB_THREADS = _environment.web_threads
 WORKER_THREADS = _environment.worker_threads
 
 SECRET_KEY = lazy(signing_key, str)()  # Lazy, because the first use may write the data folder's key.
-ALLOWED_HOSTS = ["*"]  # Nothing is built from the Host header, and nothing is trusted for its address.
+ALLOWED_HOSTS = ["*"]  # The Host header only ever goes back to its sender, and nothing is trusted for it.
 CSRF_TRUSTED_ORIGINS = list(_environment.public_origins)
 SESSION_COOKIE_NAME = "dstackd_session"
 CSRF_COOKIE_NAME = "dstackd_csrf"

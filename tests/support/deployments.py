@@ -48,7 +48,7 @@ class Deployment:
         self.data_dir = folder / "data"
         self.url = f"http://127.0.0.1:{port}"
         self.api = Api.over_http(self.url, TOKEN)
-        defaults = {"admin_token": TOKEN, "local_blocks": 4, "data_dir": self.data_dir}
+        defaults = {"admin_token": TOKEN, "local_blocks": 4, "ssh_port": 0, "data_dir": self.data_dir}
         self.environment = server_environment(folder, **defaults | settings)
         self.processes = {}
 
