@@ -1,17 +1,18 @@
 """A client of the Docker Engine API on its Unix socket.
 
 It speaks HTTP/1.0, where a body is all that comes until the connection closes. That spares every agent
-the memory and start-up time of `http.client`, which loads OpenSSL.
+the memory and start-up time of `http.client`, which loads OpenSSL. Only an upload is HTTP/1.1.
 """
 
 from __future__ import annotations
 
+import binascii
 import json
 import os
 import socket
-from contextlib import closing
+from contextlib import closing, contextmanager
 from select import POLLIN
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping
 from urllib.parse import quote, urlencode
 
 from ..polling import deadline_in, is_due, wait
@@ -47,6 +48,7 @@ class Reply:
     """The body of one answer, as it arrives."""
 
     def __init__(self, connection: socket.socket, waiter: Waiter) -> None:
+        self.headers: dict[str, str] = {}  # By their names in lower case.
         self._socket = connection
         self._waiter = waiter
 
@@ -68,6 +70,8 @@ class Reply:
         status = head.partition(b" ")[2][:3]
         if not status.isdigit():
             raise EngineAway("the Docker engine's socket does not speak HTTP")
+        lines = (line.partition(":") for line in head.decode("latin-1").split("\r\n")[1:-2])
+        self.headers = {name.lower(): value.strip() for name, _, value in lines}
         return int(status)
 
     def read(self, deadline: float, *, size: int = _READ_BYTES) -> bytes:
@@ -83,6 +87,10 @@ class Reply:
     def read_all(self, deadline: float) -> bytes:
         with closing(self):
             return b"".join(iter(lambda: self.read(deadline), b""))
+
+    def write(self, data: bytes) -> None:
+        """Go on with the request. May raise `OSError`."""
+        self._socket.sendall(data)
 
     def close(self) -> None:
         self._socket.close()
@@ -113,13 +121,51 @@ class Engine:
         headers: Mapping[str, str] | None = None,
     ) -> Reply:
         """Return once the engine has accepted the request."""
-        self._prefix = self._prefix or self._negotiate()
-        target = self._prefix + quote(path, safe="/:@") + (f"?{urlencode(query)}" if query else "")
-        try:
+        with self._addressing(path, query) as target:
             return self._send(method, target, body, headers or {})
+
+    def upload(self, path: str, query: Mapping[str, object], pieces: Iterable[bytes]) -> None:
+        """PUT a tar archive of any size. For a file, `pieces` is `iter(partial(file.read, size), b"")`."""
+        fields = {"Content-Type": "application/x-tar", "Transfer-Encoding": "chunked", "Connection": "close"}
+        with self._addressing(path, query) as target:
+            reply = Reply(self._deliver(_head(f"PUT {target} HTTP/1.1", fields)), self._waiter)
+            with closing(reply):
+                for chunk in _chunks(pieces):
+                    if not self._send_chunk(reply, chunk):
+                        break
+                self._check(reply)
+
+    def stat(self, container_path: str, path: str) -> Any:
+        """Return a file's `name`, `size`, `mode` (as Go has it), `mtime` and `linkTarget`, if it exists."""
+        try:
+            reply = self.open("HEAD", f"{container_path}/archive", {"path": path})
+        except EngineRefused as error:
+            if error.status == 404:
+                return None
+            raise
+        with closing(reply):
+            return _parse(binascii.a2b_base64(reply.headers.get("x-docker-container-path-stat", "")))
+
+    @contextmanager
+    def _addressing(self, path: str, query: Mapping[str, object] | None) -> Iterator[str]:
+        self._prefix = self._prefix or self._negotiate()
+        try:
+            yield self._prefix + quote(path, safe="/:@") + (f"?{urlencode(query)}" if query else "")
         except EngineAway:
             self._prefix = ""  # It may come back upgraded.
             raise
+
+    def _send_chunk(self, reply: Reply, chunk: bytes) -> bool:
+        """Say whether the engine takes more. It may refuse, and hang up, before it has read all."""
+        if self._waiter(reply.fileno(), 0):
+            return False
+        try:
+            reply.write(chunk)
+        except socket.timeout:
+            raise EngineAway("the Docker engine has stalled") from None
+        except OSError:
+            return False
+        return True
 
     def _negotiate(self) -> str:
         """Choose the version nearest to ours among those that the engine accepts."""
@@ -134,19 +180,20 @@ class Engine:
 
     def _send(self, method: str, target: str, body: object, headers: Mapping[str, str]) -> Reply:
         content = b"" if body is None else json.dumps(body).encode()
-        fields = {"Host": "docker", "Content-Type": "application/json", "Content-Length": len(content)}
-        lines = [f"{name}: {value}" for name, value in {**fields, **headers}.items()]
-        head = "\r\n".join([f"{method} {target} HTTP/1.0", *lines, "", ""])
-        reply = Reply(self._deliver(head.encode() + content), self._waiter)
-        deadline = deadline_in(self.seconds)
+        fields = {"Content-Type": "application/json", "Content-Length": len(content), **headers}
+        reply = Reply(self._deliver(_head(f"{method} {target} HTTP/1.0", fields) + content), self._waiter)
         try:
-            status = reply.read_status(deadline)
-            if status >= 300:
-                raise EngineRefused(status, _complaint(reply.read_all(deadline)) or f"HTTP status {status}")
+            self._check(reply)
         except BaseException:
             reply.close()
             raise
         return reply
+
+    def _check(self, reply: Reply) -> None:
+        deadline = deadline_in(self.seconds)
+        status = reply.read_status(deadline)
+        if status >= 300:
+            raise EngineRefused(status, _complaint(reply.read_all(deadline)) or f"HTTP status {status}")
 
     def _deliver(self, request: bytes) -> socket.socket:
         path = _socket_path()
@@ -180,6 +227,17 @@ def _socket_path() -> str:
     if scheme != "unix":  # An engine elsewhere has neither this host's files nor its GPUs.
         raise EngineAway("DOCKER_HOST does not name a Unix socket")
     return path
+
+
+def _head(request_line: str, fields: Mapping[str, object]) -> bytes:
+    lines = [f"{name}: {value}" for name, value in fields.items()]
+    return "\r\n".join([request_line, "Host: docker", *lines, "", ""]).encode()
+
+
+def _chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    for piece in filter(None, pieces):  # An empty chunk is the end.
+        yield b"%x\r\n%b\r\n" % (len(piece), piece)
+    yield b"0\r\n\r\n"
 
 
 def _parse(content: bytes) -> Any:

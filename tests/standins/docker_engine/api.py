@@ -1,21 +1,21 @@
 """The operations that the stand-in has, each named after its id in Docker's API description."""
 
-import io
+import base64
 import json
 import re
 import shutil
 import signal
 import struct
 import subprocess
-import tarfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from .container import Container
 from .description import Violation
+from .files import host_account
 from .messages import Answer, Refusal, Request, Stream
 from .registry import Store
 
@@ -113,14 +113,22 @@ class Api:
         state = {"State": dict(found.state), "NetworkSettings": {"Ports": found.ports()}}
         return Answer(200, {"Id": found.id, "Name": f"/{found.name}", **settings, **state})
 
+    def container_archive_info(self, request: Request, name: str) -> Answer:
+        with self._finding_file(request, name) as (container, path):
+            stat = base64.b64encode(json.dumps(container.files.describe(path)).encode())
+        return Answer(200, headers={"X-Docker-Container-Path-Stat": stat.decode()})
+
     def container_archive(self, request: Request, name: str) -> Stream:
-        path = self._find(name).root / request.query["path"].lstrip("/")
-        if not path.exists():
-            raise Refusal(404, f"Could not find the file {request.query['path']} in container {name}")
-        content = io.BytesIO()
-        with tarfile.open(fileobj=content, mode="w") as archive:
-            archive.add(path, path.name)
-        return Stream(iter([content.getvalue()]), "application/x-tar")
+        headers = self.container_archive_info(request, name).headers
+        with self._finding_file(request, name) as (container, path):
+            return Stream(iter([container.files.pack(path)]), "application/x-tar", headers)
+
+    def put_container_archive(self, request: Request, name: str) -> Answer:
+        with self._finding_file(request, name) as (container, path):
+            user, keeps_kinds = container.config.get("User"), request.flag("noOverwriteDirNonDir")
+            owner = host_account(user) if user and request.flag("copyUIDGID") else None
+            container.files.unpack(path, request.body, keeps_kinds=keeps_kinds, owner=owner)
+        return Answer(200)
 
     def container_attach(self, request: Request, name: str) -> Stream:
         container = self._find(name)
@@ -195,6 +203,19 @@ class Api:
         self._containers.pop(container.name, None)
         container.removed.set()
         return Answer(204)
+
+    @contextmanager
+    def _finding_file(self, request: Request, name: str) -> Iterator[tuple[Container, str]]:
+        container, path = self._find(name), request.query["path"]
+        if not path:
+            raise Refusal(400, "bad parameter: path cannot be empty")
+        try:
+            container.files.mount()
+            yield container, path
+        except FileNotFoundError:
+            raise Refusal(404, f"Could not find the file {path} in container {name}") from None
+        except OSError as error:
+            raise Refusal(500, f"lstat {path}: {error.strerror.lower()}") from None
 
     def _find(self, name: str) -> Container:
         for container in list(self._containers.values()):

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .description import Violation
+from .files import Files, Mount
 from .messages import Refusal
 from .registry import Image
 from .sandbox import Sandbox
@@ -54,6 +55,8 @@ class Container:
         image.unpack(self.root)
         for path in self.volumes.values():
             path.mkdir(parents=True)
+        self.files = Files(self.root, self._mounts())
+        Files(self.root, {}).make_folder(self.config.get("WorkingDir", "/"))
 
     def ports(self) -> dict[str, Any]:
         addresses = {key: listener.getsockname() for key, listener in self._listeners.items()}
@@ -118,17 +121,19 @@ class Container:
         uid, gid = account[2:4] if account else (user, "0")
         return ["--uid", uid, "--gid", group if group.isdigit() else gid]
 
+    def _mounts(self) -> dict[str, Mount]:
+        mounts = {target: Mount(source) for target, source in self.volumes.items()}
+        for source, target, _ in (bind.split(":") for bind in self.host_config.get("Binds", [])):
+            mounts[target] = Mount(Path(source))
+        for each in self.host_config.get("Mounts", []):
+            mounts[each["Target"]] = Mount(Path(each["Source"]), is_writable=not each.get("ReadOnly"))
+        return mounts
+
     def _mount_options(self) -> list[str]:
+        self.files.mount()
         options = []
-        for target, source in self.volumes.items():
-            options += ["--bind", str(source), target]
-        for bind in self.host_config.get("Binds", []):
-            source, target, _ = bind.split(":")
-            if not Path(source).exists():
-                Path(source).mkdir(parents=True)
-            options += ["--bind", source, target]
-        for mount in self.host_config.get("Mounts", []):
-            options += ["--ro-bind" if mount.get("ReadOnly") else "--bind", mount["Source"], mount["Target"]]
+        for target, mount in sorted(self._mounts().items()):
+            options += ["--bind" if mount.is_writable else "--ro-bind", str(mount.source), target]
         cwd = self.config.get("WorkingDir", "/")
         return [*options, "--dir", cwd, "--chdir", cwd]
 

@@ -38,7 +38,7 @@ class Description:
         expected = next((each for each in parameters if each["in"] == "body"), {})
         if body is None and expected.get("required"):
             yield "the body is missing"
-        elif body is not None:
+        elif body is not None and expected.get("schema", {}).get("format") != "binary":
             yield from self._faults(body, expected["schema"], "body") if expected else ["it takes no body"]
 
     def _faults(self, value: Any, schema: Any, where: str) -> Iterator[str]:

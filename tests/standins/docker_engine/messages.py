@@ -1,24 +1,25 @@
 """Requests and answers, as the operations see them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Request:
     query: dict[str, str]
-    body: Any
+    body: Any  # JSON, or a file that holds an archive.
     registry_auth: str | None
 
     def flag(self, name: str) -> bool:
-        return self.query.get(name) in ("1", "true")
+        return self.query.get(name) in ("1", "true", "True")
 
 
 @dataclass(frozen=True)
 class Answer:
     status: int
     content: Any = None
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Stream:
 
     pieces: Iterator[Any]
     content_type: str = "application/json"
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 class Refusal(Exception):

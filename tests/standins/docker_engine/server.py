@@ -1,11 +1,13 @@
 """HTTP on the engine's socket."""
 
+import io
 import json
 import re
 import socket
 import socketserver
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qsl, unquote
@@ -41,22 +43,23 @@ class Handler(socketserver.StreamRequestHandler):
         try:
             with suppress(ConnectionError):
                 if request_line := self.rfile.readline().decode().split():
-                    self._send(self._answer(*request_line[:2]))
+                    answer = self._answer(*request_line[:2])
+                    self._send(replace(answer, content=None) if request_line[0] == "HEAD" else answer)
         finally:
             self.server.connections.discard(self.connection)
 
     def _answer(self, method: str, target: str) -> Answer | Stream:
         lines = iter(lambda: self.rfile.readline().decode().strip(), "")
         headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-        content = self.rfile.read(int(headers.get("content-length", 0)))
+        content, is_archive = self._read_body(headers), method == "PUT"
         version, path, query = re.fullmatch(r"(?:/v([\d.]+))?([^?]*)\??(.*)", target).groups()
         request = Request(
             dict(parse_qsl(query, keep_blank_values=True)),
-            json.loads(content) if content else None,
+            (io.BytesIO if is_archive else json.loads)(content) if content else None,
             headers.get("x-registry-auth"),
         )
         try:
-            if content and headers.get("content-type") != "application/json":
+            if content and not is_archive and headers.get("content-type") != "application/json":
                 raise Violation("the body is not declared as JSON")
             self.server.api.check_version(version)
             name, values = self.server.description.check(method, unquote(path), request.query, request.body)
@@ -68,18 +71,29 @@ class Handler(socketserver.StreamRequestHandler):
         except Refusal as refusal:
             return Answer(refusal.status, {"message": str(refusal)})
 
+    def _read_body(self, headers: dict[str, str]) -> bytes:
+        if headers.get("transfer-encoding") != "chunked":
+            return self.rfile.read(int(headers.get("content-length", 0)))
+        chunks = []
+        while size := int(self.rfile.readline() or b"0", 16):
+            chunks.append(self.rfile.read(size))
+            self.rfile.readline()
+        self.rfile.readline()
+        return b"".join(chunks)
+
     def _send(self, answer: Answer | Stream) -> None:
         if isinstance(answer, Answer):
-            self._send_head(answer.status, "application/json")
+            self._send_head(answer.status, {"Content-Type": "application/json", **answer.headers})
             if answer.content is not None:
                 self._send_piece(answer.content)
             return
-        self._send_head(200, answer.content_type)
+        self._send_head(200, {"Content-Type": answer.content_type, **answer.headers})
         for piece in answer.pieces:
             self._send_piece(piece)
 
-    def _send_head(self, status: int, content_type: str) -> None:
-        head = f"HTTP/1.0 {status} {HTTPStatus(status).phrase}\r\nContent-Type: {content_type}\r\n\r\n"
+    def _send_head(self, status: int, headers: dict[str, str]) -> None:
+        lines = [f"{name}: {value}" for name, value in headers.items()]
+        head = "\r\n".join([f"HTTP/1.0 {status} {HTTPStatus(status).phrase}", *lines, "", ""])
         self.wfile.write(head.encode())
 
     def _send_piece(self, piece: Any) -> None:
