@@ -21,7 +21,7 @@ _NO_SESSION = 255  # As ssh itself fails.
 def main(door_address: str, *shell: str) -> int:
     """`shell` takes the terminal's type and then the command, if there is one."""
     command = os.environb.get(b"SSH_ORIGINAL_COMMAND")
-    size = _size() if os.isatty(0) else None
+    size = _take_terminal() if os.isatty(0) else None
     argv = [*shell, os.environ.get("TERM", "") if size else ""]
     argv += [] if command is None else [command.decode(errors="surrogateescape")]
     door = FramedSocket(socket.socket(socket.AF_UNIX))
@@ -36,18 +36,30 @@ def main(door_address: str, *shell: str) -> int:
                 stream.write(payload)
                 stream.flush()
             elif message["type"] == "refused":
-                print(message["message"], file=sys.stderr)
+                print(message["message"], end="\r\n" if size else "\n", file=sys.stderr)
             elif message["type"] == "exited":
                 return int(message["status"])
     return _NO_SESSION
 
 
+def _take_terminal() -> Size:
+    tty.setraw(0, termios.TCSANOW)  # The job's own terminal does the editing.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])  # Kept for `_pass_sizes`.
+    return _size()
+
+
 def _start_input(door: FramedSocket, *, has_terminal: bool) -> None:
     if has_terminal:
-        tty.setraw(0, termios.TCSANOW)  # The job's own terminal does the editing.
-        signal.signal(signal.SIGWINCH, lambda *_: door.send({"type": "resize", "terminal": _size()}))
+        threading.Thread(target=_pass_sizes, args=[door], daemon=True).start()
     threading.Thread(target=_pass_input, args=[door], daemon=True).start()
     threading.Thread(target=_end_with_session, daemon=True).start()
+
+
+def _pass_sizes(door: FramedSocket) -> None:
+    """Not a signal handler, which would stop the output for as long as the door takes no input."""
+    with suppress(OSError):
+        while signal.sigwait([signal.SIGWINCH]):
+            door.send({"type": "resize", "terminal": _size()})
 
 
 def _pass_input(door: FramedSocket) -> None:
