@@ -12,12 +12,8 @@ export SHELL="$(command -v bash || echo /bin/sh)"
 [ $# = 1 ] || exec "$SHELL" -c "$2"
 exec "$SHELL"
 """
-SHELL = [
-    "/bin/sh",
-    "-c",
-    _SESSION,
-    "sh",
-]  # Takes the terminal's type or "", then the command if there is one.
+# It takes the terminal's type or "", then the command if there is one.
+SHELL = ["/bin/sh", "-c", _SESSION, "sh"]
 
 SFTP_COMMAND = (
     "PATH=$PATH:/usr/lib/openssh:/usr/libexec/openssh:/usr/lib/ssh:/usr/libexec/ssh:/usr/libexec; "

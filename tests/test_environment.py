@@ -25,6 +25,8 @@ REFUSALS = {
     "a token beyond ASCII": ({"ADMIN_TOKEN": "hunter2é"}, "ADMIN_TOKEN"),
     "an origin with a path": ({"PUBLIC_URL": "https://example.com/gpu"}, "PUBLIC_URL"),
     "an origin without a scheme": ({"PUBLIC_URL": "example.com"}, "PUBLIC_URL"),
+    "an SSH address with a user": ({"SSH_ADDRESS": "me@example.com"}, "SSH_ADDRESS"),
+    "an SSH address with no port": ({"SSH_ADDRESS": "example.com:70000"}, "SSH_ADDRESS"),
     "negative blocks": ({"LOCAL_BLOCKS": "-1"}, "LOCAL_BLOCKS"),
     "too many blocks": ({"LOCAL_BLOCKS": "1025"}, "LOCAL_BLOCKS"),
     "an endless number": ({"LOG_QUOTA_MIB": "9" * 5000}, "LOG_QUOTA_MIB"),

@@ -30,7 +30,7 @@ class Prepared:
 
 def up(shutdown: Shutdown, host: str, port: int, files: Sequence[Path], *, exit_after: bool) -> int:
     specs = read_run_files(files)
-    listener = roles.listen(host, port)
+    listeners = roles.listen(host, port)
     if settings.EMBEDDED:
         storage.claim_data_dir()
     prepared = _prepare(must_know_token=True)
@@ -38,8 +38,8 @@ def up(shutdown: Shutdown, host: str, port: int, files: Sequence[Path], *, exit_
         roles.start_worker(shutdown, ["fast", "slow"], prepared.main_project)
         runs = apply_files(specs, prepared.main_project, prepared.admin)
     roles.start_beat(shutdown)
-    roles.start_web(shutdown, listener)
-    _welcome(_address(host, listener), prepared.admin_token or "")
+    roles.start_web(shutdown, listeners)
+    _welcome(_address(host, listeners.web), prepared.admin_token or "")
     status = follow_runs(runs, shutdown.requested)
     if exit_after:
         return 128 + shutdown.signal_number if status is None else status
@@ -48,10 +48,10 @@ def up(shutdown: Shutdown, host: str, port: int, files: Sequence[Path], *, exit_
 
 def web(shutdown: Shutdown, host: str, port: int) -> int:
     _require_shared_services("web")
-    listener = roles.listen(host, port)
+    listeners = roles.listen(host, port)
     _prepare()
-    roles.start_web(shutdown, listener)
-    logger.info("Serving at %s", _address(host, listener))
+    roles.start_web(shutdown, listeners)
+    logger.info("Serving at %s", _address(host, listeners.web))
     return _serve(shutdown)
 
 

@@ -1,10 +1,13 @@
 """The three roles. Embedded or not, each is the same threads; only the broker and the database differ."""
 
+import asyncio
 import logging
 import socket
 import threading
 import time
+import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import uvicorn
 from celery.beat import Service
@@ -22,25 +25,37 @@ from fleets.link.link import Link
 from fleets.local import join_local_fleet, local_machine_id
 from fleets.models import Instance
 from fleets.statuses import InstanceStatus
+from runs.attach.address import note_listening_port, port_to_listen_on
 
 LOCAL_SET_UP_SECONDS = 30
 
 logger = logging.getLogger(__name__)
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """Take the port before anything else. Requests wait in its backlog until the server is ready."""
+@dataclass(frozen=True)
+class Listeners:
+    web: socket.socket
+    ssh: socket.socket
+
+
+def listen(host: str, port: int) -> Listeners:
+    """Take the ports before anything else. Requests wait in their backlogs until the server is ready."""
+    web = _listen(host, port, "Choose with --host and --port.")
+    ssh = _listen(host, port_to_listen_on(port), "It is the SSH endpoint's: choose with DSTACKD_SSH_PORT.")
+    note_listening_port(ssh.getsockname()[1])
+    return Listeners(web, ssh)
+
+
+def _listen(host: str, port: int, way_out: str) -> socket.socket:
     try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        family = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((host, port), family=family, backlog=1024)
-    except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (")[0].lower()
-        raise CannotStart(
-            f"Cannot listen on {host} port {port}: {cause}. Choose with --host and --port."
-        ) from None
+    except (OSError, UnicodeError, OverflowError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (")[0].lower().rstrip(".")
+        raise CannotStart(f"Cannot listen on {host} port {port}: {cause}. {way_out}") from None
 
 
-def start_web(shutdown: Shutdown, listener: socket.socket) -> None:
+def start_web(shutdown: Shutdown, listeners: Listeners) -> None:
     from dstackd.asgi import application
 
     _ = get_resolver().url_patterns  # Loaded now, not by the first request.
@@ -56,7 +71,10 @@ def start_web(shutdown: Shutdown, listener: socket.socket) -> None:
         timeout_graceful_shutdown=int(GRACE_SECONDS) - 1,
     )
     server = uvicorn.Server(config)
-    shutdown.spawn("web", lambda: server.run([listener]), stop=lambda: setattr(server, "should_exit", True))
+    shutdown.spawn(
+        "web", lambda: server.run([listeners.web]), stop=lambda: setattr(server, "should_exit", True)
+    )
+    shutdown.spawn("ssh", lambda: _serve_ssh(listeners.ssh))
 
 
 def start_worker(shutdown: Shutdown, queues: Sequence[str], main_project: Project) -> None:
@@ -80,6 +98,15 @@ def start_worker(shutdown: Shutdown, queues: Sequence[str], main_project: Projec
 
 def start_beat(shutdown: Shutdown) -> None:
     shutdown.spawn("beat", lambda: _keep_beating(shutdown.requested))
+
+
+def _serve_ssh(listener: socket.socket) -> None:
+    warnings.filterwarnings(
+        "ignore", module="asyncssh"
+    )  # It names algorithms that `cryptography` deprecates.
+    from runs.attach.endpoint import serve  # Loaded here, so that the API does not wait for it.
+
+    asyncio.run(serve(listener))
 
 
 def _start_link(shutdown: Shutdown, main_project: Project) -> None:

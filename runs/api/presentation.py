@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
@@ -9,8 +10,11 @@ from django.db.models import F, Window
 from django.db.models.functions import RowNumber
 from django.utils import timezone
 
+from dstackd.core.api.routes import Call
 from dstackd.core.api.wire import ClientVersion, Json
-from runs.api.status_texts import job_error, job_status_message, run_error, run_status_message
+from runs.api.quick_endings import show_quick_endings
+from runs.api.status_texts import job_error, job_status_message, printable, run_error, run_status_message
+from runs.attach.address import EndpointAddress, endpoint_address
 from runs.models import Job, Run
 from runs.specs.older_clients import patch_run_spec
 from runs.statuses import RunStatus
@@ -20,11 +24,20 @@ MAX_SUBMISSIONS_SHOWN = 100
 JobKey = tuple[UUID, int, int]
 
 
-def present_run(run: Run, version: ClientVersion) -> Json:
-    return present_runs([run], version, submissions=MAX_SUBMISSIONS_SHOWN)[0]
+@dataclass(frozen=True)
+class _Viewer:
+    version: ClientVersion
+    endpoint: EndpointAddress
+    now: datetime
 
 
-def present_runs(runs: Sequence[Run], version: ClientVersion, *, submissions: int | None) -> list[Json]:
+def present_run(run: Run, call: Call) -> Json:
+    presented = present_runs([run], call, submissions=MAX_SUBMISSIONS_SHOWN)[0]
+    show_quick_endings(run, presented, call.client_version)
+    return presented
+
+
+def present_runs(runs: Sequence[Run], call: Call, *, submissions: int | None) -> list[Json]:
     """Show the latest `submissions` of each job or, with None, no jobs."""
     unread = ["demand"] if submissions is not None else ["demand", "spec", "placement"]
     current: defaultdict[UUID, list[Job]] = defaultdict(list)
@@ -33,11 +46,13 @@ def present_runs(runs: Sequence[Run], version: ClientVersion, *, submissions: in
     retried = {run_id for run_id, jobs in current.items() if any(job.submission_num for job in jobs)}
     earlier = _load_earlier(retried, (submissions or 1) - 1)
 
-    now, presented = timezone.now(), []
+    viewer, presented = _Viewer(call.client_version, endpoint_address(call.request), timezone.now()), []
     for run in runs:
         jobs = [] if submissions is None else current[run.id]
-        shown = [_present_job(job, [*earlier[_key(job)], job] if submissions else []) for job in jobs]
-        presented.append(_present_run(run, current[run.id], shown, version, now))
+        shown = [
+            _present_job(run, job, [*earlier[_key(job)], job] if submissions else [], viewer) for job in jobs
+        ]
+        presented.append(_present_run(run, current[run.id], shown, viewer))
     return presented
 
 
@@ -57,7 +72,7 @@ def _key(job: Job) -> JobKey:
     return job.run_id, job.replica_num, job.job_num
 
 
-def _present_run(run: Run, jobs: list[Job], shown: list[Json], version: ClientVersion, now: datetime) -> Json:
+def _present_run(run: Run, jobs: list[Job], shown: list[Json], viewer: _Viewer) -> Json:
     master_submissions = shown[0]["job_submissions"] if shown else []
     awaits_trigger = run.status == RunStatus.PENDING and not run.retry_count
     return {
@@ -71,10 +86,10 @@ def _present_run(run: Run, jobs: list[Job], shown: list[Json], version: ClientVe
         "status_message": run_status_message(run, jobs),
         "termination_reason": run.reason or None,
         "error": run_error(run),
-        "run_spec": patch_run_spec(run.spec, version),
+        "run_spec": patch_run_spec(run.spec, viewer.version),
         "jobs": shown,
         "latest_job_submission": master_submissions[-1] if master_submissions else None,
-        "cost": round(sum(job.total_cost(now) for job in jobs), 4),
+        "cost": round(sum(job.total_cost(viewer.now) for job in jobs), 4),
         "service": None,
         "deployment_num": run.deployment_num,
         "deleted": run.deleted_at is not None,
@@ -82,11 +97,12 @@ def _present_run(run: Run, jobs: list[Job], shown: list[Json], version: ClientVe
     }
 
 
-def _present_job(job: Job, submissions: Sequence[Job]) -> Json:
-    return {"job_spec": job.spec, "job_submissions": [_present_submission(row) for row in submissions]}
+def _present_job(run: Run, job: Job, submissions: Sequence[Job], viewer: _Viewer) -> Json:
+    shown = [_present_submission(run, row, viewer) for row in submissions]
+    return {"job_spec": job.spec, "job_submissions": shown}
 
 
-def _present_submission(job: Job) -> Json:
+def _present_submission(run: Run, job: Job, viewer: _Viewer) -> Json:
     return {
         "id": job.id,
         "submission_num": job.submission_num,
@@ -97,9 +113,25 @@ def _present_submission(job: Job) -> Json:
         "status": job.status,
         "status_message": job_status_message(job),
         "termination_reason": job.reason or None,
-        "termination_reason_message": job.message or None,
+        "termination_reason_message": printable(job.message, viewer.version),
         "error": job_error(job),
         "exit_status": job.exit_status,
         "probes": [],
-        **(job.placement or {"job_provisioning_data": None, "job_runtime_data": None}),
+        "inactivity_secs": _inactivity_seconds(run, job, viewer.now),
+        **_present_placement(job, viewer.endpoint),
     }
+
+
+def _inactivity_seconds(run: Run, job: Job, now: datetime) -> int | None:
+    if run.inactivity_duration is None or job.last_active_at is None:
+        return None
+    return max(0, int(((job.finished_at or now) - job.last_active_at).total_seconds()))
+
+
+def _present_placement(job: Job, endpoint: EndpointAddress) -> Json:
+    """The client takes the SSH endpoint for a jump host on its way to the job."""
+    if job.placement is None:
+        return {"job_provisioning_data": None, "job_runtime_data": None}
+    proxy = {"hostname": endpoint.hostname, "port": endpoint.port, "username": str(job.id)}
+    provisioning = job.placement["job_provisioning_data"] | {"ssh_proxy": proxy}
+    return {**job.placement, "job_provisioning_data": provisioning}

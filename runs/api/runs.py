@@ -104,12 +104,12 @@ def list_runs(call: Call, body: ListRunsBody) -> list[Json]:
         limit=body.limit,
     )
     limit = MAX_LISTED_SUBMISSIONS if body.job_submissions_limit is None else body.job_submissions_limit
-    return present_runs(page, call.client_version, submissions=limit if body.include_jobs else None)
+    return present_runs(page, call, submissions=limit if body.include_jobs else None)
 
 
 @routes.project("runs/get")
 def get_run(call: ProjectCall, body: GetRunBody) -> Json:
-    return present_run(actions.get_run(call.project, name=body.run_name, run_id=body.id), call.client_version)
+    return present_run(actions.get_run(call.project, name=body.run_name, run_id=body.id), call)
 
 
 @routes.project("runs/get_plan")
@@ -130,7 +130,7 @@ def get_plan(call: ProjectCall, body: PlanRunBody) -> Json:
         "run_spec": patch_run_spec(body.run_spec.model_dump(mode="json"), version),
         "effective_run_spec": patch_run_spec(plan.effective_spec.model_dump(mode="json"), version),
         "job_plans": [{"job_spec": spec, **offers} for spec in build_job_specs(plan.effective_spec)],
-        "current_resource": plan.current and present_run(plan.current, version),
+        "current_resource": plan.current and present_run(plan.current, call),
         "action": "update" if plan.is_update else "create",
     }
 
@@ -146,7 +146,7 @@ def apply_run(call: ProjectCall, body: ApplyRunBody) -> Json:
         return not changed_fields(seen.run_spec, as_shown)
 
     run = actions.apply_run(call.project, body.plan.run_spec, was_planned=was_planned, actor=call.user)
-    return present_run(run, call.client_version)
+    return present_run(run, call)
 
 
 @routes.project("runs/stop")

@@ -6,13 +6,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import local_fleet, scale, ssh_hosts
+from tests.bench import attach, local_fleet, scale, ssh_hosts
 
 SUITES = {
     "production": local_fleet.production,
     "embedded": local_fleet.embedded,
     "ssh": ssh_hosts.ssh,
     "scale": scale.scale,
+    "attach": attach.attach,
+    "attach-embedded": attach.attach_embedded,
 }
 
 

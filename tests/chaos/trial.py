@@ -13,7 +13,7 @@ from random import Random
 from tests.chaos import faults
 from tests.chaos.checker import Evidence, find_leftovers, find_violations
 from tests.chaos.tasks import Task
-from tests.support.api import Api, latest
+from tests.support.api import Api, Unavailable, latest
 from tests.support.deployments import TOKEN, Deployment
 from tests.support.fleets import SshFleet
 from tests.support.lab import Lab
@@ -146,10 +146,10 @@ class _Trial:
         self._persist(lambda api: api.stop(self._runs[task.name], abort=task.kind == "aborted") or True)
 
     def _persist(self, call):
-        """As behind a load balancer: a request that gets no answer goes to the next web process."""
+        """As behind a load balancer: a request that gets no answer, or a 503, goes to the next web process."""
 
         def attempt():
-            with suppress(OSError, HTTPException):
+            with suppress(OSError, HTTPException, Unavailable):
                 return call(next(self._apis))
 
         return wait_until(attempt, timeout=120, what="a web process to answer")
@@ -163,4 +163,6 @@ class _Trial:
 def _submit_once(api, task):
     """An attempt that got no answer may have been accepted."""
     reply = api.request("runs/get", {"run_name": task.name})
+    if reply.status == 503:
+        raise Unavailable(reply.message)
     return reply.json if reply.status == 200 else api.submit(task.script, **task.fields)

@@ -46,6 +46,14 @@ def test_a_port_in_use(tmp_path):
     assert not (tmp_path / "data").exists()
 
 
+def test_the_ssh_endpoints_port_in_use(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        line = only_line(run_dstackd(tmp_path, "up", "--port", "0", ssh_port=port))
+    assert line.startswith(f"Cannot listen on 127.0.0.1 port {port}: address already in use.")
+    assert "DSTACKD_SSH_PORT" in line
+
+
 def test_an_unreachable_database(tmp_path, redis, closed_port):
     url = f"postgresql://user:{PASSWORD}@127.0.0.1:{closed_port}/dstackd"
     line = only_line(up_and_exit(tmp_path, database_url=url, redis_url=redis.url))

@@ -11,6 +11,10 @@ from tests.support.waiting import wait_until
 FINISHED = ("done", "failed", "terminated")
 
 
+class Unavailable(AssertionError):
+    """A 503, as from a process that was frozen until PostgreSQL ended its transaction."""
+
+
 @dataclass(frozen=True)
 class Reply:
     status: int
@@ -84,6 +88,8 @@ class Api:
 
     def post(self, path, body=None, **options):
         reply = self.request(path, body, **options)
+        if reply.status == 503:
+            raise Unavailable(f"{path}: {reply.content[:500]}")
         assert reply.status == 200, f"{path}: {reply.status} {reply.content[:500]}"
         return reply.json
 

@@ -45,12 +45,17 @@ class Client:
     def script(self, source, *arguments):
         return self._run([client_python(self.version), "-I", "-c", source, *arguments], 0)
 
-    def _run(self, command, status):
+    def environment(self):
         self._update_mark.touch()
-        environment = {"PATH": os.environ["PATH"], "HOME": str(self.home), "COLUMNS": "400", "TZ": "UTC"}
+        return {"PATH": os.environ["PATH"], "HOME": str(self.home), "COLUMNS": "400", "TZ": "UTC"}
+
+    def as_user(self, command):
+        return command
+
+    def _run(self, command, status):
         process = subprocess.run(
-            command,
-            env=environment,
+            self.as_user(command),
+            env=self.environment(),
             cwd=self.home,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -118,7 +118,7 @@ def delete_public_keys(user: User, ids: Collection[UUID]) -> None:
 
 
 def _give_key_pair(user: User) -> None:
-    pair = generate_key_pair(user.name)
+    pair = generate_key_pair(f"{user.name}@dstackd")
     user.ssh_public_key, user.encrypted_ssh_private_key = pair.public, encrypt(pair.private)
 
 

@@ -1,0 +1,68 @@
+"""The SSH endpoint: a part of each web process, on an event loop of its own."""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+
+import asyncssh
+from django.db import DatabaseError, InterfaceError
+from django.utils import timezone
+
+from dstackd.core.async_database import in_database
+from dstackd.core.encryption import derive_secret
+from dstackd.core.ssh_keys import generate_key_pair
+from dstackd.core.streams import FAST_CIPHERS
+from fleets.doors import Doors
+from runs.attach.gate import Gate
+from runs.attach.job_server import Means
+from runs.attach.logs import OutputNews
+from runs.attach.presence import RENEWAL_SECONDS, note_attached
+from runs.attach.rights import load_guest_lists
+
+SIGN_IN_SECONDS = 30
+KEEPALIVE_SECONDS = 15
+KEEPALIVES = 4  # A client that leaves this many unanswered has vanished.
+
+logger = logging.getLogger(__name__)
+
+
+async def serve(listener: socket.socket) -> None:
+    """Serve for good. Connections hold nothing that a sudden end would lose."""
+    options = _server_options()
+    means, gates = Means(options, Doors(), OutputNews()), set[Gate]()
+    await asyncssh.listen(
+        sock=listener, backlog=1024, options=options, server_factory=lambda: Gate(means, gates)
+    )
+    while True:
+        await asyncio.sleep(RENEWAL_SECONDS)
+        means.doors.forget_all_but(gate.job_id for gate in gates)
+        if gates:
+            with suppress(DatabaseError, InterfaceError):  # Nobody loses a right while it is away.
+                await _review(set(gates))
+
+
+async def _review(gates: set[Gate]) -> None:
+    job_ids = {gate.job_id for gate in gates}
+    lists = await in_database(load_guest_lists, job_ids)
+    for gate in gates:
+        gate.review(lists.get(gate.job_id))
+    await in_database(note_attached, job_ids, now=timezone.now())
+
+
+def _server_options() -> asyncssh.SSHServerConnectionOptions:
+    host_key = generate_key_pair("dstackd", seed=derive_secret("SSH endpoint")).private
+    return asyncssh.SSHServerConnectionOptions(
+        server_host_keys=[asyncssh.import_private_key(host_key)],
+        server_version="dstackd",
+        encryption_algs=FAST_CIPHERS,
+        compression_algs=None,
+        login_timeout=SIGN_IN_SECONDS,
+        keepalive_interval=KEEPALIVE_SECONDS,
+        keepalive_count_max=KEEPALIVES,
+        encoding=None,
+        line_editor=False,
+        agent_forwarding=False,
+        gss_host=None,  # Its default looks this machine's name up.
+        x509_trusted_certs=None,
+    )
