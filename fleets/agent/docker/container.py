@@ -9,9 +9,13 @@ from ..folder import Outcome, WorkloadFolder
 from ..polling import NEVER, deadline_in, is_due
 from ..procfs import Process, read_process
 from ..terminal import COLUMNS, ROWS
+from ..visits.guests import CannotVisit, Guest, LoopbackStream, Stream
+from ..visits.protocol import Size
 from .console import Console
 from .engine import Engine, EngineAway, EngineError, EngineRefused, Reply
+from .guest import ContainerGuest
 from .naming import container_path
+from .ports import connect_inside
 from .removal import try_to_remove
 from .stopping import GracefulStop
 
@@ -39,11 +43,14 @@ class RunningContainer:
         self._is_lost = False
         self._notes: set[str] = set()
         self._witness: Reply | None = self._connect()  # Before the start, so that no byte is missed.
+        # Known from the start, so that its ports can be reached while the engine is away.
+        self._has_host_network = self._inspect()["HostConfig"]["NetworkMode"] == "host"
         self._engine.command("POST", f"{self._path}/start")
         with suppress(EngineError):  # Before API 1.42, `ConsoleSize` is ignored. The job may be over already.
             self._engine.command("POST", f"{self._path}/resize", {"h": ROWS, "w": COLUMNS})
+        self._published = self._host_ports(ports) if ports else {}
         if ports:
-            folder.record_ports(self._host_ports(ports))
+            folder.record_ports(self._published)
 
     def news_fds(self) -> list[int]:
         return [reply.fileno() for reply in (self._exit, self._witness) if reply]
@@ -87,6 +94,17 @@ class RunningContainer:
         ending = "lost" if self._is_lost and outcome.ending == "exited" else outcome.ending
         message = " ".join([*sorted(self._notes), outcome.message]).strip()
         return outcome._replace(ending=ending, message=message)
+
+    def enter(self, argv: list[str], terminal: Size | None) -> Guest:
+        try:
+            return ContainerGuest(self._engine, self._path, argv, terminal)
+        except EngineError as error:
+            raise CannotVisit(f"Cannot enter the job's container: {error}.") from None
+
+    def connect(self, port: int) -> Stream:
+        if self._has_host_network:
+            return LoopbackStream(port)
+        return connect_inside(self._engine, self._path, port, self._published.get(str(port)))
 
     def _connect(self) -> Reply:
         """Attach, and return a request that ends only with the container's removal or the engine's death.

@@ -92,6 +92,13 @@ class Reply:
         """Go on with the request. May raise `OSError`."""
         self._socket.sendall(data)
 
+    def wait_on_writes(self) -> None:
+        """Without a limit, for a program that takes its input when it likes."""
+        self._socket.settimeout(None)
+
+    def end_writes(self) -> None:
+        self._socket.shutdown(socket.SHUT_WR)
+
     def close(self) -> None:
         self._socket.close()
 

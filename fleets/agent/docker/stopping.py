@@ -10,10 +10,10 @@ container ends with that child.
 
 from __future__ import annotations
 
-from ..polling import deadline_in
 from .engine import Engine, EngineRefused
+from .execs import ScriptEnded, run_as_root
 
-_SIGNAL_ALL = "kill -TERM -1 && kill -CONT -1 && echo signalled"  # -1: all but the init and the caller.
+_SIGNAL_ALL = "kill -TERM -1 && kill -CONT -1"  # -1: all but the init and the caller.
 
 
 class GracefulStop:
@@ -40,14 +40,11 @@ class GracefulStop:
         self._engine.command("POST", f"{self._path}/kill", {"signal": name})
 
     def _signal_all(self) -> bool:
-        # As root, to reach what the job runs under sudo.
-        command = {"Cmd": ["/bin/sh", "-c", _SIGNAL_ALL], "User": "0", "WorkingDir": "/"}
         try:
-            created = self._engine.call("POST", f"{self._path}/exec", body={**command, "AttachStdout": True})
-            reply = self._engine.open("POST", f"/exec/{created['Id']}/start", body={"Detach": False})
-        except EngineRefused:
+            run_as_root(self._engine, self._path, _SIGNAL_ALL)
+        except (EngineRefused, ScriptEnded):
             return False
-        return b"signalled\n" in reply.read_all(deadline_in(self._engine.seconds))
+        return True
 
     def _count_live_processes(self) -> int:
         table = self._engine.call("GET", f"{self._path}/top", {"ps_args": "-eo pid,stat"})

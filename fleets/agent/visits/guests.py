@@ -8,11 +8,18 @@ from typing import Iterator, Literal, Protocol, Tuple
 
 from .protocol import PIECE_BYTES, Size
 
+LINGER_SECONDS = 10  # For a port to take the last bytes of a visitor that has gone.
+
 Piece = Tuple[Literal["stdout", "stderr"], bytes]
 
 
 class CannotVisit(Exception):
     """The message is for the user."""
+
+
+class NothingListens(CannotVisit):
+    def __init__(self, port: int) -> None:
+        super().__init__(f"Nothing listens on port {port} of the job.")
 
 
 class Stream(Protocol):
@@ -58,7 +65,7 @@ class LoopbackStream:
                 self._socket = socket.create_connection((address, port))
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 return
-        raise CannotVisit(f"Nothing listens on port {port} of the job.")
+        raise NothingListens(port)
 
     def write(self, data: bytes) -> None:
         self._socket.sendall(data)

@@ -17,6 +17,7 @@ from .guests import CannotVisit, Piece
 from .protocol import PIECE_BYTES, Size
 
 _LOOK_SECONDS = 0.1  # For the end of a shell whose background jobs keep its terminal open.
+_LATE_BYTES = 256 * 1024  # More than a terminal holds, so the rest is from those jobs.
 
 
 class ProcessGuest:
@@ -54,16 +55,19 @@ class ProcessGuest:
 
     def close_input(self) -> None:
         if not self._has_terminal:
-            os.close(self._input)
+            fd, self._input = self._input, -1
+            os.close(fd)
 
     def output(self) -> Iterator[Piece]:
-        while self._outputs:
+        late_bytes = 0
+        while self._outputs and late_bytes < _LATE_BYTES:
             is_over = self._has_terminal and self._process.poll() is not None
             ready = wait(dict.fromkeys(self._outputs, POLLIN), 0 if is_over else self._next_look())
             if is_over and not ready:
                 return
             for fd in ready:
                 if data := _read(fd):
+                    late_bytes += len(data) if is_over else 0
                     yield self._outputs[fd], data
                 else:
                     del self._outputs[fd]

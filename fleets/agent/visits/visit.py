@@ -13,30 +13,45 @@ from typing import Callable
 
 from ..polling import NEVER, wait
 from .framed import FramedSocket
-from .guests import CannotVisit, Guest, Stream, Venue
-from .protocol import PIECE_BYTES
+from .guests import LINGER_SECONDS, CannotVisit, Guest, Stream, Venue
+from .protocol import PIECE_BYTES, Request, Size
 
 _PULSE_SECONDS = 2
+_MAX_PORT = _MAX_CELLS = 0xFFFF
 
 
 def serve_visit(connection: socket.socket, venue: Venue, closing_fd: int) -> None:
     """Return once it is over, or `closing_fd` is readable. The process must then exit, with its threads."""
     signal.set_wakeup_fd(-1)  # The supervisor's.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, lambda *_: None)  # A stop reaches the whole tree. This hangs up first.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     visitor = FramedSocket(connection)
     if closing_fd in wait(dict.fromkeys([connection.fileno(), closing_fd], POLLIN), NEVER):
         return
     request, _ = next(visitor.frames)  # Nothing follows it before the answer.
     try:
-        if request["type"] == "enter":
-            visit: _Visit = _Session(visitor, venue.enter(request["argv"], request["terminal"]))
-        else:
-            visit = _Forward(visitor, venue.connect(request["port"]))
+        visit = _begin(request, visitor, venue)
     except CannotVisit as error:
         visitor.send({"type": "refused", "message": str(error)})
     else:
         visit.see_through(closing_fd)
+
+
+def _begin(request: Request, visitor: FramedSocket, venue: Venue) -> _Visit:
+    if request["type"] == "connect":
+        if not 0 < request["port"] <= _MAX_PORT:  # The resolver would wrap it around.
+            raise CannotVisit(f"There is no port {request['port']}.")
+        return _Forward(visitor, venue.connect(request["port"]))
+    if not request["argv"]:
+        raise CannotVisit("There is no command to run.")
+    signal.signal(signal.SIGTERM, lambda *_: None)  # A stop reaches the whole tree. This hangs up first.
+    terminal = request["terminal"]
+    return _Session(visitor, venue.enter(request["argv"], _fit(terminal) if terminal else None))
+
+
+def _fit(size: Size) -> Size:
+    """SSH has 32 bits for each, and a terminal 16."""
+    return {"rows": min(size["rows"], _MAX_CELLS), "columns": min(size["columns"], _MAX_CELLS)}
 
 
 class _Visit:
@@ -62,6 +77,11 @@ class _Visit:
         """The visit is over as soon as one of them is."""
         raise NotImplementedError
 
+    def _await_departure(self) -> None:
+        """Return once both directions are closed, however much is still to be read."""
+        while not wait({self._visitor.socket.fileno(): 0}, NEVER):
+            pass
+
     def _run(self, task: Callable[[], None]) -> None:
         try:
             task()
@@ -73,7 +93,7 @@ class _Session(_Visit):
     _stream: Guest
 
     def _tasks(self) -> list[Callable[[], None]]:
-        return [self._take_input, self._pass_output, self._pulse]
+        return [self._take_input, self._pass_output, self._pulse, self._await_departure]
 
     def _take_input(self) -> None:
         for message, payload in self._visitor.frames:
@@ -83,7 +103,7 @@ class _Session(_Visit):
                 elif message["type"] == "stdin":
                     self._stream.close_input()
                 elif message["type"] == "resize":
-                    self._stream.resize(message["terminal"])
+                    self._stream.resize(_fit(message["terminal"]))
                 elif message["type"] == "signal" and f"SIG{message['name']}" in signal.Signals.__members__:
                     self._stream.send_signal(message["name"])
 
@@ -104,7 +124,7 @@ class _Forward(_Visit):
     """Each direction ends by itself, as in TCP."""
 
     def _tasks(self) -> list[Callable[[], None]]:
-        return [self._take_input, self._pass_output]
+        return [self._take_input, self._pass_output, self._linger]
 
     def _take_input(self) -> None:
         with suppress(OSError):  # What the port has said may still be on its way.
@@ -113,8 +133,12 @@ class _Forward(_Visit):
             self._stream.close_input()
         with suppress(OSError):
             self._visitor.socket.shutdown(socket.SHUT_RD)
-        while not wait({self._visitor.socket.fileno(): 0}, NEVER):  # Until both directions are closed.
-            pass
+        self._await_departure()
+
+    def _linger(self) -> None:
+        """A port that takes no input must not keep the visit for ever."""
+        self._await_departure()
+        time.sleep(LINGER_SECONDS)
 
     def _pass_output(self) -> None:
         for _, data in self._stream.output():

@@ -5,18 +5,18 @@ import json
 import re
 import shutil
 import signal
-import struct
-import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .container import Container
 from .description import Violation
+from .execution import Execution
 from .files import host_account
-from .messages import Answer, Refusal, Request, Stream
+from .messages import Answer, Hijack, Refusal, Request, Stream
 from .registry import Store
 
 RAW_STREAM = "application/vnd.docker.raw-stream"
@@ -34,7 +34,7 @@ class Api:
         self._oldest, self._newest = oldest_version, max(oldest_version, "1.41", key=_number)
         self._store = Store(folder)
         self._containers: dict[str, Container] = {}
-        self._execs: dict[str, tuple[Container, Any]] = {}
+        self._execs: dict[str, Execution] = {}
         self._naming = threading.Lock()
         for name in ("containers", "volumes"):  # It remembers nothing of an earlier run.
             shutil.rmtree(folder / name, ignore_errors=True)
@@ -51,7 +51,7 @@ class Api:
             message = f"client version {version} is too new. Maximum supported API version is {self._newest}"
             raise Refusal(400, message)
 
-    def operation(self, operation_id: str) -> Callable[..., Answer | Stream]:
+    def operation(self, operation_id: str) -> Callable[..., Answer | Stream | Hijack]:
         if operation := getattr(self, re.sub("(?<=.)([A-Z])", r"_\1", operation_id).lower(), None):
             return operation
         raise Violation(f"the stand-in has no {operation_id}")
@@ -111,6 +111,8 @@ class Api:
         found = self._find(name)
         settings = {"Config": found.config, "HostConfig": found.host_config}
         state = {"State": dict(found.state), "NetworkSettings": {"Ports": found.ports()}}
+        execs = [each for each in list(self._execs.values()) if each.container is found]
+        state["ExecIDs"] = [each.id for each in execs if not each.is_over] or None
         return Answer(200, {"Id": found.id, "Name": f"/{found.name}", **settings, **state})
 
     def container_archive_info(self, request: Request, name: str) -> Answer:
@@ -175,25 +177,25 @@ class Api:
         return Answer(200, {"cpu_stats": cpu, "memory_stats": memory})
 
     def container_exec(self, request: Request, name: str) -> Answer:
-        container = self._find(name)
-        container.running()
-        with self._naming:
-            exec_id = f"{len(self._execs):064x}"
-            self._execs[exec_id] = container, request.body
-        return Answer(201, {"Id": exec_id})
+        execution = Execution(self._find(name), request.body)
+        self._execs[execution.id] = execution
+        return Answer(201, {"Id": execution.id})
 
-    def exec_start(self, request: Request, exec_id: str) -> Stream:
-        container, config = self._execs[exec_id]
-        sandbox, program = container.running(), config["Cmd"][0]
-        output = (
-            "OCI runtime exec failed: exec failed: unable to start container process: "
-            f'exec: "{program}": stat {program}: no such file or directory: unknown\r\n'
-        ).encode()
-        if (container.root / program.lstrip("/")).is_symlink():
-            with suppress(ProcessLookupError):
-                output = sandbox.enter(config["Cmd"], stdout=subprocess.PIPE).stdout
-        frames = [struct.pack(">BxxxI", 1, len(output)) + output] if config.get("AttachStdout") else []
-        return Stream(iter(frames), RAW_STREAM)
+    def exec_start(self, request: Request, exec_id: str) -> Hijack:
+        execution = self._find_exec(exec_id)
+        if request.body is None:
+            raise Refusal(400, "got EOF while reading request body")
+        if request.body.get("Detach"):
+            raise Violation("the stand-in starts no exec detached")
+        execution.container.running()
+        return Hijack(partial(execution.serve, is_framed=not request.body.get("Tty")), RAW_STREAM)
+
+    def exec_resize(self, request: Request, exec_id: str) -> Answer:
+        self._find_exec(exec_id).resize(int(request.query["h"]), int(request.query["w"]))
+        return Answer(200)
+
+    def exec_inspect(self, request: Request, exec_id: str) -> Answer:
+        return Answer(200, dict(self._find_exec(exec_id).state))
 
     def container_delete(self, request: Request, name: str) -> Answer:
         container = self._find(name)
@@ -216,6 +218,12 @@ class Api:
             raise Refusal(404, f"Could not find the file {path} in container {name}") from None
         except OSError as error:
             raise Refusal(500, f"lstat {path}: {error.strerror.lower()}") from None
+
+    def _find_exec(self, exec_id: str) -> Execution:
+        execution = self._execs.get(exec_id)
+        if execution is None or execution.container.removed.is_set():
+            raise Refusal(404, f"No such exec instance: {exec_id}")
+        return execution
 
     def _find(self, name: str) -> Container:
         for container in list(self._containers.values()):

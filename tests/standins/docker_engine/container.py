@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import struct
+import subprocess
 import termios
 import threading
 from collections.abc import Callable, Iterator
@@ -21,10 +22,10 @@ from .registry import Image
 from .sandbox import Sandbox
 
 _BUFFERED_PIECES = 256  # Of up to 4 KiB, as Docker buffers a megabyte for each reader.
-_SLOW_READER_SECONDS = 2  # How long Docker lets a reader delay the news of an exit.
+SLOW_READER_SECONDS = 2  # How long Docker lets a reader delay the news of an exit.
 
 
-def _in_background(task: Callable[..., None], *arguments: Any) -> threading.Thread:
+def in_background(task: Callable[..., None], *arguments: Any) -> threading.Thread:
     thread = threading.Thread(target=task, args=arguments, daemon=True)
     thread.start()
     return thread
@@ -83,7 +84,8 @@ class Container:
     def start(self) -> None:
         if self._image.start_error:
             raise Refusal(500, self._image.start_error)
-        options = [*self._user_options(), *self._mount_options()]
+        uid, gid = self._identity(self.config.get("User", "0"))
+        options = ["--uid", str(uid), "--gid", str(gid), *self._mount_options()]
         if self.host_config.get("NetworkMode") != "host":
             options.append("--unshare-net")
         for key, [binding] in self.host_config.get("PortBindings", {}).items():
@@ -91,8 +93,25 @@ class Container:
                 address = (binding["HostIp"], int(binding["HostPort"] or 0))
                 self._listeners[key] = socket.create_server(address)
         started = threading.Event()
-        _in_background(self._run, options, started)
+        in_background(self._run, options, started)
         started.wait()
+
+    def join(self, config: dict[str, Any], streams: list[int]) -> tuple[subprocess.Popen[bytes], int]:
+        """Start an exec. Return a process that ends as it does, and its own pid on the host."""
+        has_terminal = bool(config.get("Tty"))
+        env = {"TERM": "xterm"} if has_terminal else {}
+        order = {
+            "argv": config["Cmd"],
+            "env": env | self.env | dict(each.split("=", 1) for each in config.get("Env") or ()),
+            "cwd": config.get("WorkingDir") or self.config.get("WorkingDir", "/"),
+            "identity": self._identity(config.get("User") or self.config.get("User", "0")),
+            "has_terminal": has_terminal,
+        }
+        try:
+            return self.running().join(order, streams)
+        except OSError as error:
+            words = f"exec failed: unable to start container process: {error}"
+            raise Refusal(500, f"OCI runtime exec failed: {words}: unknown") from None
 
     def resize(self, rows: int, columns: int) -> None:
         self.running()
@@ -112,17 +131,18 @@ class Container:
         for path in [self.root, *(self.volumes.values() if with_volumes else ())]:
             shutil.rmtree(path, ignore_errors=True)
 
-    def _user_options(self) -> list[str]:
-        user, _, group = self.config.get("User", "0").partition(":")
+    def _identity(self, user_and_group: str) -> tuple[int, int]:
+        user, _, group = user_and_group.partition(":")
         accounts = [line.split(":") for line in (self.root / "etc/passwd").read_text().splitlines()]
         account = next((each for each in accounts if user in (each[0], each[2])), None)
         if not account and not user.isdigit():
             raise Refusal(500, f"unable to find user {user}: no matching entries in passwd file")
         uid, gid = account[2:4] if account else (user, "0")
-        return ["--uid", uid, "--gid", group if group.isdigit() else gid]
+        return int(uid), int(group if group.isdigit() else gid)
 
     def _mounts(self) -> dict[str, Mount]:
         mounts = {target: Mount(source) for target, source in self.volumes.items()}
+        mounts |= {path: Mount(Path(path), is_writable=False) for path in self._image.host_paths()}
         for source, target, _ in (bind.split(":") for bind in self.host_config.get("Binds", [])):
             mounts[target] = Mount(Path(source))
         for each in self.host_config.get("Mounts", []):
@@ -152,17 +172,17 @@ class Container:
         if cpus := self.host_config.get("CpusetCpus"):
             os.sched_setaffinity(0, map(int, cpus.split(",")))  # Of this thread, and so of its children.
         self._terminal, job_fd = os.openpty()
-        copier = _in_background(self._copy_output)
+        copier = in_background(self._copy_output)
         sandbox = self.sandbox = Sandbox(self.root, options, self._argv(), self.env, job_fd)
         os.close(job_fd)
         self.state |= {"Status": "running", "Running": True, "Pid": sandbox.pid}
         started.set()
         for key, listener in self._listeners.items():
-            _in_background(self._publish, sandbox, listener, key.partition("/")[0])
+            in_background(self._publish, sandbox, listener, key.partition("/")[0])
         if limit := self.host_config.get("Memory"):
-            _in_background(self._limit_memory, sandbox, limit)
+            in_background(self._limit_memory, sandbox, limit)
         status = sandbox.process.wait()
-        copier.join(_SLOW_READER_SECONDS)
+        copier.join(SLOW_READER_SECONDS)
         listeners, self._listeners = self._listeners, {}
         for listener in listeners.values():
             listener.shutdown(socket.SHUT_RDWR)
@@ -194,8 +214,8 @@ class Container:
         def forward(client: socket.socket) -> None:
             with client, suppress(ProcessLookupError):
                 command = ["/bin/busybox", "nc", "127.0.0.1", port]
-                sandbox.enter(command, network=True, stdin=client, stdout=client)
+                sandbox.enter(command, stdin=client, stdout=client)
 
         with listener, suppress(OSError):
             while True:
-                _in_background(forward, listener.accept()[0])
+                in_background(forward, listener.accept()[0])

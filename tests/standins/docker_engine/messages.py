@@ -1,6 +1,7 @@
 """Requests and answers, as the operations see them."""
 
-from collections.abc import Iterator
+import socket
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,14 @@ class Stream:
     pieces: Iterator[Any]
     content_type: str = "application/json"
     headers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Hijack:
+    """A 200 after which the connection is `serve`'s. What the client sent before the answer may be lost."""
+
+    serve: Callable[[socket.socket], None]
+    content_type: str
 
 
 class Refusal(Exception):

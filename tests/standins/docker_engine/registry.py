@@ -45,16 +45,21 @@ _TOOLS = {**_BASH, "usr/local/bin/uv": _UV, "usr/local/bin/start-dockerd": "echo
 class Image:
     config: dict[str, Any] = field(default_factory=lambda: {"Cmd": ["sh"], "Env": [f"PATH={PATH}"]})
     scripts: dict[str, str] = field(default_factory=dict)
-    has_shell: bool = True
+    lacks: tuple[str, ...] = ()  # Of BusyBox's programs.
+    borrows: str | None = None  # A program of the host's /usr/bin, with the host's libraries.
     pull_error: str | None = None  # Comes inside the stream.
     start_error: str | None = None
+
+    def host_paths(self) -> list[str]:
+        paths = [f"/usr/bin/{self.borrows}", "/usr/lib", "/lib", "/lib64"] if self.borrows else []
+        return [path for path in paths if Path(path).exists()]
 
     def unpack(self, root: Path) -> None:
         """The sandbox adds /bin/busybox, which all its programs are links to."""
         for name in ("bin", "etc", "root", "home/app", "tmp", "usr/local/bin"):
             (root / name).mkdir(parents=True)
         (root / "etc/passwd").write_text(_PASSWD)
-        for name in _applets() - {"busybox"} - (set() if self.has_shell else {"sh"}):
+        for name in _applets() - {"busybox", *self.lacks}:
             (root / "bin" / name).symlink_to("busybox")
         for name, text in self.scripts.items():
             (root / name).write_text(f"#!/bin/sh\n{text}\n")
@@ -76,7 +81,9 @@ IMAGES = {
             "Volumes": {"/data": {}},
         }
     ),
-    "test/no-shell": Image(has_shell=False),  # Tests give it commands through /bin/ash.
+    "test/no-shell": Image(lacks=("sh",)),  # Tests give it commands through /bin/ash.
+    "test/no-nc": Image(lacks=("nc",)),
+    **{f"test/{name}": Image(lacks=("nc",), borrows=name) for name in ("python3", "perl", "socat", "bash")},
     "test/slow": Image(),  # Stuck on one layer until FOLDER/let-pulls-finish exists.
     "test/disk-full": Image(
         pull_error="failed to register layer: Error processing tar file(exit status 1): "

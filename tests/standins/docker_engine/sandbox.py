@@ -2,17 +2,21 @@
 
 import fcntl
 import json
+import marshal
 import os
 import signal
 import subprocess
+import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .registry import BUSYBOX
 
 _NS_GET_USERNS = 0xB701
+_JOINER = Path(__file__).with_name("joiner.py")
 
 
 class Process(NamedTuple):
@@ -65,21 +69,49 @@ class Sandbox:
             else:
                 os.killpg(self.pid, number)
 
-    def enter(self, argv: list[str], *, network: bool = False, **streams: Any) -> Any:
+    def enter(self, argv: list[str], **streams: Any) -> None:
         """Run a command inside, to its end. Raises `ProcessLookupError` if the sandbox is gone."""
+        with self._namespaces() as fds:
+            options = [f"--{option}=/proc/self/fd/{fd}" for option, fd in fds.items()]
+            command = ["nsenter", "--preserve-credentials", *options, *argv]
+            subprocess.run(command, pass_fds=list(fds.values()), start_new_session=True, **streams)
+
+    def join(self, order: dict[str, Any], streams: list[int]) -> tuple[subprocess.Popen[bytes], int]:
+        """Start a command inside. Return its joiner and its pid, or raise `OSError`."""
+        with self._namespaces() as fds, os.fdopen(os.memfd_create("order"), "w+b") as file:
+            marshal.dump(order | {"namespaces": list(fds.values())}, file)
+            file.seek(0)
+            report, report_fd = os.pipe()
+            process = subprocess.Popen(
+                [sys.executable, "-IS", _JOINER, str(file.fileno()), str(report_fd)],
+                pass_fds=[file.fileno(), report_fd, *fds.values()],
+                start_new_session=True,
+                **dict(zip(("stdin", "stdout", "stderr"), streams, strict=True)),
+            )
+        os.close(report_fd)
+        with os.fdopen(report) as file:
+            lines = file.read().splitlines() or ["the joiner died"]
+        if complaints := [line for line in lines if not line.isdigit()]:
+            process.wait()
+            raise OSError(complaints[0])
+        return process, int(lines[0])
+
+    @contextmanager
+    def _namespaces(self) -> Iterator[dict[str, int]]:
+        """By nsenter's names, in the order in which they can be entered."""
         fds = {}
         try:
-            for option, name in [("pid", "pid"), ("mount", "mnt"), *([("net", "net")] if network else [])]:
+            for option, name in [("pid", "pid"), ("mount", "mnt"), ("net", "net")]:
                 fds[option] = os.open(f"/proc/{self.pid}/ns/{name}", os.O_RDONLY)
             # The pid may have changed hands, and `kill -1` must never run anywhere else.
             if os.fstat(fds["pid"]).st_ino != self._info["pid-namespace"]:
-                raise ProcessLookupError
-            fds["user"] = fcntl.ioctl(fds["pid"], _NS_GET_USERNS)
-            options = [f"--{option}=/proc/self/fd/{fd}" for option, fd in fds.items()]
-            command = ["nsenter", "--preserve-credentials", *options, *argv]
-            return subprocess.run(command, pass_fds=list(fds.values()), start_new_session=True, **streams)
+                raise ProcessLookupError("the container has stopped")
+            if "net-namespace" not in self._info:
+                os.close(fds.pop("net"))
+            fds = {"user": fcntl.ioctl(fds["pid"], _NS_GET_USERNS), **fds}
+            yield fds
         except FileNotFoundError:
-            raise ProcessLookupError from None
+            raise ProcessLookupError("the container has stopped") from None
         finally:
             for fd in fds.values():
                 os.close(fd)

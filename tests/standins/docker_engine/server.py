@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, unquote
 
 from .api import Api
 from .description import Description, Violation
-from .messages import Answer, Refusal, Request, Stream
+from .messages import Answer, Hijack, Refusal, Request, Stream
 
 
 class Server(socketserver.ThreadingUnixStreamServer):
@@ -48,7 +48,7 @@ class Handler(socketserver.StreamRequestHandler):
         finally:
             self.server.connections.discard(self.connection)
 
-    def _answer(self, method: str, target: str) -> Answer | Stream:
+    def _answer(self, method: str, target: str) -> Answer | Stream | Hijack:
         lines = iter(lambda: self.rfile.readline().decode().strip(), "")
         headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
         content, is_archive = self._read_body(headers), method == "PUT"
@@ -81,7 +81,11 @@ class Handler(socketserver.StreamRequestHandler):
         self.rfile.readline()
         return b"".join(chunks)
 
-    def _send(self, answer: Answer | Stream) -> None:
+    def _send(self, answer: Answer | Stream | Hijack) -> None:
+        if isinstance(answer, Hijack):
+            self._send_head(200, {"Content-Type": answer.content_type})
+            answer.serve(self.connection)
+            return
         if isinstance(answer, Answer):
             self._send_head(answer.status, {"Content-Type": "application/json", **answer.headers})
             if answer.content is not None:
