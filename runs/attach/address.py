@@ -1,9 +1,9 @@
 """Where clients find the SSH endpoint."""
 
-import re
 from dataclasses import dataclass
 
 from django.conf import settings
+from django.http.request import split_domain_port
 from rest_framework.request import Request
 
 PORT_ABOVE_WEB = 22
@@ -29,11 +29,5 @@ def note_listening_port(port: int) -> None:
 
 def endpoint_address(request: Request) -> EndpointAddress:
     """Unless it is set, the name by which the caller reached this process, and this process's own port."""
-    hostname, port = settings.SSH_ADDRESS or (_called_name(request), None)
+    hostname, port = settings.SSH_ADDRESS or (split_domain_port(request.get_host())[0].strip("[]"), None)
     return EndpointAddress(hostname, port or _listening_port or port_to_listen_on(int(request.get_port())))
-
-
-def _called_name(request: Request) -> str:
-    """Django's own `get_host` refuses names with an underscore, which containers have."""
-    match = re.fullmatch(r"(?:([\w.-]+)|\[([\w:.]+)\])(?::\d+)?", request.META.get("HTTP_HOST", ""))
-    return str(match[1] or match[2] if match else request.META["SERVER_NAME"])

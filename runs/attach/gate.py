@@ -17,6 +17,8 @@ from runs.attach.job_server import JobServer, Means
 from runs.attach.presence import note_attached
 from runs.attach.rights import GuestList, bare_key, load_guest_lists
 
+LAST_WORD_SECONDS = 0.5  # For the second hop's reason to pass through: the user sees only that one.
+
 logger = logging.getLogger(__name__)
 
 
@@ -30,7 +32,8 @@ class Gate(asyncssh.SSHServer):
         self._means = means
         self._open_gates = open_gates
         self._lists: dict[UUID, GuestList | None] = {}  # A client may try many keys.
-        self._is_signed_in = False
+        self._is_signed_in = self._is_turned_out = False
+        self._servers: set[JobServer] = set()
 
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
         self._connection = conn
@@ -69,16 +72,20 @@ class Gate(asyncssh.SSHServer):
 
     def review(self, guests: GuestList | None) -> None:
         if guests is None or self._key not in guests.users_by_key:
-            self._connection.disconnect(asyncssh.DISC_BY_APPLICATION, "You may no longer attach to this job.")
+            self._is_turned_out = True
+            for server in self._servers:
+                server.disconnect("You may no longer attach to this job.")
+            asyncio.get_running_loop().call_later(LAST_WORD_SECONDS, self._connection.abort)
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
-        return self._carry
+        return not self._is_turned_out and self._carry
 
     async def _carry(self, reader: asyncssh.SSHReader[bytes], writer: asyncssh.SSHWriter[bytes]) -> None:
         near, far = socket.socketpair()
         server = JobServer(self._means, self.job_id, self._guests.names)
         with near, closing(writer), suppress(*BROKEN):
             from_server, to_server = await asyncio.open_connection(sock=near, limit=PIECE_BYTES)
+            self._servers.add(server)
             tasks = [
                 asyncio.ensure_future(server.serve(far)),
                 asyncio.ensure_future(copy(reader, to_server)),
@@ -87,6 +94,7 @@ class Gate(asyncssh.SSHServer):
             try:
                 await asyncio.wait(tasks[1:], return_when=asyncio.FIRST_COMPLETED)
             finally:
+                self._servers.remove(server)
                 to_server.transport.abort()
                 for task in tasks[1:]:
                     task.cancel()

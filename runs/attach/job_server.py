@@ -41,16 +41,23 @@ class JobServer(asyncssh.SSHServer):
         self._names = names
         self._tasks: set[asyncio.Task[None]] = set()
         self._writers: set[Writer] = set()  # To doors, for forwards.
-        self._is_lost = False
+        self._connection: asyncssh.SSHServerConnection | None = None
 
     async def serve(self, connection: socket.socket) -> None:
         await asyncssh.run_server(connection, options=self._means.options, server_factory=lambda: self)
+
+    def disconnect(self, why: str) -> None:
+        if self._connection is not None:
+            self._connection.disconnect(asyncssh.DISC_BY_APPLICATION, why)
+
+    def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
+        self._connection = conn
 
     def begin_auth(self, username: str) -> bool:
         return False
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._is_lost = True
+        self._connection = None
         for task in self._tasks:
             task.cancel()
         for writer in self._writers:
@@ -76,7 +83,7 @@ class JobServer(asyncssh.SSHServer):
         except CannotVisit as error:
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, str(error)) from None
         self._writers.add(to_job)
-        if self._is_lost:
+        if self._connection is None:
             to_job.close()
         return self._stream_session(partial(self._forward, from_job, to_job))
 

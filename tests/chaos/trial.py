@@ -146,7 +146,7 @@ class _Trial:
         self._persist(lambda api: api.stop(self._runs[task.name], abort=task.kind == "aborted") or True)
 
     def _persist(self, call):
-        """As behind a load balancer: a request that gets no answer, or a 503, goes to the next web process."""
+        """As behind a load balancer: a request with no answer, or a 503, goes to the next web process."""
 
         def attempt():
             with suppress(OSError, HTTPException, Unavailable):

@@ -101,7 +101,7 @@ def test_members_reach_only_their_own_jobs_and_only_while_they_are_members(api, 
 
 
 @patient
-def test_a_host_that_forbids_forwarding_or_has_changed_its_key_is_explained(api, fleet, lab, attach):
+def test_a_host_that_forbids_forwarding_is_explained(api, fleet, lab, attach):
     host = lab.host()
     fleet.start(host)
     job = attach(api, fleet.hold())
@@ -111,9 +111,17 @@ def test_a_host_that_forbids_forwarding_or_has_changed_its_key_is_explained(api,
     assert b"sshd forbids forwarding" in job.attempt("true").stderr
     assert job.logs().recv(30) == b"held\n"
 
+
+@patient
+def test_a_host_with_another_key_is_not_signed_in_to(api, fleet, lab, attach):
+    host = lab.host()
+    fleet.start(host)
+    job, before = attach(api, fleet.hold()), logins(host)
+
     host.replace_host_key()
-    host.drop_connections()
-    wait_until(lambda: b"Host key is not trusted" in job.attempt("true").stderr)
+
+    assert b"Host key is not trusted" in job.attempt("true").stderr
+    assert logins(host) == before
 
 
 @patient

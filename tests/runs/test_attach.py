@@ -79,7 +79,7 @@ def test_many_guest_lists_take_as_few_queries_as_one(api_as, estate, django_asse
 
 
 ADDRESSES = {
-    "the name that was called": ("gpu_box.lab:8000", None, ("gpu_box.lab", 102)),
+    "the name that was called": ("gpu-box.lab:8000", None, ("gpu-box.lab", 102)),
     "an IPv6 address": ("[::1]:8000", None, ("::1", 102)),
     "a name that is set": ("a.test", ("ssh.test", None), ("ssh.test", 102)),
     "a name and a port that are set": ("a.test", ("ssh.test", 22), ("ssh.test", 22)),
