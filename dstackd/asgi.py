@@ -2,7 +2,7 @@
 
 Django's own ASGI handler starts a thread for each request, and with it a database connection. Here the
 threads last, and so do their connections. A body is read before a thread is taken, so slow
-clients hold none.
+clients hold none. An upload waits in a nameless temporary file, not in memory.
 """
 
 import asyncio
@@ -10,7 +10,8 @@ import io
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
@@ -20,41 +21,66 @@ from uvicorn._types import ASGIReceiveCallable, ASGISendCallable, HTTPScope
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dstackd.settings")
 _django = get_wsgi_application()
 
-from dstackd.core.api.errors import too_large_body  # noqa: E402  # It needs Django to be set up.
+# These need Django to be set up.
+from dstackd.core.api.errors import error_body, too_large_body  # noqa: E402
+from runs.uploads import too_large  # noqa: E402
 
 Headers = list[tuple[bytes, bytes]]
 Reply = tuple[int, Headers, bytes]
+
+_UPLOAD_ROUTES = ("/files/upload_archive", "/repos/upload_code")
+_FORM_BYTES = 64 * 1024  # Room for what surrounds the file in a multipart body.
+_JSON = [(b"content-type", b"application/json")]
 
 _threads = ThreadPoolExecutor(settings.WEB_THREADS, thread_name_prefix="web")
 
 
 async def application(scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
-    limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-    # The HTTP parser has checked that it is a number. A client that waits for leave to send is spared it.
-    announced = int(dict(scope["headers"]).get(b"content-length", 0))
-    body = bytearray()
-    while max(announced, len(body)) <= limit:
-        message = await receive()
-        if message["type"] != "http.request":
-            return
-        body += message["body"]
-        if not message["more_body"]:
-            break
-    if max(announced, len(body)) > limit:
-        status, headers, content = (
-            413,
-            [(b"content-type", b"application/json")],
-            to_json(too_large_body(limit)),
-        )
-    else:
-        status, headers, content = await asyncio.wrap_future(
-            _threads.submit(_call_django, scope, bytes(body))
-        )
+    is_upload = scope["path"].endswith(_UPLOAD_ROUTES)
+    reply = await (_answer_upload if is_upload else _answer)(scope, receive)
+    if reply is None:
+        return
+    status, headers, content = reply
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": content})
 
 
-def _call_django(scope: HTTPScope, body: bytes) -> Reply:
+async def _answer(scope: HTTPScope, receive: ASGIReceiveCallable) -> Reply | None:
+    limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+    refusal = 413, _JSON, to_json(too_large_body(limit))
+    return await _read_and_call(scope, receive, io.BytesIO(), limit, refusal)
+
+
+async def _answer_upload(scope: HTTPScope, receive: ASGIReceiveCallable) -> Reply | None:
+    # Without its body first, so that only those who may upload get to use the disk.
+    trial = await asyncio.wrap_future(_threads.submit(_call_django, scope, io.BytesIO()))
+    if trial[0] in (401, 403, 404):
+        return trial
+    limit = settings.UPLOAD_LIMIT_MIB * 2**20 + _FORM_BYTES
+    refusal = 400, _JSON, to_json(error_body(str(too_large())))  # The client shows no words of a 413.
+    with SpooledTemporaryFile(settings.FILE_UPLOAD_MAX_MEMORY_SIZE) as body:
+        return await _read_and_call(scope, receive, body, limit, refusal)
+
+
+async def _read_and_call(
+    scope: HTTPScope, receive: ASGIReceiveCallable, body: IO[bytes], limit: int, refusal: Reply
+) -> Reply | None:
+    """None: the client has gone."""
+    # The HTTP parser has checked that it is a number. A client that waits for leave to send is spared it.
+    announced = int(dict(scope["headers"]).get(b"content-length", 0))
+    has_more = True
+    while max(announced, body.tell()) <= limit:
+        if not has_more:
+            return await asyncio.wrap_future(_threads.submit(_call_django, scope, body))
+        message = await receive()
+        if message["type"] != "http.request":
+            return None
+        body.write(message["body"])
+        has_more = message["more_body"]
+    return refusal
+
+
+def _call_django(scope: HTTPScope, body: IO[bytes]) -> Reply:
     started: list[Any] = []
     response = _django(_environ(scope, body), lambda *arguments: started.extend(arguments))  # type: ignore[arg-type]
     try:
@@ -66,7 +92,9 @@ def _call_django(scope: HTTPScope, body: bytes) -> Reply:
     return int(status_line[:3]), encoded, content
 
 
-def _environ(scope: HTTPScope, body: bytes) -> dict[str, Any]:
+def _environ(scope: HTTPScope, body: IO[bytes]) -> dict[str, Any]:
+    size = body.tell()
+    body.seek(0)
     environ: dict[str, Any] = {}
     for raw_name, value in scope["headers"]:
         if b"_" in raw_name:
@@ -81,12 +109,12 @@ def _environ(scope: HTTPScope, body: bytes) -> dict[str, Any]:
         "PATH_INFO": scope["path"].encode().decode("latin-1"),
         "QUERY_STRING": scope["query_string"].decode("latin-1"),
         "CONTENT_TYPE": environ.get("HTTP_CONTENT_TYPE", ""),
-        "CONTENT_LENGTH": str(len(body)),
+        "CONTENT_LENGTH": str(size),
         "SERVER_NAME": server_name,
         "SERVER_PORT": str(server_port),
         "SERVER_PROTOCOL": f"HTTP/{scope['http_version']}",
         "REMOTE_ADDR": scope["client"][0] if scope["client"] else "",
         "wsgi.url_scheme": scope["scheme"],
-        "wsgi.input": io.BytesIO(body),
+        "wsgi.input": body,
         "wsgi.errors": sys.stderr,
     }

@@ -27,6 +27,7 @@ class Environment:
     ssh_port: int | None
     ssh_address: tuple[str, int | None] | None
     log_quota_mib: int
+    upload_limit_mib: int
     host_timeout_seconds: int
     host_setup_seconds: int
     network_mode: str
@@ -55,6 +56,7 @@ def read_environment(variables: Mapping[str, str]) -> Environment:
         ssh_port=read.number("SSH_PORT", 0, 65535),
         ssh_address=read.address("SSH_ADDRESS"),
         log_quota_mib=50 if (quota := read.number("LOG_QUOTA_MIB", 0, 2**30)) is None else quota,
+        upload_limit_mib=read.number("UPLOAD_LIMIT_MIB", 1, 4096) or 64,
         host_timeout_seconds=read.number("HOST_TIMEOUT_SECONDS", 6, 86400) or 120,
         host_setup_seconds=read.number("HOST_SETUP_SECONDS", 1, 86400) or 600,
         network_mode=read.choice("NETWORK_MODE", NETWORK_MODES) or NETWORK_MODES[0],

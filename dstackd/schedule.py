@@ -8,6 +8,7 @@ SWEEP_SECONDS = {
     "process_instances": 5,
     "process_fleets": 15,
     "prune_metrics": 300,
+    "prune_code": 3600,
 }
 EXPIRE_SECONDS = 60  # Sweeps that piled up while no worker ran are dropped.
 

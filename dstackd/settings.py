@@ -21,6 +21,7 @@ LOCAL_BLOCKS = _environment.local_blocks
 SSH_PORT = _environment.ssh_port
 SSH_ADDRESS = _environment.ssh_address
 LOG_QUOTA_MIB = _environment.log_quota_mib
+UPLOAD_LIMIT_MIB = _environment.upload_limit_mib
 HOST_TIMEOUT = timedelta(seconds=_environment.host_timeout_seconds)
 HOST_SETUP_TIMEOUT = timedelta(seconds=_environment.host_setup_seconds)
 NETWORK_MODE = _environment.network_mode
@@ -129,7 +130,7 @@ else:
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True
 CELERY_TASK_DEFAULT_QUEUE = "fast"
-CELERY_TASK_ROUTES = {name: {"queue": "slow"} for name in ("process_instance", "prune_metrics")}
+CELERY_TASK_ROUTES = {name: {"queue": "slow"} for name in ("process_instance", "prune_metrics", "prune_code")}
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_TASK_PUBLISH_RETRY = False
 CELERY_RESULT_EXPIRES = None  # Otherwise beat schedules a clean-up of results that do not exist.

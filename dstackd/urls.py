@@ -5,9 +5,9 @@ from django.views.generic import RedirectView
 from dstackd.core.api import events, projects, secrets, server, users
 from dstackd.core.api.errors import unknown_route
 from fleets.api import fleets, instances
-from runs.api import logs, metrics, repos, runs
+from runs.api import files, logs, metrics, repos, runs
 
-_API = (runs, logs, metrics, repos, fleets, instances, secrets, events, projects, users)
+_API = (runs, logs, metrics, repos, files, fleets, instances, secrets, events, projects, users)
 
 urlpatterns = [
     *(url for module in _API for url in module.routes.urls),

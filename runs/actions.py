@@ -14,11 +14,13 @@ from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
 from dstackd.core.text import quoted
 from runs.admission import admit
+from runs.code import check_login
 from runs.decisions.updates import changed_fields, frozen_changes
 from runs.jobs import submit_jobs
 from runs.models import Run
 from runs.specs.run import RunSpec
 from runs.statuses import RunReason, RunStatus
+from runs.uploads import claim_uploads
 
 
 def get_run(project: Project, *, name: str | None = None, run_id: UUID | None = None) -> Run:
@@ -84,6 +86,8 @@ def _lock_runs(project: Project, names: Collection[str]) -> list[Run]:
 
 
 def _create(changes: Changes, project: Project, spec: RunSpec, user: User, now: datetime) -> Run:
+    check_login(spec, project, user)
+    uploads = claim_uploads(spec, user, now=now)
     schedule = spec.merged_profile.schedule
     trigger = schedule.next_after(now) if schedule else None
     run = Run(
@@ -102,6 +106,8 @@ def _create(changes: Changes, project: Project, spec: RunSpec, user: User, now: 
     )
     run.run_spec = spec
     changes.create(run)
+    for upload in uploads:
+        changes.create(Run.uploads.through(run_id=run.id, upload_id=upload.id))
     changes.record(f"Run created with the status {run.status}", run)
     if trigger is None:
         submit_jobs(changes, run, now=now)

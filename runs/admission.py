@@ -1,7 +1,5 @@
 """What plan and apply both do first: refuse what cannot run, and fill in the server's defaults."""
 
-import hashlib
-import tarfile
 from collections.abc import Iterator
 
 from django.conf import settings
@@ -13,6 +11,7 @@ from dstackd.core.models import Project, User
 from dstackd.core.names import RESOURCE_NAME
 from dstackd.core.specs.env import EnvSentinel
 from fleets.specs.mounts import VolumeMount
+from runs.code import EMPTY_HASHES, check_code
 from runs.containers import registry_login
 from runs.interpolation import MAX_VALUE_BYTES, as_env_templates, references
 from runs.job_specs import JobSpec, as_task, build_job_specs
@@ -23,18 +22,12 @@ from runs.specs.service import ServiceConfiguration
 from runs.specs.task import TaskConfiguration
 from runs.workloads import load_secrets
 
-EMPTY_ARCHIVE = bytes(tarfile.RECORDSIZE)  # What older clients upload as the code of the default repo.
-
-
-class UnknownRepo(Refused):
-    code = "repo_does_not_exist"
-
 
 def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
     """Return the effective spec. Admitting that again changes nothing."""
     if spec.run_name is not None:
         RESOURCE_NAME.check("run", spec.run_name)
-    _check_repo(spec, project)
+    check_code(spec, project)
     if isinstance(spec.configuration, ServiceConfiguration):
         raise Refused("`type: service` is not supported. This server runs tasks and dev environments.")
     spec = _with_defaults(spec, user)
@@ -59,7 +52,7 @@ def _with_defaults(spec: RunSpec, user: User) -> RunSpec:
     defaults: dict[str, object] = {"priority": configuration.priority or 0, "resources": resources}
     if isinstance(configuration, TaskConfiguration):
         defaults["nodes"] = configuration.node_count
-    has_code = spec.repo_code_hash not in (None, hashlib.sha256(EMPTY_ARCHIVE).hexdigest())
+    has_code = spec.repo_code_hash not in EMPTY_HASHES
     return spec.model_copy(
         update={
             "configuration": configuration.model_copy(update=defaults),
@@ -71,21 +64,11 @@ def _with_defaults(spec: RunSpec, user: User) -> RunSpec:
     )
 
 
-def _check_repo(spec: RunSpec, project: Project) -> None:
-    if (spec.repo_id is None) != (spec.repo_data is None):
-        raise Refused("`repo_id` and `repo_data` go together. Send both or neither.")
-    if spec.repo_id not in (None, DEFAULT_REPO_NAME) and not project.repos.filter(name=spec.repo_id).exists():
-        raise UnknownRepo(f"Repo '{spec.repo_id}' does not exist in project '{project}'. Run `dstack init`.")
-
-
 def _unsupported_fields(spec: RunSpec, task: TaskConfiguration) -> Iterator[str]:
-    yield from (f"`{field}`" for field in ("groups", "dstack", "setup", "repos", "files") if task.uses(field))
-    yield from (
-        f"`{field}`" for field in ("file_archives", "repo_code_hash", "working_dir") if getattr(spec, field)
-    )
+    yield from (f"`{field}`" for field in ("groups", "dstack", "setup") if task.uses(field))
+    if spec.working_dir:
+        yield "`working_dir`"
     profile = spec.merged_profile
-    if not isinstance(spec.repo_data, VirtualRepoData):
-        yield "A repo"
     if task.home_dir != "/root":
         yield "`home_dir`"
     if any(isinstance(mount, VolumeMount) for mount in task.volumes):

@@ -17,10 +17,12 @@ from runs.dev_environments import dev_commands
 from runs.interpolation import fill
 from runs.shells import ACTIVATE_VENV, VENV
 from runs.specs.base import BaseRunConfiguration, RegistryAuth, UnixUser
+from runs.specs.code import ExistingRepoAction, FileArchiveMapping, RemoteRepoData, RepoData
 from runs.specs.dev_environment import DevEnvironmentConfiguration
 from runs.specs.run import RunSpec
 from runs.specs.task import TaskConfiguration
 
+DEFAULT_REPO_DIR = "/workflow"  # For a repo that came without `repos`, as in dstack.
 DEFAULT_STOP_SECONDS = 300
 UNNAMED = "dry-run"
 _DEMANDED_BY_PROFILE = (
@@ -76,6 +78,12 @@ class JobSpec(Spec):
     env: dict[str, str]  # As written: secrets are filled in only on the way to the host.
     working_dir: str | None
     app_specs: list[AppSpec]
+    repo_data: RepoData | None = None  # None: there is nothing to clone or unpack.
+    repo_code_hash: str | None = None
+    repo_dir: str = DEFAULT_REPO_DIR
+    repo_exists_action: ExistingRepoAction | None = None  # None: the configuration has no `repos`.
+    single_branch: bool = True
+    file_archives: list[FileArchiveMapping] = []
     starts_late: bool = False  # Once the other kind of node runs: by `startup_order`.
 
     @property
@@ -90,6 +98,7 @@ def build_job_specs(spec: RunSpec) -> list[JobSpec]:
     """One for each node."""
     task, profile = as_task(spec), spec.merged_profile
     name = spec.run_name or UNNAMED
+    has_repo = isinstance(spec.repo_data, RemoteRepoData) or spec.repo_code_hash is not None
     master = JobSpec(
         job_name=f"{name}-0-0",
         job_num=0,
@@ -120,6 +129,12 @@ def build_job_specs(spec: RunSpec) -> list[JobSpec]:
             AppSpec(app_name=f"app_{index}", port=port.container_port, map_to_port=port.local_port)
             for index, port in enumerate(task.ports)
         ],
+        repo_data=spec.repo_data if has_repo else None,
+        repo_code_hash=spec.repo_code_hash,
+        repo_dir=task.repos[0].path if task.repos else spec.repo_dir or DEFAULT_REPO_DIR,
+        repo_exists_action=task.repos[0].if_exists if task.repos else None,
+        single_branch=task.single_branch is not False,
+        file_archives=spec.file_archives,
     )
     return [
         master.model_copy(

@@ -5,10 +5,12 @@ from uuid import UUID, uuid4
 from django.db import models
 from django.db.models import Q
 
+from dstackd.core.encryption import decrypt
 from dstackd.core.models import Project, Stateful, TargetKind, User
 from dstackd.core.models.base import choices_of
-from fleets.models import Allocation, Fleet
+from fleets.models import Allocation, Blob, Fleet
 from runs.job_specs import JobSpec
+from runs.specs.code import RepoCreds
 from runs.specs.run import RunSpec
 from runs.statuses import FINAL_JOB_STATUSES, JOB_STEPS, RUN_STEPS, JobReason, JobStatus, RunReason, RunStatus
 
@@ -26,6 +28,39 @@ class Repo(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class RepoLogin(models.Model):
+    """How one user reaches a remote repo. Even a public one has an address."""
+
+    repo = models.ForeignKey(Repo, models.CASCADE, related_name="logins", db_index=False)
+    user = models.ForeignKey(User, models.CASCADE, related_name="+")
+    encrypted_creds = models.TextField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["repo", "user"], name="one_login_per_user")]
+
+    def __str__(self) -> str:
+        return f"login of {self.user_id} for {self.repo_id}"
+
+    @cached_property
+    def creds(self) -> RepoCreds:
+        return RepoCreds.model_validate_json(decrypt(self.encrypted_creds))
+
+
+class Upload(models.Model):
+    """Proof that a user has a blob's bytes, and so may give them to a run."""
+
+    id = models.UUIDField(primary_key=True, default=uuid4, editable=False)
+    user = models.ForeignKey(User, models.CASCADE, related_name="+", db_index=False)
+    blob = models.ForeignKey(Blob, models.PROTECT, related_name="+")
+    used_at = models.DateTimeField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["user", "blob"], name="one_upload_per_blob")]
+
+    def __str__(self) -> str:
+        return f"upload {self.id}"
 
 
 class RunQuerySet(models.QuerySet["Run"]):
@@ -58,6 +93,7 @@ class Run(Stateful):
     fleet = models.ForeignKey(Fleet, models.PROTECT, null=True, related_name="+")
     spec = models.JSONField()
     repo_name = models.CharField(max_length=200)
+    uploads = models.ManyToManyField(Upload, related_name="runs")
     priority = models.PositiveSmallIntegerField()
     deployment_num = models.PositiveIntegerField(default=0)
 

@@ -12,6 +12,7 @@ from dstackd.core.changes import Changes, Conflict, atomic_changes
 from dstackd.core.errors import Refused
 from dstackd.core.nudges import Task
 from fleets.allocations import Claim, allocate, load_capacity
+from runs.code import CodeSupplies, load_code_supplies
 from runs.decisions.demand import Demand
 from runs.decisions.placement import NoRoom, Placed, Waiting, decide_placements
 from runs.jobs import terminate_job
@@ -64,9 +65,10 @@ def _settle(project_id: UUID, decisions: Mapping[Entry, Placed | NoRoom | None],
     texts = [str(jobs[0].spec) for jobs in replicas.values()]
     texts += {str(placed.fleet.env) for placed in decisions.values() if isinstance(placed, Placed)}
     secrets = load_secrets(project_id, texts)
+    supplies = load_code_supplies(project_id, [jobs[0] for jobs in replicas.values()])
     with atomic_changes() as changes:
         seated = [
-            _seat(changes, replicas[entry.job_id], decision, secrets, now)
+            _seat(changes, replicas[entry.job_id], decision, secrets, supplies, now)
             for entry, decision in decisions.items()
             if isinstance(decision, Placed)
         ]
@@ -100,11 +102,16 @@ def _load_replicas(entries: Collection[Entry]) -> dict[UUID, list[Job]]:
 
 
 def _seat(
-    changes: Changes, jobs: Sequence[Job], placed: Placed, secrets: Mapping[str, str], now: datetime
+    changes: Changes,
+    jobs: Sequence[Job],
+    placed: Placed,
+    secrets: Mapping[str, str],
+    supplies: CodeSupplies,
+    now: datetime,
 ) -> list[Claim]:
     run = jobs[0].run
     try:
-        workloads = [build_workload(job, placed, secrets) for job in jobs]
+        workloads = [build_workload(job, placed, secrets, supplies) for job in jobs]
     except Exception as error:  # One job that cannot be built must not hold up the queue behind it.
         if not isinstance(error, Refused):
             logger.exception("The workload of job %s cannot be built", jobs[0].id)

@@ -1,11 +1,14 @@
 from celery import shared_task
 from django.utils import timezone
 
+from dstackd.core.locks import exclusively
 from dstackd.core.loops import answer_nudge, fan_out
 from dstackd.core.nudges import Task
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids, reconcile_run
+from runs.repos import prune_logins
 from runs.scheduler import schedule_project
+from runs.uploads import prune_uploads
 
 
 @shared_task(name="process_runs")
@@ -27,3 +30,12 @@ def process_submitted_jobs() -> None:
 def process_domain(project_id: str) -> None:
     """A scheduling domain is one project, as no fleet is shared."""
     answer_nudge(Task.PROCESS_DOMAIN, project_id, schedule_project)
+
+
+@shared_task(name="prune_code")
+def prune_code() -> None:
+    def prune() -> None:
+        prune_uploads(now=timezone.now())
+        prune_logins()
+
+    exclusively([("prune", "code")], prune)

@@ -9,6 +9,7 @@ from dstackd.core.encryption import derive_secret
 from dstackd.core.models import Secret
 from dstackd.core.ssh_keys import generate_key_pair
 from fleets.agent.protocol import Peers, Workload
+from runs.code import CodeSupplies, build_code
 from runs.containers import build_container
 from runs.decisions.placement import Placed, Seat
 from runs.interpolation import as_env_templates, literal, secret_names
@@ -26,8 +27,8 @@ def load_secrets(project_id: UUID, texts: Iterable[str]) -> dict[str, str]:
     }
 
 
-def build_workload(job: Job, placed: Placed, secrets: Mapping[str, str]) -> Workload:
-    """Raises `Refused` if a secret has been deleted."""
+def build_workload(job: Job, placed: Placed, secrets: Mapping[str, str], supplies: CodeSupplies) -> Workload:
+    """Raises `Refused` if a secret or the repo's credentials have been deleted."""
     spec, seat = job.job_spec, placed.seats[job.job_num]
     # The local fleet is for a quick start, which a pull of the default image would spoil.
     in_container = seat.host.runs_images and (spec.needs_container or not placed.fleet.is_local)
@@ -40,6 +41,7 @@ def build_workload(job: Job, placed: Placed, secrets: Mapping[str, str]) -> Work
         "env": {name: literal(str(value)) for name, value in given_env.items()} | own_env,
         "working_dir": spec.working_dir,
         "files": {"DSTACK_MPI_HOSTFILE": _mpi_hostfile(placed.seats)},
+        "code": build_code(job, supplies, in_container=in_container),
         "peers": _peers(job, placed.seats) if len(placed.seats) > 1 else None,
         "cpus": None if seat.is_whole_host else seat.host.layout.cpu_positions(seat.blocks),
         "gpus": seat.gpus,

@@ -12,6 +12,7 @@ SWEEPS = {
     "process_instances": 5,
     "process_fleets": 15,
     "prune_metrics": 300,
+    "prune_code": 3600,
 }
 
 

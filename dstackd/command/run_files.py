@@ -62,6 +62,8 @@ def _read_run_file(path: Path) -> RunSpec:
     configuration = parse_configuration(data)
     if not isinstance(configuration, BaseRunConfiguration):
         raise Refused(f"this is a {configuration.type}, not a run. Apply it with the dstack client.")
+    for name in filter(configuration.uses, ("repos", "files")):
+        raise Refused(f"`{name}` needs the dstack client, which uploads the code. Use `dstack apply`.")
     env = {name: _resolve(value) for name, value in configuration.env.items()}
     return RunSpec(
         run_name=configuration.name,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from .control import GO, KILL, STOP, dial
+from .code.uploads import Upload, awaited_uploads
+from .control import GO, KILL, STOP, WAKE, dial
 from .docker.removal import launch_removal
 from .folder import Outcome, WorkloadFolder
 from .procfs import boot_id
@@ -18,6 +19,7 @@ class Allocation:
     def __init__(self, folder: WorkloadFolder) -> None:
         self.folder = folder
         self.is_pulling = False
+        self.uploads: list[Upload] = []  # That its supervisor has asked for.
         self.started = False
         self.output_size = 0
         self.outcome: Outcome | None = None  # Set once no process is left and the output is whole.
@@ -32,6 +34,10 @@ class Allocation:
     def ask(self, desired: Desired) -> None:
         if self.line and desired != "hold" and not (desired == "run" and self.started):
             self.line.send({"run": GO, "stop": STOP, "kill": KILL}[desired])
+
+    def wake(self) -> None:
+        if self.line:
+            self.line.send(WAKE)
 
     def refresh(self) -> None:
         """Take in the supervisor's news."""
@@ -74,3 +80,4 @@ class Allocation:
         elif not self.started:
             self.started = self.folder.has_started()
         self.is_pulling = not self.started and self.outcome is None and self.folder.has_pulled()
+        self.uploads = awaited_uploads(self.folder) if self.is_pulling and self.line else []

@@ -30,9 +30,9 @@ class Connection:
         # A broken pipe is reported even to one who asks for no events.
         return {_STDIN: POLLIN, _STDOUT: POLLOUT if self._outbox else 0}
 
-    def receive(self, ready: Mapping[int, int]) -> list[ToAgent]:
+    def receive(self, ready: Mapping[int, int]) -> list[tuple[ToAgent, bytes]]:
         if _STDIN in ready:
-            return [message for message, _ in self._decoder.feed(_read())]
+            return self._decoder.feed(_read())
         if ready.get(_STDOUT, 0) & (POLLERR | POLLHUP):
             raise Disconnected
         return []

@@ -1,7 +1,8 @@
 """The socket between a supervisor and the agents that watch it.
 
-An agent sends one byte to start, stop or kill. The supervisor sends each agent a byte when the folder has
-news, and hangs up at its end. The facts are always on disk, so a byte that does not fit is not missed.
+An agent sends one byte to start, stop or kill, or to say that an upload has arrived. The supervisor sends
+each agent a byte when the folder has news, and hangs up at its end. The facts are always on disk, so a
+byte that does not fit is not missed.
 Supervisors outlive upgrades of the agent: the bytes must keep their meaning.
 """
 
@@ -16,6 +17,7 @@ from typing import Container, Iterator
 GO = b"g"
 STOP = b"s"
 KILL = b"k"
+WAKE = b"w"
 _NEWS = b"!"
 
 
@@ -44,7 +46,7 @@ class Switchboard:
             line.send(_NEWS)  # For whatever happened since it connected.
             self._lines.append(line)
         self.is_held &= GO not in commands
-        return commands.replace(GO, b"")
+        return commands.translate(None, GO + WAKE)
 
     def announce(self) -> None:
         for line in self._lines:

@@ -22,7 +22,6 @@ def job_environment(workload: Workload, cwd: Path, provided: Mapping[str, str]) 
         "TERM": "xterm-256color",
         "PAGER": "cat",  # Output goes to a terminal, but nobody is there to turn the page.
         "DSTACK_WORKING_DIR": str(cwd),
-        "DSTACK_REPO_DIR": str(cwd),
         **_account(fallback_home=cwd),
         **provided,
         **devices,

@@ -38,6 +38,8 @@ class WorkloadFolder:
         self.state_path = path.parent.parent
         self.work = path / "work"
         self.files = path / "files"
+        self.code = path / "code"  # Only until the code is in place.
+        self.uploads = self.code / "uploads"
         self.output = path / "output"
         self._claim = path / "claim"
         self._pulling = path / "pulling"

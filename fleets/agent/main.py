@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from select import POLLIN
 
+from .code.downloads import Downloads
 from .connection import Connection, Disconnected
 from .fence import Fence, Outranked
 from .monitor import Monitor
@@ -28,6 +29,7 @@ class Agent:
         self._fence = Fence(state.fence)
         self._trash = Trash(state.trash)
         self._reporter = Reporter(self._connection)
+        self._downloads = Downloads(self._connection)
         self._reconciler = Reconciler(state, self._fence, self._trash, self._reporter)
         self._monitor = Monitor(state.path, self._connection, self._reconciler)
         self._retirement: Retirement | None = None
@@ -48,10 +50,11 @@ class Agent:
         ready = wait({**self._connection.interests(), **readers}, self._next_deadline())
         for fd in ready.keys() & supervised.keys():
             self._reconciler.refresh(supervised[fd])
-        for message in self._connection.receive(ready):
-            self._handle(message)
+        for message, payload in self._connection.receive(ready):
+            self._handle(message, payload)
         self._reconciler.retry_if_due()
         self._reporter.report()
+        self._downloads.ask(self._reconciler.supervised().values())
         self._monitor.take_turn(ready)
         self._connection.flush()
         self._trash.empty_if_due()
@@ -62,7 +65,7 @@ class Agent:
         look_at = self._retirement.look_at if self._retirement else NEVER
         return min(self._reconciler.retry_at, self._trash.empty_at, self._monitor.due_at, look_at)
 
-    def _handle(self, message: ToAgent) -> None:
+    def _handle(self, message: ToAgent, payload: bytes) -> None:
         if message["type"] == "sync" and not self._retirement:
             self._reconciler.apply(message)
             self._monitor.set_pace(message["sample_seconds"])
@@ -71,6 +74,8 @@ class Agent:
             self._monitor.set_pace(NEVER)
         elif message["type"] == "ack":
             self._reporter.acknowledge(message["size"])
+        elif message["type"] == "piece":
+            self._downloads.take(payload)
         elif message["type"] == "ping":
             self._connection.send({"type": "pong"})
 

@@ -7,7 +7,11 @@ import os
 import signal
 import subprocess
 from contextlib import suppress
+from functools import partial
+from pathlib import PurePosixPath
 
+from .code.delivery import Layout, deliver_code
+from .code.on_host import HostDestination
 from .control import Switchboard
 from .environment import DEFAULT_PATH, account_home, job_environment
 from .folder import Outcome, WorkloadFolder
@@ -15,7 +19,7 @@ from .polling import NEVER
 from .procfs import descendants, list_processes
 from .protocol import Workload
 from .provisions import cpu_numbers, provide_files
-from .runtime import StartFailed, await_clearance, explaining, quote
+from .runtime import StartFailed, await_clearance, explaining, pause_unless_told, quote
 from .terminal import Terminal
 from .visits.guests import Guest, LoopbackStream, Stream
 from .visits.process_guest import ProcessGuest
@@ -30,7 +34,7 @@ class ProcessTree:
     """Starts a workload. Every descendant of the calling process is taken to be part of it."""
 
     def __init__(self, workload: Workload, folder: WorkloadFolder, switchboard: Switchboard) -> None:
-        self._environment = _prepare(workload, folder)
+        self._environment = _prepare(workload, folder, switchboard)
         await_clearance(switchboard)
         self.is_alive = True
         self.exit_status: int | None = None
@@ -104,23 +108,25 @@ def _wake_on_child_exit() -> int:
     return read_fd
 
 
-def _prepare(workload: Workload, folder: WorkloadFolder) -> dict[bytes, bytes]:
-    """Take on the job's working folder and CPUs, and return its environment."""
+def _prepare(workload: Workload, folder: WorkloadFolder, switchboard: Switchboard) -> dict[bytes, bytes]:
+    """Take on the job's working folder and CPUs, put its code in place, and return its environment."""
     if not workload["argv"]:
         raise StartFailed("The job has no command.")
     given = workload["working_dir"] or ""
+    home = account_home(fallback=folder.work)
     # An absolute path replaces the folder.
-    cwd = (
-        account_home(fallback=folder.work) / given[2:]
-        if (given + "/").startswith("~/")
-        else folder.work / given
-    )
+    cwd = home / given[2:] if (given + "/").startswith("~/") else folder.work / given
     with explaining(f"Cannot use the working directory {quote(str(cwd))}"):
         cwd.mkdir(parents=True, exist_ok=True)
         os.chdir(cwd)
     provided = provide_files(workload, folder, seen_as=folder.files, path=DEFAULT_PATH)
     if workload["cpus"] is not None:
         os.sched_setaffinity(0, cpu_numbers(workload["cpus"]))
+    layout = Layout(PurePosixPath(cwd), PurePosixPath(home))
+    if workload["code"]:
+        destination = HostDestination(layout, folder.work, partial(pause_unless_told, switchboard))
+        deliver_code(workload["code"], destination, folder, switchboard)
+    provided["DSTACK_REPO_DIR"] = str(layout.repo_dir(workload["code"]))
     environment = job_environment(workload, cwd, provided)
     with explaining(f"Cannot run {quote(workload['argv'][0])}"):
         # Encoded here, since the agent's locale may not be the job's UTF-8.

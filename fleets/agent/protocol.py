@@ -15,6 +15,8 @@ MAX_FRAME_BYTES = 32 * 1024 * 1024
 MAX_SYNC_BYTES = 2**31  # A sync may bring a large workload for each of many blocks.
 MAX_CHUNK_BYTES = 256 * 1024  # Of output in one frame, before compression.
 OUTPUT_WINDOW_BYTES = 2 * 1024 * 1024  # Of output sent and not yet acknowledged, over all workloads.
+PIECE_BYTES = 256 * 1024  # Of a blob in one frame. Blobs are stored in pieces of this size too.
+PIECE_WINDOW = 4  # Pieces asked for and not yet received, over all workloads.
 
 _LENGTHS = struct.Struct(">II")
 
@@ -70,12 +72,50 @@ class Peers(TypedDict):
     sftp_command: str
 
 
+class Blob(TypedDict):
+    """Bytes that the agent fetches from the server."""
+
+    hash: str  # SHA-256, in hex.
+    size: int
+
+
+class Clone(TypedDict):
+    url: str  # It holds no secret.
+    token: str | None
+    private_key: str | None
+    branch: str | None  # None: the default one.
+    commit: str | None  # None: the branch's latest.
+    single_branch: bool
+    user_name: str | None
+    user_email: str | None
+
+
+class Repo(TypedDict):
+    path: str  # Absolute, or from `~`, or from the working folder.
+    if_exists: Literal["error", "skip"]
+    clone: Clone | None
+    upload: Blob | None  # A diff to apply to the clone. Without a clone, a tar archive of the content.
+
+
+class Archive(TypedDict):
+    path: str  # As for a repo. The archive's one file or folder takes this name.
+    upload: Blob
+
+
+class Code(TypedDict):
+    """Put in place before the job starts: the repo, then each archive."""
+
+    repo: Repo | None
+    archives: list[Archive]
+
+
 class Workload(TypedDict):
     container: Container | None  # None: the process runtime.
     argv: list[str]  # Empty: the image's own entrypoint and command.
     env: dict[str, str]  # Values are `string.Template`s: `${NAME}` is a variable and `$$` a dollar sign.
     working_dir: str | None  # None: the workload's own folder, or the image's working folder.
     files: dict[str, str]  # Variable name to text: the text is put in a file, and its path in the variable.
+    code: Code | None
     peers: Peers | None
     cpus: list[int] | None  # Positions among the host's usable CPUs. None: all.
     gpus: list[int]  # Positions in `HostFacts.gpus`.
@@ -130,6 +170,12 @@ class Ack(TypedDict):
     size: int
 
 
+class Piece(TypedDict):
+    """Answers the oldest open `Fetch`. The payload is empty if the server has no such piece for this host."""
+
+    type: Literal["piece"]
+
+
 class Ping(TypedDict):
     type: Literal["ping"]
 
@@ -158,10 +204,16 @@ class Changed(TypedDict):
 
 
 class Pulling(TypedDict):
-    """Its image is being fetched."""
+    """Its image or its code is being fetched."""
 
     type: Literal["pulling"]
     id: str
+
+
+class Fetch(TypedDict):
+    type: Literal["fetch"]
+    hash: str
+    offset: int  # A multiple of `PIECE_BYTES`.
 
 
 class Started(TypedDict):
@@ -227,8 +279,8 @@ class Retired(TypedDict):
     type: Literal["retired"]
 
 
-ToAgent = Union[Sync, Ack, Ping, Retire]
-FromAgent = Union[Hello, Changed, Pulling, Started, Output, Ended, Samples, Pong, Superseded, Retired]
+ToAgent = Union[Sync, Ack, Piece, Ping, Retire]
+FromAgent = Union[Hello, Changed, Pulling, Fetch, Started, Output, Ended, Samples, Pong, Superseded, Retired]
 
 
 class ProtocolError(Exception):

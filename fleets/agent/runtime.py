@@ -59,11 +59,15 @@ def wait_unless_told(switchboard: Switchboard, fd: int, deadline: float) -> bool
     return fd in ready
 
 
+def pause_unless_told(switchboard: Switchboard, deadline: float = 0) -> None:
+    """Returns early on any word from an agent. With no deadline, it is a quick look amid long work."""
+    _give_up_if_told(switchboard, wait(dict.fromkeys(switchboard.fds(), POLLIN), deadline))
+
+
 def await_clearance(switchboard: Switchboard) -> None:
     """The last step before a job starts."""
     while True:
-        deadline = NEVER if switchboard.is_held else 0
-        _give_up_if_told(switchboard, wait(dict.fromkeys(switchboard.fds(), POLLIN), deadline))
+        pause_unless_told(switchboard, NEVER if switchboard.is_held else 0)
         if not switchboard.is_held:
             return
 

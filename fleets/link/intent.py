@@ -1,7 +1,7 @@
 """What should exist on the hosts, according to the database."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from uuid import UUID
 
@@ -44,3 +44,11 @@ def as_assignments(intents: Mapping[UUID, Intent]) -> dict[str, protocol.Assignm
         }
         for allocation_id, intent in intents.items()
     }
+
+
+def blob_hashes(assignments: Iterable[protocol.Assignment]) -> Iterator[str]:
+    for assignment in assignments:
+        if (workload := assignment["workload"]) and (code := workload.get("code")):
+            yield from (archive["upload"]["hash"] for archive in code["archives"])
+            if code["repo"] and code["repo"]["upload"]:
+                yield code["repo"]["upload"]["hash"]

@@ -17,6 +17,7 @@ from dstackd.core.nudges import LEASES, Channel
 from fleets.contact import note_contact, note_route
 from fleets.instances import finish_termination, note_silence
 from fleets.link.dialling import channel_to
+from fleets.link.feeder import Feeder
 from fleets.link.inbox import Inbox
 from fleets.link.intent import load_intent
 from fleets.link.leases import Leases
@@ -24,6 +25,7 @@ from fleets.link.observations import store_reports
 from fleets.link.peer import Peer
 from fleets.link.reports import (
     Changed,
+    Fetch,
     Hello,
     Output,
     Pong,
@@ -60,12 +62,14 @@ class Link:
         self._leases = Leases(uuid4(), local_machine_id)
         self._peers: dict[UUID, Peer] = {}
         self._inbox = Inbox()
+        self._feeder = Feeder()
         self._stopping = threading.Event()
         self._next_tick_at = 0.0
 
     def run(self) -> None:
         """Work until `stop`. A failure only costs the connections: agents repeat what was not stored."""
         unsubscribe = coordinator().subscribe(Channel.LINK, self._wake)
+        self._feeder.start()
         while not self._stopping.is_set():
             try:
                 self._take_turn()
@@ -76,6 +80,7 @@ class Link:
                 connection.close()
                 self._stopping.wait(1)
         unsubscribe()
+        self._feeder.stop()
         self._hang_up_all()
         with suppress(DatabaseError, InterfaceError):
             self._leases.give_up()
@@ -89,7 +94,10 @@ class Link:
         self._inbox.put([UUID(instance_id) for instance_id in instance_ids.split()])
 
     def _deliver(self, session: Session, report: Report | Closed) -> None:
-        self._inbox.put((session, report))
+        if isinstance(report, Fetch):
+            self._feeder.put(session, report)
+        else:
+            self._inbox.put((session, report))
 
     def _take_turn(self) -> None:
         batch = _Batch()

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from django.conf import settings
 
-from fleets.link.intent import Intent, as_assignments
+from fleets.link.intent import Intent, as_assignments, blob_hashes
 from fleets.link.reports import Hello
 from fleets.link.session import Session
 
@@ -72,13 +72,15 @@ class Peer:
         }
         if self.session is not None and desired != self._sent:
             self._sent = desired
+            assignments = as_assignments(intents)
+            self.session.blob_hashes = frozenset(blob_hashes(assignments.values()))
             self.session.send(
                 {
                     "type": "sync",
                     "epoch": self.epoch,
                     "generation": next(self._generations),
                     "sample_seconds": settings.METRICS_INTERVAL.total_seconds(),
-                    "allocations": as_assignments(intents),
+                    "allocations": assignments,
                 }
             )
             if self.hello is not None:

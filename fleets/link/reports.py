@@ -77,6 +77,11 @@ class Superseded(Report):
     pass
 
 
+class Fetch(Report):
+    hash: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    offset: _Amount
+
+
 class WorkloadReport(Report):
     id: UUID
 
@@ -138,7 +143,7 @@ class Ended(WorkloadReport):
     message: _Text
 
 
-_KINDS = (Hello, Changed, Pulling, Started, Output, Ended, Samples, Pong, Superseded, Retired)
+_KINDS = (Hello, Changed, Pulling, Fetch, Started, Output, Ended, Samples, Pong, Superseded, Retired)
 _REPORTS: dict[str, type[Report]] = {kind.__name__.lower(): kind for kind in _KINDS}
 
 

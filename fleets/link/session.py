@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from uuid import UUID
 
-from fleets.agent.protocol import FrameDecoder, ProtocolError, ToAgent, encode_frame
+from fleets.agent.protocol import PIECE_WINDOW, FrameDecoder, ProtocolError, ToAgent, encode_frame
 from fleets.link.channel import Channel, HostError
-from fleets.link.reports import Report, read_report
+from fleets.link.reports import Fetch, Report, read_report
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +30,15 @@ class Session:
         self.instance_id = instance_id
         self.channel = channel
         self.heard_at = time.monotonic()
+        self.blob_hashes: frozenset[str] = frozenset()  # What the agent may fetch.
+        self._window = threading.Semaphore(PIECE_WINDOW)
         self._has_heard = False
         self._deliver = deliver
-        self._outbox: SimpleQueue[ToAgent | None] = SimpleQueue()
+        self._outbox: SimpleQueue[tuple[ToAgent, bytes] | None] = SimpleQueue()
         threading.Thread(target=self._run, name=f"read-{instance_id}", daemon=True).start()
 
-    def send(self, message: ToAgent) -> None:
-        self._outbox.put(message)
+    def send(self, message: ToAgent, payload: bytes = b"") -> None:
+        self._outbox.put((message, payload))
 
     def close(self) -> None:
         self._outbox.put(None)
@@ -68,9 +70,15 @@ class Session:
         while True:
             for message, payload in decoder.feed(self.channel.receive()):
                 self.heard_at, self._has_heard = time.monotonic(), True
-                self._deliver(self, read_report(message, payload))
+                report = read_report(message, payload)
+                # Otherwise an agent that asks and does not read would fill the server's memory.
+                if isinstance(report, Fetch) and not self._window.acquire(blocking=False):
+                    raise ProtocolError("it asks for more pieces than its window holds")
+                self._deliver(self, report)
 
     def _write(self) -> None:
         with suppress(HostError, OSError):  # The reader meets the same end, and reports it.
-            while (message := self._outbox.get()) is not None:
-                self.channel.send(encode_frame(message))
+            while (frame := self._outbox.get()) is not None:
+                if frame[0]["type"] == "piece":
+                    self._window.release()
+                self.channel.send(encode_frame(*frame))

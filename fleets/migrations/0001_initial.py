@@ -70,6 +70,20 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="Blob",
+            fields=[
+                (
+                    "hash",
+                    models.CharField(
+                        help_text="SHA-256, in hex.", max_length=64, primary_key=True, serialize=False
+                    ),
+                ),
+                ("size", models.PositiveBigIntegerField()),
+                ("is_whole", models.BooleanField(default=False)),
+                ("stored_at", models.DateTimeField(help_text="The last time that anyone began to store it.")),
+            ],
+        ),
+        migrations.CreateModel(
             name="Link",
             fields=[
                 (
@@ -317,6 +331,33 @@ class Migration(migrations.Migration):
                     ),
                 ),
             ],
+        ),
+        migrations.CreateModel(
+            name="BlobPiece",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("offset", models.PositiveBigIntegerField()),
+                ("data", models.BinaryField()),
+                (
+                    "blob",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="pieces",
+                        to="fleets.blob",
+                    ),
+                ),
+            ],
+            options={
+                "constraints": [
+                    models.UniqueConstraint(fields=("blob", "offset"), name="one_piece_per_offset")
+                ],
+            },
         ),
         migrations.AddIndex(
             model_name="fleet",

@@ -2,14 +2,18 @@
 
 from typing import Annotated
 
+from django.utils import timezone
 from pydantic import Field
 
 from dstackd.core.api.routes import ProjectCall, Routes
-from dstackd.core.api.wire import Body, Json, Names
-from dstackd.core.errors import NotFound, Refused
-from runs.admission import EMPTY_ARCHIVE
-from runs.models import Repo
-from runs.specs.code import RepoCreds, RepoInfo, VirtualRepoData
+from dstackd.core.api.wire import Body, Json, Names, parse_query
+from dstackd.core.errors import NotFound
+from runs import repos
+from runs.api.files import uploaded_file
+from runs.code import EMPTY_HASHES
+from runs.models import DEFAULT_REPO_NAME, Repo
+from runs.specs.code import RepoCreds, RepoInfo
+from runs.uploads import store_upload
 
 routes = Routes()
 
@@ -27,6 +31,10 @@ class InitRepoBody(RepoBody):
     repo_creds: RepoCreds | None = None
 
 
+class UploadCodeQuery(Body):
+    repo_id: Annotated[str, Field(max_length=200)] = DEFAULT_REPO_NAME
+
+
 class DeleteReposBody(Body):
     repos_ids: Names
 
@@ -39,31 +47,31 @@ def list_repos(call: ProjectCall) -> list[Json]:
 @routes.project("repos/get")
 def get_repo(call: ProjectCall, body: GetRepoBody) -> Json:
     for repo in call.project.repos.filter(name=body.repo_id):
-        return _present(repo) | {"repo_creds": None}
+        creds = repos.find_creds(call.project, repo.name, call.user) if body.include_creds else None
+        return _present(repo) | {"repo_creds": creds}
     raise NotFound(f"Repo '{body.repo_id}' does not exist in project '{call.project}'.")
 
 
 @routes.project("repos/init")
 def init_repo(call: ProjectCall, body: InitRepoBody) -> None:
-    if not isinstance(body.repo_info, VirtualRepoData) or body.repo_creds is not None:
-        raise Refused("`repos` is not supported by this server. Clone the repo in `commands`.")
-    Repo.objects.get_or_create(
-        project=call.project, name=body.repo_id, defaults={"info": body.repo_info.model_dump()}
-    )
+    repos.init_repo(call.project, body.repo_id, body.repo_info, body.repo_creds, user=call.user)
 
 
 @routes.project("repos/delete")
 def delete_repos(call: ProjectCall, body: DeleteReposBody) -> None:
-    call.project.repos.filter(name__in=body.repos_ids).delete()
+    repos.delete_repos(call.project, body.repos_ids)
 
 
 @routes.project("repos/upload_code")
 def upload_code(call: ProjectCall) -> None:
-    upload = call.request.FILES.get("file")
-    if upload is None:
-        raise Refused("Send the code as the multipart field `file`.")
-    if upload.read() != EMPTY_ARCHIVE:
-        raise Refused("Uploading code is not supported by this server. Fetch it in `commands`.")
+    file, digest = uploaded_file(call)
+    name = parse_query(call.request, UploadCodeQuery, {}).repo_id
+    repo = call.project.repos.filter(name=name).first()
+    if repo is None and name != DEFAULT_REPO_NAME:
+        raise repos.UnknownRepo(name, call.project)
+    if digest not in EMPTY_HASHES:
+        is_diff = repo is not None and repo.info["repo_type"] == "remote"
+        store_upload(call.user, file, named=digest, kind="diff" if is_diff else "repo", now=timezone.now())
 
 
 def _present(repo: Repo) -> Json:

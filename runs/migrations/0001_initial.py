@@ -16,6 +16,55 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
+            name="Repo",
+            fields=[
+                (
+                    "id",
+                    models.UUIDField(default=uuid.uuid4, editable=False, primary_key=True, serialize=False),
+                ),
+                ("name", models.CharField(help_text="The client's `repo_id`.", max_length=200)),
+                ("info", models.JSONField()),
+                (
+                    "project",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="repos",
+                        to="core.project",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="RepoLogin",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("encrypted_creds", models.TextField()),
+                (
+                    "repo",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="logins",
+                        to="runs.repo",
+                    ),
+                ),
+                (
+                    "user",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
             name="Run",
             fields=[
                 (
@@ -222,29 +271,77 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
-            name="Repo",
+            name="Upload",
             fields=[
                 (
                     "id",
                     models.UUIDField(default=uuid.uuid4, editable=False, primary_key=True, serialize=False),
                 ),
-                ("name", models.CharField(help_text="The client's `repo_id`.", max_length=200)),
-                ("info", models.JSONField()),
+                ("used_at", models.DateTimeField()),
                 (
-                    "project",
+                    "blob",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="+", to="fleets.blob"
+                    ),
+                ),
+                (
+                    "user",
                     models.ForeignKey(
                         db_index=False,
                         on_delete=django.db.models.deletion.CASCADE,
-                        related_name="repos",
-                        to="core.project",
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
                     ),
                 ),
             ],
-            options={
-                "constraints": [
-                    models.UniqueConstraint(fields=("project", "name"), name="one_repo_per_name")
-                ],
-            },
+        ),
+        migrations.AddField(
+            model_name="run",
+            name="uploads",
+            field=models.ManyToManyField(related_name="runs", to="runs.upload"),
+        ),
+        migrations.AddConstraint(
+            model_name="repo",
+            constraint=models.UniqueConstraint(fields=("project", "name"), name="one_repo_per_name"),
+        ),
+        migrations.AddConstraint(
+            model_name="repologin",
+            constraint=models.UniqueConstraint(fields=("repo", "user"), name="one_login_per_user"),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(
+                condition=models.Q(("status", "submitted")), fields=["project", "shape"], name="jobs_waiting"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="job",
+            index=models.Index(fields=["submitted_at", "id"], name="jobs_by_time"),
+        ),
+        migrations.AddConstraint(
+            model_name="job",
+            constraint=models.UniqueConstraint(
+                fields=("run", "replica_num", "job_num", "submission_num"), name="one_row_per_submission"
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="job",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("superseded", False)),
+                fields=("run", "replica_num", "job_num"),
+                name="one_live_submission",
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="job",
+            constraint=models.CheckConstraint(
+                condition=models.Q(("superseded", False), ("finished_at__isnull", False), _connector="OR"),
+                name="only_finished_jobs_are_superseded",
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="upload",
+            constraint=models.UniqueConstraint(fields=("user", "blob"), name="one_upload_per_blob"),
         ),
         migrations.AddIndex(
             model_name="run",
@@ -279,37 +376,6 @@ class Migration(migrations.Migration):
             constraint=models.CheckConstraint(
                 condition=models.Q(("deleted_at", None), ("finished_at__isnull", False), _connector="OR"),
                 name="only_finished_runs_are_deleted",
-            ),
-        ),
-        migrations.AddIndex(
-            model_name="job",
-            index=models.Index(
-                condition=models.Q(("status", "submitted")), fields=["project", "shape"], name="jobs_waiting"
-            ),
-        ),
-        migrations.AddIndex(
-            model_name="job",
-            index=models.Index(fields=["submitted_at", "id"], name="jobs_by_time"),
-        ),
-        migrations.AddConstraint(
-            model_name="job",
-            constraint=models.UniqueConstraint(
-                fields=("run", "replica_num", "job_num", "submission_num"), name="one_row_per_submission"
-            ),
-        ),
-        migrations.AddConstraint(
-            model_name="job",
-            constraint=models.UniqueConstraint(
-                condition=models.Q(("superseded", False)),
-                fields=("run", "replica_num", "job_num"),
-                name="one_live_submission",
-            ),
-        ),
-        migrations.AddConstraint(
-            model_name="job",
-            constraint=models.CheckConstraint(
-                condition=models.Q(("superseded", False), ("finished_at__isnull", False), _connector="OR"),
-                name="only_finished_jobs_are_superseded",
             ),
         ),
     ]

@@ -90,6 +90,8 @@ BAD_FILES = {
     "an unknown field": ("type: task\ncommands: [a]\ncomands: [b]\n", "comands"),
     "a line break in a field's name": ('type: task\ncommands: [a]\n"two\\nlines": 1\n', "two"),
     "an alias bomb": (ALIAS_BOMB, "alias"),
+    "with a repo": ("type: task\ncommands: [ls]\nrepos: [.]", "`repos` needs the dstack client"),
+    "with files": ("type: dev-environment\nfiles: [data]", "`files` needs the dstack client"),
     "too large": ("#" * (8 * 2**20 + 1), "over the limit of 8 MiB"),
     "not a run": ("type: fleet\nnodes: 1\n", "this is a fleet, not a run"),
 }

@@ -128,6 +128,8 @@ REFUSED = {
         task() | {"repo_id": "x", "repo_data": {"repo_type": "virtual"}},
         "Repo 'x' does not",
     ),
+    "files that were not uploaded": (task(files=["data"]), "`files` were not uploaded"),
+    "`repos` without a repo": (task(repos=["."]), "comes with no repo"),
     "a relative working folder": (task(working_dir="src"), "`working_dir` must start"),
     "an unresolved variable": (task(env=["TOKEN"]), "no value for TOKEN"),
     "a missing secret": (task(env={"A": "${{ secrets.hub }}"}), "Secret 'hub' does not exist"),

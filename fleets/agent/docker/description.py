@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import PurePosixPath
 from typing import Any
 
+from ..code.delivery import Layout
 from ..environment import DEFAULT_PATH, expand
 from ..folder import WorkloadFolder
 from ..protocol import Container, Workload
@@ -20,18 +21,18 @@ _FILES = PurePosixPath("/.dstackd/files")
 
 
 def describe_container(
-    workload: Workload, container: Container, folder: WorkloadFolder, image: Image, home: str
+    workload: Workload, container: Container, folder: WorkloadFolder, image: Image, layout: Layout
 ) -> dict[str, Any]:
     """Also writes the files that it mounts."""
-    cwd = _working_dir(workload["working_dir"] or "", image, home)
+    cwd = str(layout.cwd)
     base = {
         "LANG": "C.UTF-8",
         "TERM": "xterm-256color",
         **image.env,
-        "HOME": home,
+        "HOME": str(layout.home),
         "PAGER": "cat",  # Output goes to a terminal, but nobody is there to turn the page.
         "DSTACK_WORKING_DIR": cwd,
-        "DSTACK_REPO_DIR": cwd,
+        "DSTACK_REPO_DIR": str(layout.repo_dir(workload["code"])),
         **provide_files(workload, folder, seen_as=_FILES, path=image.env.get("PATH", DEFAULT_PATH)),
     }
     return {
@@ -57,10 +58,9 @@ def published_ports(container: Container) -> dict[str, int]:
     return {f"{port}/tcp": port for port in container["ports"] if container["network"] == "bridge"}
 
 
-def _working_dir(given: str, image: Image, home: str) -> str:
-    if (given + "/").startswith("~/"):
-        return str(PurePosixPath("/", home, given[1:].lstrip("/")))
-    return str(PurePosixPath("/", image.working_dir, given))  # An absolute path replaces the image's.
+def container_layout(workload: Workload, image: Image, home: str) -> Layout:
+    of_image = Layout(PurePosixPath("/", image.working_dir), PurePosixPath("/", home))
+    return of_image._replace(cwd=of_image.resolve(workload["working_dir"] or ""))
 
 
 def _environment(workload: Workload, container: Container, base: dict[str, str]) -> list[str]:

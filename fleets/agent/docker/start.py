@@ -5,16 +5,18 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import partial
 
+from ..code.delivery import deliver_code
 from ..control import Switchboard
 from ..folder import WorkloadFolder
 from ..protocol import Container, Workload
 from ..runtime import StartFailed, await_clearance, quote, wait_unless_told
+from .accounts import find_home, find_owner
 from .container import RunningContainer
-from .description import describe_container, published_ports
+from .copying import ContainerDestination
+from .description import container_layout, describe_container, published_ports
 from .engine import Engine, EngineError
-from .home import find_home
 from .images import Image, obtain_image
-from .naming import container_name
+from .naming import container_name, container_path
 from .reference import Reference, parse_reference
 from .removal import sweep, try_to_remove
 
@@ -33,8 +35,15 @@ def start_container(
         # Not interrupted by a stop: a creation that is abandoned could land after the removal.
         engine = Engine(seconds=_CREATE_SECONDS)
         home = find_home(engine, folder, reference, image, container["user"])
-        description = describe_container(workload, container, folder, image, home)
+        layout = container_layout(workload, image, home)
+        description = describe_container(workload, container, folder, image, layout)
         engine.call("POST", "/containers/create", {"name": container_name(folder.allocation_id)}, description)
+        if workload["code"]:
+            engine = Engine(seconds=_CREATE_SECONDS, waiter=partial(wait_unless_told, switchboard))
+            owner = find_owner(engine, folder.allocation_id, image, container["user"])
+            path = container_path(folder.allocation_id)
+            destination = ContainerDestination(engine, path, container, layout, owner)
+            deliver_code(workload["code"], destination, folder, switchboard)
         await_clearance(switchboard)
         return RunningContainer(folder, published_ports(container), container["memory_bytes"])
     except EngineError as error:

@@ -33,6 +33,7 @@ GOOD = {
     **dict.fromkeys(["name", "run_name", "project_name", "repo_id", "value", "fleet_name"], "thing"),
     **{name: ["thing"] for name in ["users", "names", "runs_names", "secrets_names", "repos_ids"]},
     **dict.fromkeys(["id", "job_submission_id"], str(uuid4())),
+    "hash": "0" * 64,
     "username": "ann",
     "usernames": ["ann"],
     "members": [{"username": "ann", "project_role": "user"}],

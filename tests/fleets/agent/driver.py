@@ -1,5 +1,6 @@
 """Plays the link's part against the real bundle."""
 
+import hashlib
 import os
 import select
 import subprocess
@@ -15,7 +16,7 @@ from uuid import uuid4
 
 import psutil
 
-from fleets.agent.protocol import Assignment, Desired, FrameDecoder, Workload, encode_frame
+from fleets.agent.protocol import PIECE_BYTES, Assignment, Blob, Desired, FrameDecoder, Workload, encode_frame
 from fleets.link.bundle import agent_bundle
 
 AGENT_PYTHON = os.environ.get("DSTACKD_TEST_AGENT_PYTHON", sys.executable)
@@ -32,6 +33,7 @@ def workload(script: str = "true", **fields: Any) -> Workload:
         "env": {},
         "working_dir": None,
         "files": {},
+        "code": None,
         "peers": None,
         "cpus": None,
         "gpus": [],
@@ -67,6 +69,7 @@ class Host:
         self.bundle = root / agent_bundle().name
         self.docker_host = f"unix://{root}/no-engine"  # Never this machine's own, unless a test says so.
         self.allocations: dict[str, Assignment] = {}
+        self.blobs: dict[str, bytes] = {}
         self.epoch = 1
         self.generation = 0
         self._links: list[Link] = []
@@ -82,6 +85,11 @@ class Host:
         job_id = str(uuid4())
         self.allocations[job_id] = {"desired": desired, "workload": job, "output_offset": 0}
         return job_id
+
+    def store(self, content: bytes) -> Blob:
+        digest = hashlib.sha256(content).hexdigest()
+        self.blobs[digest] = content
+        return {"hash": digest, "size": len(content)}
 
     def folder(self, job_id: str) -> Path:
         return self.state_dir / "workloads" / job_id
@@ -110,6 +118,7 @@ class Link:
     def __init__(self, host: Host, command: list[str], popen: dict[str, Any]) -> None:
         self.host = host
         self.acknowledges = True
+        self.pieces_left = float("inf")  # After so many, fetches go unanswered.
         self.messages: list[Message] = []
         self.output: dict[str, bytearray] = defaultdict(bytearray)
         self._offsets: dict[str, int] = {}
@@ -123,8 +132,8 @@ class Link:
         self.read_until(lambda: self.messages)
         self.hello = self.messages[0]
 
-    def send(self, message: Any) -> None:
-        self.stdin.write(encode_frame(message))
+    def send(self, message: Any, payload: bytes = b"") -> None:
+        self.stdin.write(encode_frame(message, payload))
         self.stdin.flush()
 
     def sync(self, **overrides: Any) -> None:
@@ -214,4 +223,8 @@ class Link:
             self.output[job_id] += data
             if self.acknowledges:
                 self.send({"type": "ack", "size": len(data)})
+        if message["type"] == "fetch" and self.pieces_left > 0:
+            self.pieces_left -= 1
+            blob, offset = self.host.blobs.get(message["hash"], b""), message["offset"]
+            self.send({"type": "piece"}, blob[offset : offset + PIECE_BYTES])
         self.messages.append(message)
