@@ -86,14 +86,18 @@ def test_the_torchrun_example_sums_across_two_hosts(server, api, fleet, lab, tmp
         assert f"rank {job} of 2: the sum is 3" in client.cli("logs", "all-reduce", "--job", str(job))
 
 
-def test_mpirun_starts_a_rank_in_each_job_of_the_hostfile(fleet, hosts):
+def test_mpirun_starts_a_rank_in_each_job_also_after_an_upgrade(api, fleet, hosts):
     report = "echo rank $OMPI_COMM_WORLD_RANK in job $DSTACK_NODE_RANK on $(hostname)"
-    mpirun = f"mpirun --hostfile $DSTACK_MPI_HOSTFILE -N 1 --wdir / sh -c '{report}'"
+    mpirun = f"mpirun --hostfile $DSTACK_MPI_HOSTFILE -N 1 sh -c '{report}'"
+    run = submit(fleet, f"{HOLD}; {mpirun}", startup_order="workers-first")
+    api.wait_for_output(run, b"held")
+    [bundle] = hosts[1].home.glob(".dstackd-agent/*/*.pyz")
+    bundle.unlink()  # As an upgrade of the agent does.
 
-    run = submit(fleet, mpirun, startup_order="workers-first")
+    signal_release(hosts[0])
 
     expected = [f"rank {rank} in job {rank} on {host.folder.name}" for rank, host in enumerate(hosts)]
-    assert sorted(lines(fleet, run)) == expected
+    assert sorted(lines(fleet, run)[1:]) == expected
     wait_until_idle(*hosts)
 
 
@@ -141,15 +145,6 @@ def test_files_are_copied_between_root_and_a_user_with_an_awkward_home(fleet, la
     assert lines(fleet, submit(fleet, script)) == ["lab", "root"]
 
 
-def test_the_key_of_one_run_does_not_open_the_next(fleet, hosts):
-    lines(fleet, submit(fleet, 'cp "${PATH%%:*}/../key" ~/earlier-key'))
-    options = "-F none -p 10022 -o BatchMode=yes -o UserKnownHostsFile=/dev/null -o StrictHostKeyChecking=no"
-
-    run = submit(fleet, f"ssh $other true; ! /usr/bin/ssh {options} -i ~/earlier-key $other true")
-
-    assert "Permission denied (publickey)" in lines(fleet, run)[-1]
-
-
 def test_a_port_that_is_taken_is_named_and_the_held_node_never_starts(api, fleet, hosts):
     listen = "import signal, socket; s = socket.create_server(('', 10022)); print('taken'); signal.pause()"
     hosts[1].start_daemon("python3", "-uc", listen)
@@ -164,15 +159,19 @@ def test_a_port_that_is_taken_is_named_and_the_held_node_never_starts(api, fleet
     wait_until_idle(hosts[0])
 
 
-def test_the_next_task_gets_the_port_straight_after_a_failure(api, fleet, hosts):
-    failing = submit(fleet, "ssh $other 'echo held; sleep 600'", worker=f"{HOLD}; exit 1")
+def test_the_task_straight_after_a_failure_gets_the_port_and_refuses_the_earlier_key(api, fleet, hosts):
+    script = """cp "${PATH%%:*}/../key" ~/earlier-key; ssh $other 'echo held; sleep 600'"""
+    failing = submit(fleet, script, worker=f"{HOLD}; exit 1")
     api.wait_for_output(failing, b"held")
-    queued = submit(fleet, "ssh $other echo again", retry={"on_events": ["no-capacity"]})
+    options = "-F none -p 10022 -o BatchMode=yes -o UserKnownHostsFile=/dev/null -o StrictHostKeyChecking=no"
+    script = f"ssh $other echo again; ! /usr/bin/ssh {options} -i ~/earlier-key $other true"
+    queued = submit(fleet, script, retry={"on_events": ["no-capacity"]})
 
     signal_release(hosts[1])
 
-    assert lines(fleet, queued) == ["again"]
-    assert api.get(failing)["status"] == "failed"
+    again, *_, refusal = lines(fleet, queued)
+    assert (api.get(failing)["status"], again) == ("failed", "again")
+    assert "Permission denied (publickey)" in refusal
 
 
 def test_a_client_that_vanishes_and_a_stop_leave_nothing(api, fleet, hosts):
@@ -197,12 +196,22 @@ def test_a_client_that_vanishes_and_a_stop_leave_nothing(api, fleet, hosts):
     wait_until_idle(*hosts)
 
 
-def test_ssh_outlasts_the_file_of_the_agent_that_started_the_job(api, fleet, hosts):
-    run = submit(fleet, f"ssh $other true; {HOLD}; ssh $other echo reached")
+def test_containers_reach_each_other_with_no_sshd_in_the_image(api, fleet, lab):
+    hosts = lab.hosts(2, engine=True)
+    fleet.start(*hosts, placement="cluster")
+    # The image is only BusyBox, so it borrows OpenSSH's client.
+    volumes = [f"{path}:{path}" for path in ("/usr", "/lib", "/lib64") if Path(path).exists()]
+    script = """
+        ssh $other 'echo $DSTACK_NODE_RANK $(whoami) $PWD $FLAVOUR'
+        echo copied >/tmp/note; scp -q /tmp/note $other:/tmp/copy; ssh $other cat /tmp/copy
+        ssh -fN $other
+        ssh $other touch /tmp/release || true
+        echo held; sleep 600
+    """
+    worker = "until [ -e /tmp/release ]; do sleep 0.05; done"
+
+    run = submit(fleet, script, worker=worker, image="test/app", volumes=volumes)
+
     api.wait_for_output(run, b"held")
-
-    [bundle] = hosts[1].home.glob(".dstackd-agent/*/*.pyz")
-    bundle.unlink()  # As an upgrade does.
-    signal_release(hosts[0])
-
-    assert lines(fleet, run) == ["held", "reached"]
+    assert api.logs(run).splitlines()[:2] == [b"1 app /srv mint", b"copied"]
+    wait_until_idle(hosts[1])  # Though the master has not hung up.
