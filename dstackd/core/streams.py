@@ -1,6 +1,6 @@
 """Byte streams, be they asyncio's or asyncssh's."""
 
-from typing import Protocol
+import asyncio
 
 import asyncssh
 
@@ -10,20 +10,8 @@ BROKEN = (OSError, EOFError, asyncssh.Error)  # What a stream raises when its ot
 FAST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")
 
 
-class Reader(Protocol):
-    async def read(self, n: int = ...) -> bytes: ...
-
-    async def readexactly(self, n: int) -> bytes: ...
-
-
-class Writer(Protocol):
-    def write(self, data: bytes) -> None: ...
-
-    def write_eof(self) -> None: ...
-
-    async def drain(self) -> None: ...
-
-    def close(self) -> None: ...
+Reader = asyncio.StreamReader | asyncssh.SSHReader[bytes]
+Writer = asyncio.StreamWriter | asyncssh.SSHWriter[bytes]
 
 
 async def copy(reader: Reader, writer: Writer) -> None:
@@ -32,3 +20,8 @@ async def copy(reader: Reader, writer: Writer) -> None:
         writer.write(data)
         await writer.drain()
     writer.write_eof()
+
+
+def abort(writer: Writer) -> None:
+    """Closing would wait until the other end has read everything, which it may never do."""
+    (writer.transport if isinstance(writer, asyncio.StreamWriter) else writer.channel).abort()

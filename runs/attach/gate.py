@@ -12,7 +12,7 @@ from django.db import DatabaseError, InterfaceError
 from django.utils import timezone
 
 from dstackd.core.async_database import in_database
-from dstackd.core.streams import BROKEN, PIECE_BYTES, copy
+from dstackd.core.streams import BROKEN, PIECE_BYTES, abort, copy
 from runs.attach.job_server import JobServer, Means
 from runs.attach.presence import note_attached
 from runs.attach.rights import GuestList, bare_key, load_guest_lists
@@ -95,7 +95,7 @@ class Gate(asyncssh.SSHServer):
                 await asyncio.wait(tasks[1:], return_when=asyncio.FIRST_COMPLETED)
             finally:
                 self._servers.remove(server)
-                to_server.transport.abort()
+                abort(to_server)
                 for task in tasks[1:]:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)

@@ -12,7 +12,7 @@ from uuid import UUID
 import asyncssh
 from asyncssh.stream import SSHTCPStreamSession
 
-from dstackd.core.streams import BROKEN, Reader, Writer, copy
+from dstackd.core.streams import BROKEN, Reader, Writer, abort, copy
 from fleets.agent.visits.guests import CannotVisit
 from fleets.doors import Doors
 from runs.attach.logs import LOGS_PORT, OutputNews, serve_logs
@@ -40,7 +40,7 @@ class JobServer(asyncssh.SSHServer):
         self._job_id = job_id
         self._names = names
         self._tasks: set[asyncio.Task[None]] = set()
-        self._writers: set[Writer] = set()  # To doors, for forwards.
+        self._writers: set[Writer] = set()  # To doors, for forwards that have not begun.
         self._connection: asyncssh.SSHServerConnection | None = None
 
     async def serve(self, connection: socket.socket) -> None:
@@ -91,17 +91,23 @@ class JobServer(asyncssh.SSHServer):
         self, from_job: Reader, to_job: Writer, from_user: UserReader, to_user: UserWriter
     ) -> None:
         self._writers.discard(to_job)
-        with closing(to_job):
-            try:
-                async with asyncio.TaskGroup() as group:
-                    download = group.create_task(copy(from_job, to_user))
-                    await copy(from_user, to_job)
-                    closed = group.create_task(to_user.wait_closed())
-                    await asyncio.wait([download, closed], return_when=asyncio.FIRST_COMPLETED)
-                    download.cancel()
-                    closed.cancel()
-            except* BROKEN:
-                pass
+        is_delivered = False
+        try:
+            async with asyncio.TaskGroup() as group:
+                download = group.create_task(copy(from_job, to_user))
+                await copy(from_user, to_job)
+                closed = group.create_task(to_user.wait_closed())
+                await asyncio.wait([download, closed], return_when=asyncio.FIRST_COMPLETED)
+                download.cancel()
+                closed.cancel()
+            is_delivered = True
+        except* BROKEN:
+            pass
+        finally:
+            if is_delivered:
+                to_job.close()
+            else:
+                abort(to_job)
 
     def _stream_session(self, handler: Handler) -> SSHTCPStreamSession[bytes]:
         async def handle(reader: UserReader, writer: UserWriter) -> None:

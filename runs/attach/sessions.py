@@ -8,7 +8,7 @@ from typing import Any
 import asyncssh
 from asyncssh.stream import SSHServerStreamSession
 
-from dstackd.core.streams import BROKEN, PIECE_BYTES, Reader, Writer
+from dstackd.core.streams import BROKEN, PIECE_BYTES, Reader, Writer, abort
 from fleets.agent.protocol import FrameDecoder, ProtocolError, encode_frame
 from fleets.agent.visits.guests import CannotVisit
 from fleets.agent.visits.protocol import Request, Size, VisitMessage
@@ -91,7 +91,7 @@ class Session(SSHServerStreamSession[bytes]):
             raise CannotVisit("The job has ended, or its host is out of reach.") from None
         finally:
             upload.cancel()
-            to_job.close()
+            abort(to_job)
 
     async def _pass_input(self, to_job: Writer) -> None:
         stdin = asyncssh.SSHReader[bytes](self, self._channel)
@@ -101,7 +101,7 @@ class Session(SSHServerStreamSession[bytes]):
                 await to_job.drain()
             to_job.write(encode_frame({"type": "stdin"}))
         await self._channel.wait_closed()
-        to_job.close()  # One channel of many can go by itself.
+        abort(to_job)  # One channel of many can go by itself.
 
     async def _pass_output(self, from_job: Reader) -> int:
         decoder, output = FrameDecoder(2 * PIECE_BYTES), asyncssh.SSHWriter[bytes](self, self._channel)

@@ -148,7 +148,7 @@ def test_only_the_jobs_own_open_ports_are_forwarded(attach):
 
 def test_a_client_that_vanishes_leaves_nothing_behind_and_its_job_runs_on(server, attach):
     port, run, job = echo_job(attach)
-    shell, blocked = job.console("job"), job.console("job", "echo pid $$; exec sleep 600")
+    shell, blocked = job.console("job"), job.stuck_session()
     shell.type("sh -c 'echo pid $$; exec sleep 600'\n")
     guests = [psutil.Process(int(console.expect(r"pid (\d+)")[1])) for console in (shell, blocked)]
     supervisor = guests[1].parent().parent()

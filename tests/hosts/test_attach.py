@@ -45,6 +45,9 @@ def test_a_job_behind_a_jump_host_is_reached_over_one_connection(api, fleet, lab
     assert logs.recv(30) == b"held\n"
     assert logins(host) == before + 1
 
+    job.stuck_session().vanish()
+    wait_until(lambda: not is_running(host, "sleep 500"))
+
     host.drop_connections()
     assert job.run("echo again") == "again\n"
     fleet.release(run, host)

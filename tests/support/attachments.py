@@ -70,6 +70,15 @@ class Attachment:
         environment = os.environ | {"TERM": "vt220"}
         return self._stack.enter_context(Console([*self.ssh, *arguments], env=environment, **size))
 
+    def stuck_session(self):
+        """Return the console of a `sleep 500` whose input has backed up all the way to the client."""
+        flood = 'i=0; while head -c 100000 /dev/zero; do echo $((i += 1)) > sent; done | exec "$@"'
+        command = ["sh", "-c", flood, "sh", *self.ssh, "job", "echo pid $$; exec sleep 500"]
+        console = self._stack.enter_context(Console(command, cwd=self.folder))
+        sent = self.folder / "sent"
+        wait_until(lambda: sent.exists() and int(sent.read_text() or 0) > 40, what="the windows to fill")
+        return console
+
     def forward(self, port, host="localhost"):
         """Return the local port."""
         return self.tunnel("-L", f":{host}:{port}")[0]

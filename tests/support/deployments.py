@@ -20,6 +20,7 @@ TOKEN = "the-admin-token"
 
 def server_environment(folder, **settings):
     """Keywords are settings, as in `local_blocks=4`. None leaves one out."""
+    settings = {"ssh_port": 0} | settings  # The web port plus 22 may be another test's.
     variables = {
         f"DSTACKD_{name.upper()}": str(value) for name, value in settings.items() if value is not None
     }
@@ -48,7 +49,7 @@ class Deployment:
         self.data_dir = folder / "data"
         self.url = f"http://127.0.0.1:{port}"
         self.api = Api.over_http(self.url, TOKEN)
-        defaults = {"admin_token": TOKEN, "local_blocks": 4, "ssh_port": 0, "data_dir": self.data_dir}
+        defaults = {"admin_token": TOKEN, "local_blocks": 4, "data_dir": self.data_dir}
         self.environment = server_environment(folder, **defaults | settings)
         self.processes = {}
 
