@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from uuid import UUID
 
 import asyncssh
-from django.db import DatabaseError
+from django.db import DatabaseError, InterfaceError
 
 from dstackd.core.async_database import in_database
 from dstackd.core.streams import BROKEN, PIECE_BYTES, Reader, Writer
@@ -45,7 +45,7 @@ class Doors:
             except (*BROKEN, ProtocolError) as error:
                 await in_database(_find_door, allocation_id)  # Its end would explain it better.
                 raise CannotVisit(_explain(door, error)) from None
-        except DatabaseError:
+        except (DatabaseError, InterfaceError):
             raise CannotVisit("The server's database is away. Try again.") from None
 
     def forget_all_but(self, allocation_ids: Iterable[UUID]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from .code.uploads import Upload, awaited_uploads
+from .code.uploads import AwaitedUpload, awaited_uploads
 from .control import GO, KILL, STOP, WAKE, dial
 from .docker.removal import launch_removal
 from .folder import Outcome, WorkloadFolder
@@ -19,7 +19,7 @@ class Allocation:
     def __init__(self, folder: WorkloadFolder) -> None:
         self.folder = folder
         self.is_pulling = False
-        self.uploads: list[Upload] = []  # That its supervisor has asked for.
+        self.uploads: list[AwaitedUpload] = []  # That its supervisor has asked for.
         self.started = False
         self.output_size = 0
         self.outcome: Outcome | None = None  # Set once no process is left and the output is whole.

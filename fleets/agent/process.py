@@ -124,7 +124,7 @@ def _prepare(workload: Workload, folder: WorkloadFolder, switchboard: Switchboar
         os.sched_setaffinity(0, cpu_numbers(workload["cpus"]))
     layout = Layout(PurePosixPath(cwd), PurePosixPath(home))
     if workload["code"]:
-        destination = HostDestination(layout, folder.work, partial(pause_unless_told, switchboard))
+        destination = HostDestination(layout, folder, partial(pause_unless_told, switchboard))
         deliver_code(workload["code"], destination, folder, switchboard)
     provided["DSTACK_REPO_DIR"] = str(layout.repo_dir(workload["code"]))
     environment = job_environment(workload, cwd, provided)

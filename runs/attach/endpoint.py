@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-from contextlib import suppress
 
 import asyncssh
 from django.db import DatabaseError, InterfaceError
@@ -29,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 async def serve(listener: socket.socket) -> None:
     """Serve for good. Connections hold nothing that a sudden end would lose."""
+    logging.getLogger("asyncio").addFilter(_is_news)
     options = _server_options()
     means, gates = Means(options, Doors(), OutputNews()), set[Gate]()
     await asyncssh.listen(
@@ -37,9 +37,13 @@ async def serve(listener: socket.socket) -> None:
     while True:
         await asyncio.sleep(RENEWAL_SECONDS)
         means.doors.forget_all_but(gate.job_id for gate in gates)
-        if gates:
-            with suppress(DatabaseError, InterfaceError):  # Nobody loses a right while it is away.
+        try:
+            if gates:
                 await _review(set(gates))
+        except (DatabaseError, InterfaceError):
+            pass  # Nobody loses a right while it is away.
+        except Exception:
+            logger.exception("The attached clients cannot be reviewed")
 
 
 async def _review(gates: set[Gate]) -> None:
@@ -48,6 +52,11 @@ async def _review(gates: set[Gate]) -> None:
     for gate in gates:
         gate.review(lists.get(gate.job_id))
     await in_database(note_attached, job_ids, now=timezone.now())
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """asyncssh sends a whole window to a client that has just gone, and asyncio warns of each packet."""
+    return record.msg != "socket.send() raised exception."
 
 
 def _server_options() -> asyncssh.SSHServerConnectionOptions:

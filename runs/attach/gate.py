@@ -76,6 +76,9 @@ class Gate(asyncssh.SSHServer):
             for server in self._servers:
                 server.disconnect("You may no longer attach to this job.")
             asyncio.get_running_loop().call_later(LAST_WORD_SECONDS, self._connection.abort)
+        elif guests.is_over:
+            for server in self._servers:
+                server.leave()
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
         return not self._is_turned_out and self._carry

@@ -1,7 +1,9 @@
 """The second hop: an SSH server that stands for one job. The gate has checked who is calling."""
 
 import asyncio
+import math
 import socket
+import time
 from collections.abc import Callable, Container, Coroutine
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -18,6 +20,11 @@ from fleets.doors import Doors
 from runs.attach.logs import LOGS_PORT, OutputNews, serve_logs
 from runs.attach.sessions import Session
 
+LINGER_SECONDS = (
+    8  # For a client to ask for an ended job's log. It must be gone before a retry's first pause.
+)
+# OpenSSH tells only a server of its own name that it reads a session no more.
+_VERSION = "OpenSSH_compatible dstackd"
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 
 UserReader = asyncssh.SSHReader[bytes]
@@ -42,13 +49,22 @@ class JobServer(asyncssh.SSHServer):
         self._tasks: set[asyncio.Task[None]] = set()
         self._writers: set[Writer] = set()  # To doors, for forwards that have not begun.
         self._connection: asyncssh.SSHServerConnection | None = None
+        self._leave_at = math.inf
 
     async def serve(self, connection: socket.socket) -> None:
-        await asyncssh.run_server(connection, options=self._means.options, server_factory=lambda: self)
+        options = self._means.options
+        await asyncssh.run_server(
+            connection, options=options, server_factory=lambda: self, server_version=_VERSION
+        )
 
     def disconnect(self, why: str) -> None:
         if self._connection is not None:
             self._connection.disconnect(asyncssh.DISC_BY_APPLICATION, why)
+
+    def leave(self, *, within: float = LINGER_SECONDS) -> None:
+        """The job is over. Client 0.20.7 never closes its tunnel, and would use it again for a retry."""
+        self._leave_at = min(self._leave_at, time.monotonic() + within)
+        self._leave_if_idle()
 
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
         self._connection = conn
@@ -61,7 +77,7 @@ class JobServer(asyncssh.SSHServer):
         for task in self._tasks:
             task.cancel()
         for writer in self._writers:
-            writer.close()
+            abort(writer)
 
     def session_requested(self) -> Session:
         return Session(partial(self._means.doors.visit, self._job_id), self._start)
@@ -72,8 +88,12 @@ class JobServer(asyncssh.SSHServer):
                 asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED, "Only the job's own ports can be forwarded."
             )
         if dest_port == LOGS_PORT:
-            return self._stream_session(partial(serve_logs, self._job_id, self._means.output_news))
+            return self._stream_session(self._show_log)
         return self._open_forward(dest_port)
+
+    async def _show_log(self, reader: Reader, writer: Writer) -> None:
+        if await serve_logs(self._job_id, self._means.output_news, reader, writer):
+            self.leave(within=0)
 
     async def _open_forward(self, port: int) -> SSHTCPStreamSession[bytes]:
         try:
@@ -120,4 +140,12 @@ class JobServer(asyncssh.SSHServer):
         """It ends with the connection, even while it waits for a job that takes no input."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        self._leave_if_idle()
+
+    def _leave_if_idle(self) -> None:
+        if not self._tasks and time.monotonic() >= self._leave_at:
+            self.disconnect("The job has ended.")

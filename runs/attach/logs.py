@@ -55,21 +55,17 @@ class OutputNews:
             news.set()
 
 
-async def serve_logs(job_id: UUID, news: OutputNews, reader: Reader, writer: Writer) -> None:
+async def serve_logs(job_id: UUID, news: OutputNews, reader: Reader, writer: Writer) -> bool:
+    """Return whether the client has had the log to its end."""
     socket = WebSocket(reader, writer)
     if (request := await socket.read_request()) is None:
-        return
+        return False
     try:
         after = _start_time(request)
     except ValueError as error:
         socket.reject(str(error))
-        return
-    if socket.accept(request):
-        sending = asyncio.create_task(socket.send_all(_follow(job_id, news, after)))
-        try:
-            await socket.listen()
-        finally:
-            sending.cancel()
+        return False
+    return socket.accept(request) and await socket.send_all(_follow(job_id, news, after))
 
 
 def _start_time(request: Request) -> datetime | None:

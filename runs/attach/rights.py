@@ -18,6 +18,7 @@ from runs.models import Job
 class GuestList:
     names: frozenset[str]  # Of the job's own machine.
     users_by_key: dict[str, str]  # A key is its type and its base64.
+    is_over: bool
 
 
 def load_guest_lists(job_ids: Collection[UUID]) -> dict[UUID, GuestList]:
@@ -29,6 +30,7 @@ def load_guest_lists(job_ids: Collection[UUID]) -> dict[UUID, GuestList]:
         "project_id",
         "run__user_id",
         "run__spec__ssh_key_pub",
+        "finished_at",
         "allocation__instance__local_machine_id",
         "allocation__instance__hostname",
         "allocation__instance__internal_address",
@@ -43,14 +45,16 @@ def load_guest_lists(job_ids: Collection[UUID]) -> dict[UUID, GuestList]:
     users = _load_users({user_id for members in roles.values() for user_id in members})
 
     lists = {}
-    for job_id, project_id, owner_id, run_keys, local_machine_id, *names in jobs:
+    for job_id, project_id, owner_id, run_keys, finished_at, local_machine_id, *names in jobs:
         admitted: dict[str, str] = {}
         for user in users:
             role, is_owner = roles[project_id].get(user.id), user.id == owner_id
             is_entitled = role == ProjectRole.ADMIN or (is_owner and role is not None)
             if user.is_global_admin or (is_entitled and local_machine_id is None):
                 admitted |= dict.fromkeys(_keys_of(user, run_keys if is_owner else None), user.name)
-        lists[job_id] = GuestList(frozenset(name.lower() for name in names), admitted)
+        lists[job_id] = GuestList(
+            frozenset(name.lower() for name in names), admitted, finished_at is not None
+        )
     return lists
 
 
@@ -61,7 +65,7 @@ def bare_key(line: str) -> str:
 def _keys_of(user: User, run_keys: str | None) -> list[str]:
     """A run usually names the key that the server made, which must stop working once it is replaced."""
     made_here = user.ssh_public_key.split()[2:]
-    lines = (run_keys or "").removeprefix("\ufeff").splitlines()
+    lines = str(run_keys or "").removeprefix("\ufeff").splitlines()
     own = [line for line in lines if line.split()[2:] != made_here]
     return [
         bare_key(line) for line in (user.ssh_public_key, *(row.key for row in user.public_keys.all()), *own)

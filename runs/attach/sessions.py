@@ -1,6 +1,7 @@
 """A shell, a command or SFTP, passed on to the job's door."""
 
 import asyncio
+import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import closing, suppress
 from typing import Any
@@ -15,6 +16,7 @@ from fleets.agent.visits.protocol import Request, Size, VisitMessage
 from runs.shells import SFTP_COMMAND, SHELL
 
 NO_SESSION = 255  # As ssh itself fails.
+BROKEN_PIPE = 128 + signal.SIGPIPE
 
 Visit = Callable[[Request], Awaitable[tuple[Reader, Writer]]]
 
@@ -26,12 +28,15 @@ class Session(SSHServerStreamSession[bytes]):
         super().__init__(None)
         self._visit = visit
         self._start = start
+        self._is_read = True
         self._to_job: Writer | None = None
         self._early: list[VisitMessage] = []  # What came before the door opened.
 
     def connection_made(self, chan: Any) -> None:
         super().connection_made(chan)
         self._channel = chan
+        # asyncssh finds a request's handler by name, and has none for this one.
+        chan._process_eow_at_openssh_dot_com_request = self._note_end_of_writing
 
     def shell_requested(self) -> bool:
         return True
@@ -54,6 +59,11 @@ class Session(SSHServerStreamSession[bytes]):
     def break_received(self, msec: int) -> bool:
         return False
 
+    def _note_end_of_writing(self, packet: object) -> bool:
+        """The client's output is closed, as in `ssh job yes | head`."""
+        self._is_read = False
+        return True
+
     def _tell(self, message: VisitMessage) -> None:
         if self._to_job is None:
             self._early.append(message)
@@ -70,6 +80,7 @@ class Session(SSHServerStreamSession[bytes]):
                 self._channel.write_stderr(f"dstackd: {error}{newline}".encode(errors="replace"))
                 status = NO_SESSION
             self._channel.exit(status)
+            await self._channel.wait_closed()  # Until then, some output is still to be sent.
 
     def _request(self) -> Request:
         term = self._channel.get_terminal_type()
@@ -108,6 +119,8 @@ class Session(SSHServerStreamSession[bytes]):
         while (data := await from_job.read(PIECE_BYTES)) and not self._channel.is_closing():
             for message, payload in decoder.feed(data):
                 if message["type"] == "stdout":
+                    if not self._is_read:
+                        return BROKEN_PIPE
                     self._channel.write(payload)
                 elif message["type"] == "stderr":
                     self._channel.write_stderr(payload)

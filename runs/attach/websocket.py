@@ -1,5 +1,6 @@
 """A WebSocket that only sends, on a forwarded port."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -36,23 +37,30 @@ class WebSocket:
         self._flush()
         return self._protocol.state is State.OPEN
 
-    async def listen(self) -> None:
-        """Answer pings, until either side has closed."""
-        while await self._receive() and self._protocol.close_rcvd is None:
-            self._protocol.events_received()
+    async def send_all(self, messages: AsyncGenerator[bytes, None]) -> bool:
+        """Return once it is closed, and say whether that was after the last message."""
+        sending = asyncio.create_task(self._send(messages))
+        try:
+            while await self._receive() and self._protocol.close_rcvd is None:
+                self._protocol.events_received()  # Pings are answered by now.
+        finally:
+            sending.cancel()
+        return self._protocol.close_rcvd_then_sent is False
 
-    async def send_all(self, messages: AsyncGenerator[bytes, None]) -> None:
+    async def _send(self, messages: AsyncGenerator[bytes, None]) -> None:
         with suppress(*BROKEN):
-            async with aclosing(messages):
-                async for message in messages:
-                    if self._protocol.state is not State.OPEN:
-                        return
-                    self._protocol.send_binary(message)
+            try:
+                async with aclosing(messages):
+                    async for message in messages:
+                        if self._protocol.state is not State.OPEN:
+                            return
+                        self._protocol.send_binary(message)
+                        self._flush()
+                        await self._writer.drain()
+            finally:  # After a crash too, or the client would wait for ever.
+                if self._protocol.state is State.OPEN:
+                    self._protocol.send_close(1000)
                     self._flush()
-                    await self._writer.drain()
-            if self._protocol.state is State.OPEN:
-                self._protocol.send_close(1000)
-                self._flush()
 
     async def _receive(self) -> bool:
         if data := await self._reader.read(4096):

@@ -70,13 +70,21 @@ def test_a_command_runs_as_the_job_does(attach):
     assert job.call(*job.ssh, "job", stdin=b"echo from $((1 + 1)) lines\n").stdout == b"from 2 lines\n"
 
 
+def test_neither_side_needs_to_read_all_that_the_other_writes(attach):
+    _, job = attach()
+
+    for _ in range(5):
+        assert job.run("head -c 1000000 /dev/zero", stdin=bytes(10_000_000)) == "\0" * 1_000_000
+    assert job.call("sh", "-c", '"$@" job yes | head -1', "sh", *job.ssh).stdout == b"y\n"
+
+
 def test_a_shell_has_a_real_terminal(attach):
     _, job = attach()
     shell = job.console("job", rows=31, columns=97)
 
     shell.type("echo $(stty size) $TERM ${PAGER-no} pager\n")
     shell.expect("31 97 vt220 no pager")
-    shell.type("""sh -c 'trap "stty size" WINCH; echo $((6 * 7)); while :; do sleep 0.05; done'\n""")
+    shell.type("""sh -c 'trap "stty size" WINCH; sleep 600 & echo $((6 * 7)); while :; do wait; done'\n""")
     shell.expect("42")
     shell.resize(50, 132)
     shell.expect("50 132")
@@ -194,7 +202,7 @@ def test_an_open_shell_does_not_delay_a_stop(server, attach):
 
 def test_logs_are_live_whole_and_end_with_the_run(server, attach):
     run, job = attach(HOLD + "; head -c 3000000 /dev/zero")
-    logs = job.logs()
+    logs, (_, idle_tunnel) = job.logs(), job.tunnel("-D")
     assert logs.recv(30) == b"held\n"
     assert logs.ping().wait(30)
     since = job.logs("?" + urlencode({"start_time": datetime.now(UTC).isoformat()}))
@@ -206,6 +214,7 @@ def test_logs_are_live_whole_and_end_with_the_run(server, attach):
     assert server.api.get(run)["status"] == "done"
     assert b"".join(since) == rest
     assert b"".join(job.logs()) == b"held\n" + rest
+    idle_tunnel.expect("The job has ended")
 
 
 def test_logs_refuse_a_bad_request_and_a_browsers_page(attach):

@@ -29,15 +29,14 @@ def test_apply_streams_the_log_forwards_ports_and_ends_as_the_job_does(user):
     commands = ["echo hello > page", serve, "until [ -e release ]; do sleep 0.05; done", "echo bye; exit 3"]
     user.write({"name": "site", "commands": commands, "ports": [f"{local}:{remote}"]})
 
-    client = user.start("dstack", "apply", "-y")
+    client = user.start("sh", "-c", "dstack apply -y; echo status $?; read -r line")  # The terminal stays.
 
     client.expect(f"Serving HTTP .*:{local}/")
     with urllib.request.urlopen(f"http://127.0.0.1:{local}/page", timeout=30) as response:
         assert response.read() == b"hello\n"
     client.expect("GET /page")
     user.start("ssh", "site", "touch release")
-    client.expect(r"(?s)bye.*Exited \(3\)")
-    assert client.wait() == 1
+    client.expect(r"(?s)bye.*Exited \(3\).*status 1")
     wait_until(lambda: not user.tunnels())
 
 

@@ -102,7 +102,7 @@ def test_mpirun_starts_a_rank_in_each_job_also_after_an_upgrade(api, fleet, host
 
 
 def test_ssh_runs_commands_and_terminals_in_the_other_job(fleet, hosts):
-    watch = "trap 'stty size; exit' WINCH; stty size; while :; do sleep 0.05; done"
+    watch = "trap 'stty size; exit' WINCH; sleep 600 & size=$(stty size); echo $size; wait"
     script = f"""
         ssh $other 'echo $DSTACK_NODE_RANK $GREETING; [ "$PWD" = "$DSTACK_WORKING_DIR" ]'
         ssh $other ssh $DSTACK_MASTER_NODE_IP printenv DSTACK_NODE_RANK

@@ -17,9 +17,9 @@ from ..polling import deadline_in
 from ..protocol import Blob, Code, Repo
 from ..runtime import StartFailed, explaining, pause_unless_told, quote
 from .archives import BadArchive, unpack_archive
-from .checkout import apply_diff, check_out
+from .checkout import check_out
 from .git import Git
-from .uploads import Upload
+from .uploads import AwaitedUpload
 
 _LOCK_RETRY_SECONDS = 0.05
 
@@ -65,7 +65,8 @@ def deliver_code(
     with explaining("Cannot prepare the job's code"):
         repo = repo if repo and _has_room(repo, destination) else None
         stage = _Stage(folder, switchboard)
-        stage.ask([repo and repo["upload"], *(archive["upload"] for archive in code["archives"])])
+        blobs = [archive["upload"] for archive in code["archives"]]
+        stage.ask([repo["upload"], *blobs] if repo and repo["upload"] else blobs)
         pieces = [(stage.repo(repo), resolve(repo["path"]))] if repo else []
         for archive in code["archives"]:
             source = stage.unpack(archive["upload"], archive["path"], has_root=True)
@@ -112,10 +113,10 @@ class _Stage:
         self._count = 0
         folder.code.mkdir(exist_ok=True)
 
-    def ask(self, blobs: list[Blob | None]) -> None:
+    def ask(self, blobs: list[Blob]) -> None:
         """They then arrive while git works."""
-        for blob in filter(None, blobs):
-            Upload.of(blob, self._folder).ask()
+        for blob in blobs:
+            AwaitedUpload.of(blob, self._folder).ask()
         self._folder.record_pull()
         self._switchboard.announce()
 
@@ -126,9 +127,7 @@ class _Stage:
             return self.unpack(upload, repo["path"], has_root=False)
         target = self._folder.code / "repo"
         with Git(clone, self._folder.code, self._switchboard) as git:
-            check_out(git, clone, target)
-            if upload:
-                apply_diff(git, self._await(upload), target)
+            check_out(git, clone, target, partial(self._await, upload) if upload else None)
         return target
 
     def unpack(self, blob: Blob, path: str, *, has_root: bool) -> Path:
@@ -143,4 +142,4 @@ class _Stage:
         return target
 
     def _await(self, blob: Blob) -> Path:
-        return Upload.of(blob, self._folder).await_whole(self._switchboard)
+        return AwaitedUpload.of(blob, self._folder).await_whole(self._switchboard)

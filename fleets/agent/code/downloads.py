@@ -9,14 +9,14 @@ from typing import Iterable
 from ..allocation import Allocation
 from ..connection import Connection
 from ..protocol import PIECE_BYTES, PIECE_WINDOW
-from .uploads import Upload
+from .uploads import AwaitedUpload
 
 
 class Downloads:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._offsets: dict[Upload, int] = {}  # The next to ask for.
-        self._asked: deque[tuple[Allocation, Upload, int]] = deque()  # Answers come in this order.
+        self._offsets: dict[AwaitedUpload, int] = {}  # The next to ask for.
+        self._asked: deque[tuple[Allocation, AwaitedUpload, int]] = deque()  # Answers come in this order.
 
     def ask(self, allocations: Iterable[Allocation]) -> None:
         """Fill the window. The least left goes first, so that a large upload holds up no small one."""

@@ -56,6 +56,7 @@ class Git(ExitStack):
             # For the reflog. Git would otherwise look the host's name up, which a bad resolver makes slow.
             "GIT_COMMITTER_NAME": "dstackd",
             "GIT_COMMITTER_EMAIL": "dstackd@localhost",
+            "GIT_LFS_FORCE_PROGRESS": "1",  # Silence would be taken for a stall.
             "GIT_TERMINAL_PROMPT": "0",
             "GIT_ALLOW_PROTOCOL": "http:https:ssh",
             "GIT_SSH_VARIANT": "ssh",
@@ -131,11 +132,12 @@ class Git(ExitStack):
         )
 
     def _complaint(self, output: bytes) -> str:
-        text = output.decode(errors="replace")
+        text = output.decode(errors="replace").replace(f"{self._scratch}/repo/", "")
         if self._token:  # Git passes on whatever a server says.
             text = text.replace(self._token, "***")
         lines = ["".join(filter(str.isprintable, line)).strip() for line in text.splitlines()]
         said = [re.sub(r"^(fatal|error): ", "", line) for line in lines if not _PROGRESS.fullmatch(line)]
         # What follows this is the same advice for every cause.
-        complaint = "; ".join(filter(None, (line.rstrip(".") for line in said)))
-        return complaint.partition("; Could not read from remote repository")[0][-600:]
+        complaint = "; ".join(dict.fromkeys(filter(None, (line.rstrip(".") for line in said))))
+        complaint = complaint.partition("; Could not read from remote repository")[0]
+        return complaint if len(complaint) <= 600 else complaint[-600:].split("; ", 1)[-1]

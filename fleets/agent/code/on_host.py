@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path, PurePosixPath
 from typing import Callable, Iterator
 
+from ..folder import WorkloadFolder
 from ..runtime import StartFailed, quote
 from .delivery import Layout
 
@@ -15,9 +16,9 @@ _BLOCK_BYTES = 2**20
 
 
 class HostDestination:
-    def __init__(self, layout: Layout, own_folder: Path, heed: Callable[[], None]) -> None:
+    def __init__(self, layout: Layout, folder: WorkloadFolder, heed: Callable[[], None]) -> None:
         self.layout = layout
-        self._own_folder = own_folder
+        self._own_folder, self._agents_folder = folder.work, folder.state_path
         self._heed = heed
         self._placed: set[Path] = set()  # Only these may be replaced, as when `files` go over the repo.
 
@@ -34,6 +35,11 @@ class HostDestination:
         )
 
     def put(self, source: Path, path: PurePosixPath) -> None:
+        if self.is_shared(path) and self._agents_folder in (Path(path), *Path(path).parents):
+            raise StartFailed(
+                f"The `path` of {quote(path.name)} leads out of the job's own folder, into the agent's. "
+                "Give it one without `..`, as in `../data:data`."
+            )
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         for new, target in list(self._moves(source, Path(path))):  # A conflict is found before any move.
             self._heed()
@@ -52,10 +58,13 @@ class HostDestination:
         elif not os.path.lexists(target) or (is_ours and not _is_real_folder(target)):
             yield source, target
         elif not self._is_same(source, target):
-            cause = "is a folder" if target.is_dir() else "exists on the host with other content"
+            if target.is_dir():
+                raise StartFailed(
+                    f"{quote(str(target))} is a folder. End the `path` in `files` with the file's name."
+                )
             raise StartFailed(
-                f"{quote(str(target))} {cause}, and a job without a container does not replace it. "
-                "Remove it, or give another `path` in `files`."
+                f"{quote(str(target))} exists on the host with other content, and a job without a container "
+                "does not replace it. Remove it, or give another `path` in `files`."
             )
 
     def _is_ours(self, path: Path) -> bool:

@@ -20,13 +20,13 @@ from ..protocol import PIECE_BYTES, Blob
 from ..runtime import StartFailed, pause_unless_told
 
 
-class Upload(NamedTuple):
+class AwaitedUpload(NamedTuple):
     folder: Path
     hash: str
     size: int
 
     @classmethod
-    def of(cls, blob: Blob, folder: WorkloadFolder) -> Upload:
+    def of(cls, blob: Blob, folder: WorkloadFolder) -> AwaitedUpload:
         return cls(folder.uploads, blob["hash"], blob["size"])
 
     @property
@@ -79,9 +79,9 @@ class Upload(NamedTuple):
         return "the server no longer has the upload" if number == errno.ENODATA else os.strerror(number)
 
 
-def awaited_uploads(folder: WorkloadFolder) -> list[Upload]:
+def awaited_uploads(folder: WorkloadFolder) -> list[AwaitedUpload]:
     try:
         names = [path.name.partition("-") for path in folder.uploads.iterdir()]
     except OSError:
         return []
-    return [Upload(folder.uploads, digest, int(size)) for digest, _, size in names if size.isdecimal()]
+    return [AwaitedUpload(folder.uploads, digest, int(size)) for digest, _, size in names if size.isdecimal()]

@@ -113,11 +113,16 @@ class _Session(_Visit):
         status = self._stream.exit_status()
         self._is_complete = True
         self._visitor.send({"type": "exited", "status": status})
+        self._visitor.socket.shutdown(socket.SHUT_WR)
+        self._await_departure()  # A visitor whose write fails may drop what it has not read yet.
 
     def _pulse(self) -> None:
-        while True:
-            time.sleep(_PULSE_SECONDS)
-            self._visitor.send({"type": "pulse"})
+        with suppress(OSError):
+            while True:
+                time.sleep(_PULSE_SECONDS)
+                self._visitor.send({"type": "pulse"})
+        if self._is_complete:
+            self._await_departure()
 
 
 class _Forward(_Visit):
@@ -127,12 +132,12 @@ class _Forward(_Visit):
         return [self._take_input, self._pass_output, self._linger]
 
     def _take_input(self) -> None:
-        with suppress(OSError):  # What the port has said may still be on its way.
+        with suppress(OSError):
             while data := self._visitor.socket.recv(PIECE_BYTES):
                 self._stream.write(data)
             self._stream.close_input()
-        with suppress(OSError):
-            self._visitor.socket.shutdown(socket.SHUT_RD)
+        while self._visitor.socket.recv(PIECE_BYTES):  # What the port has said may still be on its way.
+            pass
         self._await_departure()
 
     def _linger(self) -> None:

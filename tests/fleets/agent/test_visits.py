@@ -100,7 +100,9 @@ def test_a_command_that_cannot_run_is_refused_in_words(job, argv, words):
 
 def test_a_terminal_has_its_size_from_the_start_and_follows_a_resize(job):
     assert job.enter(["stty", "size"], TERMINAL).finish() == (0, b"31 97\r\n", b"")
-    session = job.shell("trap 'stty size >&2' WINCH; echo ready; while :; do sleep 0.01; done", TERMINAL)
+    session = job.shell(
+        "trap 'stty size >&2' WINCH; sleep 600 & echo ready; while :; do wait; done", TERMINAL
+    )
     session.expect(b"ready")
     for columns in (2**20, 132):  # SSH allows more than a terminal does.
         session.send({"type": "resize", "terminal": {"rows": 50, "columns": columns}})

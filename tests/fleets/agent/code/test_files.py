@@ -28,6 +28,14 @@ def test_files_go_over_the_repo_and_paths_start_at_the_working_folder(link, host
     assert read_files(tmp_path / "shared") == conf | {"one": b"1"}
 
 
+def test_files_stay_out_of_the_agents_own_folders(link, host):
+    for path in ("../code", "../../common"):
+        assert "leads out of the job's own folder" in failure(
+            link, code=code(host, files={path: archive({"x": b""})})
+        )
+    assert not list(host.state_dir.glob("workloads/common"))
+
+
 def test_a_tilde_is_the_accounts_home(link, host):
     given = code(host, upload=archive({"a": b""}), path="~", if_exists="skip")  # So nothing is written there.
     assert output(link, 'test "$DSTACK_REPO_DIR" = "$HOME" && ls -A', code=given) == ""

@@ -51,6 +51,11 @@ def test_the_branch_and_the_commit_are_checked_out(link, repo, cloning):
     assert everything == ["first", "main", "origin/main", "origin/side"]
     assert state(commit=repo.side) == ["side", "origin/main"]
     assert state(commit=repo.side[:8])[0] == "side"
+    assert state(branch="merged-and-deleted", commit=repo.first) == [
+        "first",
+        "merged-and-deleted",
+        "origin/main",
+    ]
 
 
 def test_the_users_name_and_address_are_set(link, cloning):
@@ -72,6 +77,37 @@ def test_a_diff_arrives_exactly(link, host, repo, cloning, tmp_path, style):
 
     assert link.ended(job)["exit_status"] == 0, link.ended(job)
     assert read_files(host.folder(job) / "work") == read_files(mine)
+
+
+def test_a_diff_without_context_or_with_only_a_bare_rename_arrives(link, server, cloning):
+    mine = Repository(server.folder / "odd").folder
+    commit(mine, {"lines": b"1\n2\n3\n"})
+    git(mine, "mv", "obsolete", "renamed")
+    (mine / "lines").write_bytes(b"1\nnew\n2\n3\n")
+    renaming = git(mine, "-c", "diff.noprefix=true", "diff", "--cached")
+    inserting = git(mine, "-c", "diff.context=0", "diff")
+
+    assert output(link, "cat renamed", code=cloning(name="odd", upload=renaming)) == "old\n"
+    assert output(link, "cat lines", code=cloning(name="odd", upload=inserting)) == "1\nnew\n2\n3\n"
+
+
+def test_a_diff_adds_moves_and_removes_submodules(link, server, repo, cloning):
+    outer = Repository(server.folder / "parent").folder
+
+    def stage(**commits):
+        git(outer, "rm", "--quiet", "--cached", "--ignore-unmatch", "moved", "removed")
+        for name, revision in commits.items():
+            git(outer, "update-index", "--add", "--cacheinfo", f"160000,{revision},{name}")
+        entries = (f'[submodule "{name}"]\npath = {name}\nurl = ../model\n' for name in commits)
+        (outer / ".gitmodules").write_text("".join(entries))
+        git(outer, "add", ".gitmodules")
+
+    stage(moved=repo.first, removed=repo.first)
+    git(outer, "commit", "--quiet", "--message", "Add submodules")
+    stage(moved=repo.second, added=repo.side)
+    given = cloning(name="parent", upload=git(outer, "diff", "--cached"))
+
+    assert output(link, "grep . */version | cat", code=given) == "added/version:side\nmoved/version:second\n"
 
 
 STALE_DIFF = b"diff --git a/version b/version\n--- a/version\n+++ b/version\n@@ -1 +1 @@\n-other\n+mine\n"
