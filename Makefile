@@ -11,9 +11,10 @@ run: .venv/.installed
 
 # The hosts' tests make networks of their own, and the packaging tests need the real one.
 # Status 5: ARGS selected none of that run's tests.
-test: packages clients lint
-	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/hosts $(ARGS) || [ $$? = 5 ]
-	scripts/in-namespace $(BIN)/pytest -n 2 --dist loadgroup -o testpaths=tests/hosts $(ARGS) || [ $$? = 5 ]
+test: $(BIN)/python
+	$(MAKE) --no-print-directory --jobs 4 packages clients lint
+	$(BIN)/pytest -n 3 --dist loadgroup --ignore tests/hosts $(ARGS) || [ $$? = 5 ]
+	scripts/in-namespace $(BIN)/pytest -n 3 --dist loadgroup -o testpaths=tests/hosts $(ARGS) || [ $$? = 5 ]
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

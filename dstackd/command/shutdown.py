@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 GRACE_SECONDS = 3.0
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +26,14 @@ class Shutdown:
         self.signal_number = 0
         self._has_failed = False
         self._stoppable: list[tuple[threading.Thread, Callable[[], None]]] = []
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._on_signal)
+        # Python runs handlers only in the main thread, which does not wake if another gets the signal, and
+        # may be stuck in start-up. The number reaches this pipe either way.
+        read_fd, write_fd = os.pipe()
+        os.set_blocking(write_fd, False)
+        signal.set_wakeup_fd(write_fd, warn_on_full_buffer=False)
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, lambda *_: None)
+        threading.Thread(target=self._await_signal, args=[read_fd], name="signals", daemon=True).start()
 
     def spawn(self, name: str, run: Callable[[], None], *, stop: Callable[[], None] | None = None) -> None:
         thread = threading.Thread(target=self._watch, args=(name, run), name=name, daemon=True)
@@ -58,12 +65,10 @@ class Shutdown:
             self._has_failed = True
             self.requested.set()
 
-    def _on_signal(self, number: int, frame: object) -> None:
+    def _await_signal(self, read_fd: int) -> None:
+        while (number := os.read(read_fd, 1)[0]) not in _ENDING_SIGNALS:
+            pass
         self.signal_number = number
-        # The main thread may be stuck in start-up, or inside the very event that is to be set.
-        threading.Thread(target=self._insist, daemon=True).start()
-
-    def _insist(self) -> None:
         self.requested.set()
         time.sleep(GRACE_SECONDS + 1)
         os._exit(128 + self.signal_number)

@@ -2,33 +2,49 @@
 
 import hashlib
 import io
+import marshal
+import threading
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 from importlib.resources.abc import Traversable
+from importlib.util import MAGIC_NUMBER, source_hash
 
 _ENTRY_POINT = b"from agent.main import main\n\nmain()\n"
+_UNCHECKED = (1).to_bytes(4, "little")  # The flags of PEP 552: compared with no date and no source.
+_building = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Bundle:
-    name: str  # Changes with the content, so a host that has a file of this name is up to date.
+    name: str  # Changes with the sources, so a host that has a file of this name is up to date.
     content: bytes = field(repr=False)
 
 
-@cache
 def agent_bundle() -> Bundle:
-    """Return the zipapp to start as `python -I -S BUNDLE STATE_DIR`. Equal sources give equal bytes."""
+    """Return the zipapp to start as `python -I -S BUNDLE STATE_DIR`."""
+    with _building:  # A whole rack may ask at once.
+        return _build()
+
+
+@cache
+def _build() -> Bundle:
     sources = {"__main__.py": _ENTRY_POINT, **dict(_sources(files("fleets.agent"), "agent"))}
-    buffer = io.BytesIO()
+    buffer, digest = io.BytesIO(), hashlib.sha256()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name in sorted(sources):
-            # A bare ZipInfo has a fixed date and no compression, whose bytes would vary with zlib's version.
-            archive.writestr(zipfile.ZipInfo(name), sources[name])
-    content = buffer.getvalue()
-    return Bundle(name=f"agent-{hashlib.sha256(content).hexdigest()[:16]}.pyz", content=content)
+        for name, source in sorted(sources.items()):
+            digest.update(f"{name} {len(source)}\n".encode() + source)
+            for member, content in ((name, source), (f"{name}c", _bytecode(name, source))):
+                archive.writestr(zipfile.ZipInfo(member), content, zipfile.ZIP_DEFLATED, compresslevel=1)
+    return Bundle(name=f"agent-{digest.hexdigest()[:16]}.pyz", content=buffer.getvalue())
+
+
+def _bytecode(name: str, source: bytes) -> bytes:
+    """Compiling is most of an agent's start. A Python of another version passes over this, for the source."""
+    code = compile(source, name, "exec", dont_inherit=True, optimize=0)
+    return MAGIC_NUMBER + _UNCHECKED + source_hash(source) + marshal.dumps(code)
 
 
 def _sources(package: Traversable, path: str) -> Iterator[tuple[str, bytes]]:

@@ -6,7 +6,7 @@ import urllib.request
 
 import pytest
 
-from tests.support.clients import CLIENT_VERSIONS
+from tests.support.clients import version_for
 from tests.support.researchers import Researcher
 from tests.support.services import free_port
 from tests.support.waiting import wait_until
@@ -14,8 +14,7 @@ from tests.support.waiting import wait_until
 
 @pytest.fixture
 def user(server):
-    """Each kind of server gets one version, as these tests spend seconds in the client's own pauses."""
-    with Researcher(CLIENT_VERSIONS["up" in server.commands]) as researcher:
+    with Researcher(version_for(server)) as researcher:
         yield researcher.sign_in(server.url, server.api.token)
 
 

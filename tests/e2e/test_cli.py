@@ -7,16 +7,16 @@ from uuid import uuid4
 import pytest
 
 from tests.support.api import latest
-from tests.support.clients import CLIENT_VERSIONS, Client
+from tests.support.clients import CLIENT_VERSIONS, Client, version_for
 from tests.support.waiting import wait_until
 
 FOREVER = "sleep 600"
 WAITS_FOR_CAPACITY = {"on_events": ["no-capacity"], "duration": "1h"}
 
 
-@pytest.fixture(params=CLIENT_VERSIONS)
-def client(request, server, tmp_path):
-    return Client(request.param, tmp_path).sign_in(server.url, server.api.token)
+@pytest.fixture
+def client(server, tmp_path):
+    return Client(version_for(server), tmp_path).sign_in(server.url, server.api.token)
 
 
 @pytest.fixture
@@ -175,4 +175,4 @@ def test_events_are_filtered(server, client, name):
 
 def test_a_refusal_is_printed_in_the_servers_words(client):
     refusal = client.apply({"type": "service", "port": 8000, "commands": ["true"]}, status=1)
-    assert "`type: service` is not supported. This server runs tasks." in refusal
+    assert "`type: service` is not supported. This server runs tasks and dev environments." in refusal

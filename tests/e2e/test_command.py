@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import shlex
 import signal
@@ -12,6 +13,7 @@ import time
 from contextlib import closing
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 from redis import Redis
 
@@ -77,6 +79,15 @@ def test_a_signal_stops_the_server_and_the_next_start_picks_up_its_job(deploy):
     assert (finished["status"], latest(finished)["id"]) == ("done", latest(run)["id"])
     assert server.api.logs(run) == b"once and on"
     assert "Traceback" not in server.log()
+
+
+def test_a_signal_stops_the_server_whichever_thread_it_lands_on(deploy):
+    process = deploy("embedded").processes["up"]
+    thread_id = min({thread.id for thread in psutil.Process(process.pid).threads()} - {process.pid})
+
+    os.kill(thread_id, signal.SIGTERM)  # It is for the whole process, but the kernel prefers this thread.
+
+    assert process.wait(30) == 0
 
 
 def test_up_runs_every_role_on_postgresql_and_redis(tmp_path, postgres, redis):

@@ -6,7 +6,7 @@ from uuid import uuid4
 import pytest
 
 from tests.support import waiting
-from tests.support.clients import CLIENT_VERSIONS, Client
+from tests.support.clients import Client, version_for
 
 PRELUDE = """
 import sys
@@ -38,9 +38,9 @@ def raises(kind, words=""):
 """
 
 
-@pytest.fixture(params=CLIENT_VERSIONS)
-def script(request, server, tmp_path):
-    client = Client(request.param, tmp_path)
+@pytest.fixture
+def script(server, tmp_path):
+    client = Client(version_for(server), tmp_path)
     arguments = (waiting.__file__, server.url, server.api.token, f"api-{uuid4().hex[:8]}")
     return lambda source: client.script(PRELUDE + textwrap.dedent(source), *arguments)
 

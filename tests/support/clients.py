@@ -9,6 +9,11 @@ CLIENT_VERSIONS = ("0.22.5", "0.20.7")
 REPOSITORY = Path(__file__).parents[2]
 
 
+def version_for(server):
+    """Each kind of server gets one version. All four pairs would take minutes, in the client's start-up."""
+    return CLIENT_VERSIONS["up" not in server.commands]
+
+
 def client_python(version):
     python = REPOSITORY / ".clients" / version / "bin" / "python"
     assert python.exists(), f"dstack {version} is not installed. Run `make clients`."
