@@ -4,6 +4,7 @@ import io
 import socket
 from contextlib import suppress
 from functools import lru_cache
+from typing import cast
 
 import paramiko
 
@@ -45,7 +46,7 @@ class SshConnection:
         tunnel = outer.open_channel(
             "direct-tcpip", (host.hostname, host.port), ("127.0.0.1", 0), timeout=STEP_SECONDS
         )
-        return self._sign_in(tunnel, host, "host")
+        return self._sign_in(cast(paramiko.Channel, _Tunnel(tunnel)), host, "host")
 
     def abort(self) -> None:
         """From any thread, without blocking. Whatever waits on the connection fails."""
@@ -93,6 +94,20 @@ class SshConnection:
                 f"Its host key has changed from {pinned} to {shown}, so it may be another machine. "
                 "If that is expected, delete the instance and apply the fleet again."
             )
+
+
+class _Tunnel:
+    """A channel of the jump host, as a socket. Paramiko expects that closing one never fails."""
+
+    def __init__(self, channel: paramiko.Channel) -> None:
+        self._channel = channel
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._channel, name)
+
+    def close(self) -> None:
+        with suppress(EOFError, OSError, paramiko.SSHException):  # It tells the jump host, which may be gone.
+            self._channel.close()
 
 
 def _prefer_key_type(transport: paramiko.Transport, key_type: str) -> None:
