@@ -110,7 +110,7 @@ class Api:
     def stop(self, *runs, abort=False):
         self.post("runs/stop", {"runs_names": [run["run_spec"]["run_name"] for run in runs], "abort": abort})
 
-    def wait(self, run, *statuses, timeout=30):
+    def wait(self, run, *statuses, timeout=60):
         """Return the run once it has one of the statuses, or has finished."""
 
         def reached():

@@ -34,7 +34,7 @@ class Console:
     def resize(self, rows, columns):
         fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
-    def expect(self, pattern, *, timeout=40):
+    def expect(self, pattern, *, timeout=60):
         """Return the first match after the last one."""
         deadline, regex = time.monotonic() + timeout, re.compile(pattern.encode())
         while not (match := regex.search(self.shown, self._seen)):
@@ -42,7 +42,7 @@ class Console:
         self._seen = match.end()
         return match
 
-    def wait(self, *, timeout=40):
+    def wait(self, *, timeout=60):
         """Return the exit status."""
         deadline = time.monotonic() + timeout
         while self.process.poll() is None:

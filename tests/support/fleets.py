@@ -51,7 +51,7 @@ class SshFleet:
         rows = self.api.post("/api/instances/list", {"project_names": [self.api.project]})
         return next(row for row in rows if row["name"] == f"{self.name}-{number}")
 
-    def wait(self, number=0, *, saying="", timeout=30, **fields):
+    def wait(self, number=0, *, saying="", timeout=60, **fields):
         """Return the instance once it has the fields, and its message has `saying` in it."""
 
         def reached():

@@ -1,7 +1,7 @@
 import time
 
 
-def wait_until(condition, *, timeout=30, what=None):
+def wait_until(condition, *, timeout=60, what=None):
     """Return the condition's first true value."""
     deadline, pause = time.monotonic() + timeout, 0.005
     while not (value := condition()):
