@@ -84,8 +84,8 @@ def test_a_shell_has_a_real_terminal(attach):
 
     shell.type("echo $(stty size) $TERM ${PAGER-no} pager\n")
     shell.expect("31 97 vt220 no pager")
-    shell.type("""sh -c 'trap "stty size" WINCH; sleep 600 & echo $((6 * 7)); while :; do wait; done'\n""")
-    shell.expect("42")
+    shell.type("""sh -c 'trap "stty size" WINCH; sleep 600 & echo at-$((6 * 7)); while :; do wait; done'\n""")
+    shell.expect("at-42")
     shell.resize(50, 132)
     shell.expect("50 132")
     shell.type("\x03")
@@ -189,8 +189,8 @@ def test_one_session_of_a_connection_can_be_given_up_alone(attach):
 def test_an_open_shell_does_not_delay_a_stop(server, attach):
     run, job = attach(stop_duration="1h")
     shell = job.console("job")
-    shell.type("echo $((6 * 7))\n")
-    shell.expect("42")
+    shell.type("echo at-$((6 * 7))\n")
+    shell.expect("at-42")
 
     server.api.stop(run)
 
