@@ -7,8 +7,9 @@ from django.utils import timezone
 
 from dstackd.core.api.wire import ClientVersion, Json
 from fleets.output import read_output
-from runs.api.status_texts import is_older, printable
+from runs.api.status_texts import printable
 from runs.models import Run
+from runs.specs.older_clients import is_older
 from runs.statuses import JobReason, JobStatus, RunStatus
 
 TIME_TO_ATTACH = timedelta(seconds=15)
@@ -41,6 +42,5 @@ def _keep_attachable(submissions: list[Json]) -> None:
     """Older clients attach to a run that is done, but only if one of its jobs is listed as running."""
     latest = submissions[-1]
     if latest["status"] == JobStatus.DONE and timezone.now() < latest["finished_at"] + TIME_TO_ATTACH:
-        submissions[-1] = latest | {
-            "status": JobStatus.RUNNING
-        }  # A copy: `latest_job_submission` stays true.
+        # A copy, so that `latest_job_submission` stays true.
+        submissions[-1] = latest | {"status": JobStatus.RUNNING}

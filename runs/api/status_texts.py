@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dstackd.core.api.wire import ClientVersion
 from dstackd.core.text import without_markup
 from runs.models import Job, Run
-from runs.specs.older_clients import CURRENT_VERSION
+from runs.specs.older_clients import is_older
 from runs.statuses import JobReason, JobStatus, RunReason, RunStatus
 
 _ENDINGS: dict[str, str] = {
@@ -37,10 +37,6 @@ def job_error(job: Job) -> str | None:
     if job.reason in _SELF_EXPLANATORY:
         return None
     return without_markup(job.message) or job.reason.replace("_", " ")
-
-
-def is_older(version: ClientVersion) -> bool:
-    return version is not None and version < CURRENT_VERSION
 
 
 def printable(message: str, version: ClientVersion) -> str | None:

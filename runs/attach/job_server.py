@@ -20,9 +20,8 @@ from fleets.doors import Doors
 from runs.attach.logs import LOGS_PORT, OutputNews, serve_logs
 from runs.attach.sessions import Session
 
-LINGER_SECONDS = (
-    8  # For a client to ask for an ended job's log. It must be gone before a retry's first pause.
-)
+# For a client to ask for an ended job's log. It must be gone before a retry's first pause is over.
+LINGER_SECONDS = 8
 # OpenSSH tells only a server of its own name that it reads a session no more.
 _VERSION = "OpenSSH_compatible dstackd"
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")

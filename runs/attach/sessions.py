@@ -12,10 +12,9 @@ from asyncssh.stream import SSHServerStreamSession
 from dstackd.core.streams import BROKEN, PIECE_BYTES, Reader, Writer, abort
 from fleets.agent.protocol import FrameDecoder, ProtocolError, encode_frame
 from fleets.agent.visits.guests import CannotVisit
-from fleets.agent.visits.protocol import Request, Size, VisitMessage
+from fleets.agent.visits.protocol import NO_SESSION, Request, Size, VisitMessage
 from runs.shells import SFTP_COMMAND, SHELL
 
-NO_SESSION = 255  # As ssh itself fails.
 BROKEN_PIPE = 128 + signal.SIGPIPE
 
 Visit = Callable[[Request], Awaitable[tuple[Reader, Writer]]]
@@ -131,4 +130,4 @@ class Session(SSHServerStreamSession[bytes]):
 
 
 def _size(width: int, height: int) -> Size:
-    return {"rows": min(height, 0xFFFF), "columns": min(width, 0xFFFF)}
+    return {"rows": height, "columns": width}

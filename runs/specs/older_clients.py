@@ -1,7 +1,7 @@
 """Run specs as older clients can read them. One that a client cannot read breaks its whole `dstack ps`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 from backends.types import BackendType
 
@@ -19,9 +19,13 @@ _BACKENDS_SINCE_0_20_7 = {
 }
 
 
+def is_older(client_version: tuple[int, ...] | None) -> TypeGuard[tuple[int, ...]]:
+    return client_version is not None and client_version < CURRENT_VERSION
+
+
 def patch_run_spec(spec: Fields, client_version: tuple[int, ...] | None) -> Fields:
     """Return a dumped `RunSpec` as that client needs it. The result may share parts with `spec`, or be it."""
-    if client_version is None or client_version >= CURRENT_VERSION:
+    if not is_older(client_version):
         return spec
     patched = dict(spec)
     for part in ("configuration", "profile"):

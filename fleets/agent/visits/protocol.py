@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Literal, TypedDict, Union
 
 PIECE_BYTES = 256 * 1024  # Of a stream, in one frame or one write.
+NO_SESSION = 255  # The status of a session that has none of its own, as when ssh itself fails.
 
 
 class Size(TypedDict):

@@ -13,9 +13,7 @@ from contextlib import suppress
 
 from ..polling import NEVER, wait
 from .framed import FramedSocket
-from .protocol import PIECE_BYTES, Size
-
-_NO_SESSION = 255  # As ssh itself fails.
+from .protocol import NO_SESSION, PIECE_BYTES, Size
 
 
 def main(door_address: str, *shell: str) -> int:
@@ -39,7 +37,7 @@ def main(door_address: str, *shell: str) -> int:
                 print(message["message"], end="\r\n" if size else "\n", file=sys.stderr)
             elif message["type"] == "exited":
                 return int(message["status"])
-    return _NO_SESSION
+    return NO_SESSION
 
 
 def _take_terminal() -> Size:
@@ -73,7 +71,7 @@ def _end_with_session() -> None:
     """Without a terminal, sshd tells of a client that has gone only by closing the pipes."""
     while not wait({1: 0}, NEVER):
         pass
-    os._exit(_NO_SESSION)
+    os._exit(NO_SESSION)
 
 
 def _size() -> Size:

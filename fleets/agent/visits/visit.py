@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from select import POLLIN
 from typing import Callable
@@ -54,7 +55,7 @@ def _fit(size: Size) -> Size:
     return {"rows": min(size["rows"], _MAX_CELLS), "columns": min(size["columns"], _MAX_CELLS)}
 
 
-class _Visit:
+class _Visit(ABC):
     def __init__(self, visitor: FramedSocket, stream: Stream) -> None:
         self._visitor = visitor
         self._stream = stream
@@ -73,9 +74,9 @@ class _Visit:
             if not self._is_complete:
                 self._stream.hang_up()
 
+    @abstractmethod
     def _tasks(self) -> list[Callable[[], None]]:
         """The visit is over as soon as one of them is."""
-        raise NotImplementedError
 
     def _await_departure(self) -> None:
         """Return once both directions are closed, however much is still to be read."""
