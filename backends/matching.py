@@ -31,7 +31,7 @@ def offer_mismatch(wanted: OfferFilter, offer: Offer) -> str | None:
         "instance_types": (wanted.instance_types, offer.instance_type),
     }
     for field, (allowed, actual) in places.items():
-        if allowed is not None and not _is_among(actual, allowed):
+        if allowed is not None and not is_among(actual, allowed):
             return f"is ruled out by `{field}`"
     if wanted.reservation is not None:
         return "is not in the `reservation`"
@@ -66,7 +66,7 @@ def _gpu_mismatches(wanted: GpuSpec, hardware: Hardware) -> Iterator[str]:
     for gpu in hardware.gpus:
         if wanted.vendor not in (None, gpu.vendor):
             yield f"has {gpu.vendor} GPUs, not {wanted.vendor}"
-        if wanted.name and not _is_among(gpu.name, wanted.name):
+        if wanted.name and not is_among(gpu.name, wanted.name):
             yield f"has {gpu.name} GPUs, not {' or '.join(wanted.name)}"
         if wanted.memory is not None and (memory := gpu.memory_mib / MIB_PER_GB) not in wanted.memory:
             yield f"has GPUs of {memory:.4g} GB, not {wanted.memory}"
@@ -77,5 +77,5 @@ def _gpu_mismatches(wanted: GpuSpec, hardware: Hardware) -> Iterator[str]:
         yield f"has {total:.4g} GB of GPU memory in all, not {wanted.total_memory}"
 
 
-def _is_among(name: str | None, allowed: Collection[str]) -> bool:
+def is_among(name: str | None, allowed: Collection[str]) -> bool:
     return name is not None and name.lower() in (other.lower() for other in allowed)

@@ -1,6 +1,8 @@
 """A machine that can be had, as plain values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
 
 from backends.resources import CpuArch, GpuVendor
 from backends.types import BackendType
@@ -32,3 +34,34 @@ class Offer:
     price: float = 0.0  # In dollars an hour.
     spot: bool = False
     availability_zone: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class PriceRow:
+    """A line of the price catalogue. With a `disk_mib` of 0, the user chooses the disk."""
+
+    instance_type: str
+    location: str
+    price: float
+    spot: bool
+    hardware: Hardware
+    flags: frozenset[str] = frozenset()  # A backend hides a row that has a flag that it does not know.
+    provider_data: dict[str, Any] = field(default_factory=dict)
+
+
+class Availability(StrEnum):
+    AVAILABLE = "available"
+    NOT_AVAILABLE = "not_available"
+    NO_QUOTA = "no_quota"
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """An offer as a backend lists it, before a zone and a disk are chosen."""
+
+    offer: Offer
+    zones: tuple[str, ...] = ()  # Empty: the provider has none.
+    disk_range_gb: tuple[int, int] | None = None  # None: the disk is the offer's.
+    availability: Availability = Availability.AVAILABLE
+    needs_reservation: bool = False
+    details: dict[str, Any] = field(default_factory=dict)  # The backend's own, as JSON.

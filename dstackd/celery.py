@@ -27,7 +27,13 @@ def create_app() -> Celery:
         "dstackd",
         fixups=[],  # Celery's Django fix-up would reconnect to the database around every task.
         set_as_current=False,
-        include=["fleets.tasks", "runs.tasks"],
+        include=[
+            "backends.tasks",
+            "fleets.tasks",
+            "fleets.audit.tasks",
+            "fleets.volumes.tasks",
+            "runs.tasks",
+        ],
         task_cls=DatabaseTask,
     )
     new.config_from_object("django.conf:settings", namespace="CELERY")

@@ -10,6 +10,7 @@ from dstackd.core.errors import CannotStart
 
 MAX_LOCAL_BLOCKS = 1024
 MIN_SECRET_KEY_LENGTH = 32
+PUBLIC_CATALOGUE = "https://dstack-gpu-pricing.s3.eu-west-1.amazonaws.com/v3"
 NETWORK_MODES = ("host-when-possible", "host-for-multinode", "bridge")
 
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -38,6 +39,13 @@ class Environment:
     metrics_window_seconds: int
     metrics_keep_days: int
     managers_manage_secrets: bool
+    catalogue_url: str
+    gcp_endpoint: str | None
+    autocreate_fleets: bool
+    max_offers_tried: int
+    boot_seconds: int
+    orphan_grace_seconds: int
+    slow_threads: int
     web_threads: int
     worker_threads: int
     log_level: str
@@ -67,6 +75,13 @@ def read_environment(variables: Mapping[str, str]) -> Environment:
         metrics_window_seconds=read.number("METRICS_WINDOW_SECONDS", 300, 7 * 86400) or 3600,
         metrics_keep_days=read.number("METRICS_KEEP_DAYS", 1, 3650) or 7,
         managers_manage_secrets=_FLAGS[read.choice("MANAGERS_MANAGE_SECRETS", _FLAGS) or "no"],
+        catalogue_url=read.text("CATALOGUE_URL") or PUBLIC_CATALOGUE,
+        gcp_endpoint=read.text("GCP_ENDPOINT"),
+        autocreate_fleets=_FLAGS[read.choice("AUTOCREATE_FLEETS", _FLAGS) or "no"],
+        max_offers_tried=read.number("MAX_OFFERS_TRIED", 1, 1000) or 25,
+        boot_seconds=read.number("BOOT_SECONDS", 1, 86400) or 600,
+        orphan_grace_seconds=read.number("ORPHAN_GRACE_SECONDS", 1, 30 * 86400) or 1800,
+        slow_threads=read.number("SLOW_THREADS", 2, 1024) or 32,
         web_threads=read.number("WEB_THREADS", 1, 256) or 8,
         worker_threads=read.number("WORKER_THREADS", 1, 256) or 4,
         log_level=(read.choice("LOG_LEVEL", ("debug", "info", "warning", "error")) or "info").upper(),

@@ -32,6 +32,13 @@ METRICS_INTERVAL = timedelta(seconds=_environment.metrics_seconds)
 METRICS_WINDOW = timedelta(seconds=_environment.metrics_window_seconds)
 METRICS_KEPT_FOR = timedelta(days=_environment.metrics_keep_days)
 MANAGERS_MANAGE_SECRETS = _environment.managers_manage_secrets
+CATALOGUE_URL = _environment.catalogue_url
+GCP_ENDPOINT = _environment.gcp_endpoint
+AUTOCREATE_FLEETS = _environment.autocreate_fleets
+MAX_OFFERS_TRIED = _environment.max_offers_tried
+BOOT_TIME_LIMIT = timedelta(seconds=_environment.boot_seconds)
+ORPHAN_GRACE = timedelta(seconds=_environment.orphan_grace_seconds)
+SLOW_THREADS = _environment.slow_threads
 WEB_THREADS = _environment.web_threads
 WORKER_THREADS = _environment.worker_threads
 
@@ -55,6 +62,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "django_celery_beat",
     "dstackd.core",
+    "backends",
     "fleets",
     "runs",
 ]
@@ -130,7 +138,16 @@ else:
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True
 CELERY_TASK_DEFAULT_QUEUE = "fast"
-CELERY_TASK_ROUTES = {name: {"queue": "slow"} for name in ("process_instance", "prune_metrics", "prune_code")}
+_SLOW_TASKS = (
+    "process_machine",
+    "process_placement_group",
+    "process_volume",
+    "refresh_backend",
+    "audit_backend",
+    "prune_metrics",
+    "prune_code",
+)
+CELERY_TASK_ROUTES = {name: {"queue": "slow"} for name in _SLOW_TASKS}
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_TASK_PUBLISH_RETRY = False
 CELERY_RESULT_EXPIRES = None  # Otherwise beat schedules a clean-up of results that do not exist.

@@ -8,7 +8,7 @@ from django.db.models import Q
 from dstackd.core.encryption import decrypt
 from dstackd.core.models import Project, Stateful, TargetKind, User
 from dstackd.core.models.base import choices_of
-from fleets.models import Allocation, Blob, Fleet
+from fleets.models import Allocation, Blob, Fleet, Instance
 from runs.job_specs import JobSpec
 from runs.specs.code import RepoCreds
 from runs.specs.run import RunSpec
@@ -176,6 +176,14 @@ class Job(Stateful):
     # Only an explanation, so the scheduler writes it to a whole queue at once, apart from the version.
     waits_for = models.TextField(blank=True)
 
+    awaited = models.ForeignKey(
+        Instance,
+        models.PROTECT,
+        null=True,
+        related_name="+",
+        db_index=False,
+        help_text="Held for it, until all of its replica's are up.",
+    )
     allocation = models.OneToOneField(Allocation, models.PROTECT, null=True, related_name="job")
     placement = models.JSONField(null=True, help_text="Where it ran, as the client reads it.")
     price = models.FloatField(default=0, help_text="In dollars an hour.")

@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 from django.conf import settings
@@ -8,6 +9,7 @@ from dstackd.core.actions.projects import create_project
 from dstackd.core.actions.users import add_token, create_user
 from dstackd.core.models import GlobalRole, Member
 from tests.support.api import Api
+from tests.support.clouds import new_cloud, publish_catalogue
 from tests.support.estate import Estate
 from tests.support.services import Postgres, Redis
 
@@ -72,3 +74,28 @@ def api_as(project):
 @pytest.fixture
 def estate(project):
     return Estate(project)
+
+
+@pytest.fixture
+def start_cloud(monkeypatch, settings, tmp_path):
+    """Starts a stand-in cloud of a type, and points this process's SDK and catalogue at it."""
+    settings.CATALOGUE_URL = str(tmp_path / "catalogue")
+
+    def start(kind):
+        cloud = stack.enter_context(new_cloud(kind))
+        publish_catalogue(tmp_path / "catalogue", kind, cloud.catalogue())
+        for name, value in cloud.environment.items():
+            if name.startswith("DSTACKD_"):
+                setattr(settings, name.removeprefix("DSTACKD_"), value)
+            else:
+                monkeypatch.setenv(name, value)
+        return cloud
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def cloud(request, start_cloud):
+    """AWS, unless the test is marked `on_every_cloud`."""
+    return start_cloud(getattr(request, "param", "aws"))

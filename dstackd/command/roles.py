@@ -18,6 +18,7 @@ from django_celery_beat.schedulers import DatabaseScheduler
 
 from dstackd.celery import app, create_app
 from dstackd.command.shutdown import GRACE_SECONDS, Shutdown
+from dstackd.core.alarms import ring_alarms
 from dstackd.core.errors import CannotStart
 from dstackd.core.models import Project
 from fleets.link.leases import forget_all_links
@@ -80,6 +81,7 @@ def start_web(shutdown: Shutdown, listeners: Listeners) -> None:
 def start_worker(shutdown: Shutdown, queues: Sequence[str], main_project: Project) -> None:
     """Start the link and one Celery worker for each queue, so that slow calls never delay fast passes."""
     _start_link(shutdown, main_project)
+    shutdown.spawn("alarms", ring_alarms)
     app.loader.import_default_modules()
     for queue in dict.fromkeys(queues):
         # Celery has one event loop for a whole process, so each worker blocks on its connection instead.
@@ -87,7 +89,7 @@ def start_worker(shutdown: Shutdown, queues: Sequence[str], main_project: Projec
             hostname=f"{queue}@{socket.gethostname()}",
             queues=[queue],
             pool_cls="threads",
-            concurrency=settings.WORKER_THREADS,
+            concurrency=settings.SLOW_THREADS if queue == "slow" else settings.WORKER_THREADS,
             use_eventloop=False,
             without_gossip=True,
             without_mingle=True,

@@ -25,6 +25,11 @@ class Task(StrEnum):
     PROCESS_DOMAIN = "process_domain"
     PROCESS_FLEET = "process_fleet"
     PROCESS_INSTANCE = "process_instance"
+    PROCESS_MACHINE = "process_machine"
+    PROCESS_PLACEMENT_GROUP = "process_placement_group"
+    PROCESS_VOLUME = "process_volume"
+    REFRESH_BACKEND = "refresh_backend"
+    AUDIT_BACKEND = "audit_backend"
 
 
 class Channel(StrEnum):

@@ -1,5 +1,7 @@
+from fleets.models import audit, volumes
 from fleets.models.allocations import Allocation, BlockClaim, OutputChunk, UsageSample
 from fleets.models.blobs import Blob, BlobPiece
+from fleets.models.launches import Launch, PlacementGroup
 from fleets.models.machines import Fleet, FleetKind, Instance, Link
 
 __all__ = [
@@ -10,7 +12,11 @@ __all__ = [
     "Fleet",
     "FleetKind",
     "Instance",
+    "Launch",
     "Link",
     "OutputChunk",
+    "PlacementGroup",
     "UsageSample",
+    "audit",
+    "volumes",
 ]

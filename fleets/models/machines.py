@@ -28,6 +28,7 @@ def _read_route(encrypted: str) -> Route:
 class FleetKind(models.TextChoices):
     LOCAL = "local"
     SSH = "ssh", "SSH"
+    CLOUD = "cloud"
 
 
 class FleetQuerySet(models.QuerySet["Fleet"]):
@@ -48,6 +49,12 @@ class Fleet(Stateful):
     is_cluster = models.BooleanField("cluster", default=False)
     created_at = models.DateTimeField(default=timezone.now)
     due_at = models.DateTimeField(null=True)
+
+    is_autocreated = models.BooleanField("auto-created", default=False)
+    top_up_count = models.PositiveIntegerField(
+        default=0, help_text="Top-ups in a row. It sets the next pause."
+    )
+    topped_up_at = models.DateTimeField(null=True)
 
     objects = FleetQuerySet.as_manager()
 
@@ -83,6 +90,10 @@ class InstanceQuerySet(models.QuerySet["Instance"]):
 
     def in_service(self) -> "InstanceQuerySet":
         return self.filter(_IN_SERVICE)
+
+    def addressable(self) -> "InstanceQuerySet":
+        """A cloud instance has a route only between its machine's start and the start of its end."""
+        return self.existing().exclude(local_machine_id=None, encrypted_route="")
 
     def unlinked(self) -> "InstanceQuerySet":
         return self.filter(Q(link_id=None) | ~Q(link_id__in=Link.objects.alive().values("id")))
@@ -120,6 +131,13 @@ class Instance(Stateful):
     requested_blocks = models.PositiveIntegerField(
         null=True, help_text="Empty means auto. With 0, it leaves once idle."
     )
+
+    # Of a cloud instance. Until it is launched, its offer is the one that it is expected to get.
+    requisition = models.JSONField(null=True, help_text="What its machine has to be.")
+    machine_due_at = models.DateTimeField(null=True, help_text="When to call its provider next.")
+    held_for = models.UUIDField(null=True, help_text="Who waits for it, and gets it first.")
+    held_blocks = models.PositiveIntegerField(default=0)
+    idle_since = models.DateTimeField(null=True)
 
     # What the host has told of itself.
     host_keys = models.JSONField(default=dict, help_text="Pinned at first contact.")
@@ -162,7 +180,13 @@ class Instance(Stateful):
                 fields=["identity"], condition=_IN_SERVICE & ~Q(identity=""), name="one_instance_per_machine"
             ),
         ]
-        indexes = [models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="instances_due")]
+        indexes = [
+            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="instances_due"),
+            models.Index(
+                fields=["machine_due_at"], condition=Q(machine_due_at__isnull=False), name="machines_due"
+            ),
+            models.Index(fields=["held_for"], condition=Q(held_for__isnull=False), name="instances_held"),
+        ]
 
     @property
     def event_parent_id(self) -> UUID:
@@ -171,7 +195,11 @@ class Instance(Stateful):
     @property
     def offer(self) -> Offer | None:
         """What the machine is. None until it has been reached."""
-        return self.offer_data and _OFFER.validate_python(self.offer_data)
+        return self.offer_data and self.read_offer(self.offer_data)
+
+    @property
+    def is_cloud(self) -> bool:
+        return self.requisition is not None
 
     @property
     def route(self) -> Route:
@@ -193,6 +221,10 @@ class Instance(Stateful):
         if self.health == Health.FAILURE:
             return f"is unhealthy: {'; '.join(self.problems[:3])}"
         return "must become idle first, as its GPUs have changed" if self.awaits_split else None
+
+    @staticmethod
+    def read_offer(data: Any) -> Offer:
+        return _OFFER.validate_python(data)
 
     @staticmethod
     def dump_offer(offer: Offer) -> Any:

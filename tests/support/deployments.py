@@ -20,7 +20,8 @@ TOKEN = "the-admin-token"
 
 def server_environment(folder, **settings):
     """Keywords are settings, as in `local_blocks=4`. None leaves one out."""
-    settings = {"ssh_port": 0} | settings  # The web port plus 22 may be another test's.
+    # The web port plus 22 may be another test's, and the public catalogue is out of bounds.
+    settings = {"ssh_port": 0, "catalogue_url": folder / "catalogue"} | settings
     variables = {
         f"DSTACKD_{name.upper()}": str(value) for name, value in settings.items() if value is not None
     }
@@ -29,6 +30,8 @@ def server_environment(folder, **settings):
         "PATH": os.environ["PATH"],
         "HOME": str(folder),
         "DOCKER_HOST": f"unix://{folder}/engine",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_GCE_CHECK": "true",
         **variables,
     }
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
+from dstackd.core.coordination.interface import TURN_GRACE_SECONDS
+
 
 @dataclass
 class _Hold:
@@ -20,6 +22,8 @@ class InProcessCoordinator:
         self._guard = threading.Lock()
         self._holds: dict[str, _Hold] = {}
         self._flags_expire_at: dict[str, float] = {}
+        self._full_at: dict[str, float] = {}
+        self._turns: dict[tuple[str, str], float] = {}
         self._subscribers: defaultdict[str, list[Callable[[str], None]]] = defaultdict(list)
 
     def ping(self) -> None:
@@ -54,6 +58,20 @@ class InProcessCoordinator:
     def lower_flag(self, name: str) -> None:
         with self._guard:
             self._flags_expire_at.pop(name, None)
+
+    def book_turn(self, key: str, holder: str, *, every: float, burst: int, within: float) -> float:
+        with self._guard:
+            now = time.monotonic()
+            self._turns = {whose: at for whose, at in self._turns.items() if at + TURN_GRACE_SECONDS > now}
+            turn = self._turns.pop((key, holder), None)
+            if turn is None:
+                full_at = max(self._full_at.get(key, now), now) + every
+                turn = full_at - burst * every
+                if holder or turn - now <= within:
+                    self._full_at[key] = full_at
+            if holder and turn - now > within:
+                self._turns[key, holder] = turn
+            return max(turn - now, 0)
 
     def publish(self, channel: str, message: str) -> None:
         for deliver in list(self._subscribers[channel]):

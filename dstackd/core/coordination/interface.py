@@ -2,6 +2,8 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Protocol
 
+TURN_GRACE_SECONDS = 0.25  # Whoever comes later than this for a turn books another.
+
 
 class Unavailable(Exception):
     """The coordinator does not answer. That costs time, never correctness."""
@@ -25,6 +27,13 @@ class Coordinator(Protocol):
         """Raise each flag for `ttl`, unless it is up already, and say of each whether it was down."""
 
     def lower_flag(self, name: str) -> None: ...
+
+    def book_turn(self, key: str, holder: str, *, every: float, burst: int, within: float) -> float:
+        """Book the next turn at a token bucket, and return the seconds until it.
+
+        A turn that is not `within` those seconds is kept for its `holder`, who gets it by asking again
+        in time. With no holder, it is not booked.
+        """
 
     def publish(self, channel: str, message: str) -> None:
         """Hand `message` to those who subscribe right now."""

@@ -10,6 +10,8 @@ class TargetKind(models.TextChoices):
     PROJECT = "project"
     USER = "user"
     SECRET = "secret"
+    BACKEND = "backend"
+    VOLUME = "volume"
     FLEET = "fleet"
     INSTANCE = "instance"
     RUN = "run"

@@ -1,0 +1,115 @@
+"""What a backend may do besides launching machines. It has a capability by inheriting from it.
+
+The rules of `protocol.py` hold here too, and every method that changes something is safe to repeat.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from uuid import UUID
+
+from backends.offers import Offer
+from backends.protocol import Json, Machine, Order, Reservation, Ticket
+
+
+class DiskState(StrEnum):
+    CREATING = "creating"
+    READY = "ready"
+    FAILED = "failed"
+    LEAVING = "leaving"
+
+
+@dataclass(frozen=True)
+class DiskOrder:
+    token: UUID
+    name: str
+    region: str
+    zone: str
+    size_gb: int
+    tags: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Disk:
+    id: str
+    region: str
+    zone: str
+    size_gb: int
+    state: DiskState
+    price: float | None = None  # In dollars an hour.
+    message: str = ""
+    # By the id of each machine that it is attached to, or on its way to or from: where it may show up
+    # there, likeliest first. A path may be a shell pattern. Empty until it is attached, and while it leaves.
+    devices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+class Volumes(ABC):
+    CAN_FORCE_DETACH = False
+
+    @abstractmethod
+    def volume_zones(self, region: str) -> Sequence[str]:
+        """Where a new volume can be, the best first."""
+
+    @abstractmethod
+    def create_volume(self, order: DiskOrder) -> Disk:
+        """One order gives at most one disk."""
+
+    @abstractmethod
+    def find_volume(
+        self, region: str, *, disk_id: str | None = None, token: UUID | None = None
+    ) -> Disk | None:
+        """By one of the two. The id may be of a disk that this server did not make."""
+
+    @abstractmethod
+    def delete_volume(self, disk: Disk) -> None:
+        """It is gone once `find_volume` says so."""
+
+    @abstractmethod
+    def attach_volume(self, disk: Disk, machine_id: str) -> None:
+        """It is attached once `find_volume` shows its devices."""
+
+    @abstractmethod
+    def detach_volume(self, disk: Disk, machine_id: str, *, force: bool) -> None:
+        """It is detached once `find_volume` no longer names the machine, which may be gone."""
+
+
+class PlacementGroups(ABC):
+    @abstractmethod
+    def takes_placement_group(self, offer: Offer, details: Json, reservation: Reservation | None) -> bool:
+        """Whether such a machine can join a group of this server's. `details` are the listing's."""
+
+    @abstractmethod
+    def create_placement_group(self, region: str, name: str, token: UUID) -> None:
+        """A machine can join it as soon as this returns. Raises `Throttled` while it is not ready."""
+
+    @abstractmethod
+    def delete_placement_group(self, region: str, name: str) -> None:
+        """Fails unless it is gone by the time that this returns."""
+
+
+class Reservations(ABC):
+    @abstractmethod
+    def find_reservations(self, name: str) -> Sequence[Reservation]:
+        """The active ones that a run's `reservation` names. Another provider's name gives none."""
+
+
+class ComputeGroups(ABC):
+    """For providers that make a whole cluster in one call, and end it as one."""
+
+    @abstractmethod
+    def prepare_group(self, order: Order, size: int) -> Ticket:
+        """`Backend.terminate` takes the ticket too."""
+
+    @abstractmethod
+    def launch_group(self, ticket: Ticket) -> Sequence[Machine]:
+        """By rank. One ticket gives at most one group."""
+
+    @abstractmethod
+    def find_group(self, ticket: Ticket) -> Sequence[Machine]: ...
+
+
+class Gateways(ABC):
+    @abstractmethod
+    def prepare_gateway(self, token: UUID, name: str, region: str, public_key: str) -> Ticket:
+        """A small machine without Docker, with ports 80 and 443 open. It launches and ends as any other."""

@@ -1,0 +1,33 @@
+"""How a call to a provider fails. Each message names the cause, and holds no secret."""
+
+from datetime import timedelta
+
+
+class BackendError(Exception):
+    """Unless it is `Unsure`, the provider has refused the call or never got it."""
+
+
+class NoCapacity(BackendError):
+    """The provider has no such machine in that place for now."""
+
+
+class OverQuota(BackendError):
+    """The account may not have more of it."""
+
+
+class NotAllowed(BackendError):
+    """The credentials are wrong, or lack a permission."""
+
+
+class Throttled(BackendError):
+    def __init__(self, message: str, *, retry_after: timedelta = timedelta(seconds=2)) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Fatal(BackendError):
+    """Repeating the call will not help soon: the request is wrong, or the provider cannot be reached."""
+
+
+class Unsure(BackendError):
+    """The call may have taken effect: it timed out, its connection broke, or the provider answered 5xx."""

@@ -1,0 +1,253 @@
+"""Searching a project's cloud offers. Each hardware and each place is judged once, however many share it."""
+
+import heapq
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+from uuid import UUID
+
+from backends.matching import MIB_PER_GB, OfferFilter, is_among
+from backends.offers import Availability, Hardware, Listing, Offer
+from backends.protocol import Reservation
+from backends.resources import Range
+from backends.types import BackendType
+
+DEFAULT_DISK_GB = 100
+
+
+class Slot(NamedTuple):
+    """What a provider can run out of."""
+
+    backend: str
+    region: str
+    zone: str | None
+    instance_type: str
+    gpus: str  # One type of GCP's comes with several.
+    spot: bool
+
+    @classmethod
+    def of(cls, offer: Offer, zone: str | None) -> "Slot":
+        gpus = offer.hardware.gpus
+        named = f"{len(gpus)}x{gpus[0].name}" if gpus else ""
+        return cls(offer.backend, offer.region, zone, offer.instance_type, named, offer.spot)
+
+
+@dataclass(frozen=True)
+class Wish:
+    filters: Sequence[OfferFilter]  # All of them must hold.
+    disks: Sequence[Range[float]] = ()
+    why_not: Callable[[Hardware], str | None] = lambda _: None
+    places: Sequence[Collection[tuple[str, str, str]]] = ()  # One backend, region and zone of each must hold.
+
+    @property
+    def reservations(self) -> set[str]:
+        return {wanted.reservation for wanted in self.filters if wanted.reservation}
+
+
+@dataclass(frozen=True)
+class Match:
+    account_id: UUID
+    listing: Listing
+    hardware: Hardware  # With the disk that it would get.
+    zones: tuple[str | None, ...]
+    availability: Availability
+    reservations: Sequence[Reservation]
+
+    @property
+    def offer(self) -> Offer:
+        return replace(self.listing.offer, hardware=self.hardware)
+
+
+class Shelf:
+    """One account's listings, cheapest first, indexed. Building it is slow, so it is kept."""
+
+    def __init__(self, listings: Iterable[Listing]) -> None:
+        self.listings = sorted(listings, key=lambda listing: listing.offer.price)
+        self.prices = [listing.offer.price for listing in self.listings]
+        # A sample of each kind and each place, and for each listing which samples stand for it.
+        self.kinds, self.kind_of = self._group(
+            lambda it: (it.offer.instance_type, it.offer.hardware, it.disk_range_gb, it.needs_reservation)
+        )
+        self.places, self.place_of = self._group(lambda it: (it.offer.region, it.zones, it.offer.spot))
+        self.lacking = {
+            row for row, it in enumerate(self.listings) if it.availability is not Availability.AVAILABLE
+        }
+
+    def _group(self, key: Callable[[Listing], object]) -> tuple[list[Listing], list[int]]:
+        first: dict[object, tuple[int, Listing]] = {}
+        numbers = [first.setdefault(key(listing), (len(first), listing))[0] for listing in self.listings]
+        return [listing for _, listing in first.values()], numbers
+
+
+@dataclass(frozen=True)
+class Stall:
+    account_id: UUID
+    backend: BackendType
+    shelf: Shelf
+    reservations: Mapping[str, Sequence[Reservation]] = field(default_factory=dict)  # By the name asked for.
+    trouble: str = ""  # Why its offers may be missing or old.
+
+
+@dataclass(frozen=True)
+class Market:
+    stalls: Sequence[Stall] = ()
+    # Slots that have just been refused: to any account (None), or to one.
+    shortages: Collection[tuple[UUID | None, Slot]] = frozenset()
+
+    @property
+    def troubles(self) -> list[str]:
+        return [f"{stall.backend}: {stall.trouble}" for stall in self.stalls if stall.trouble]
+
+    def search(self, wish: Wish) -> "Matches":
+        return Matches([_Search(stall, wish, self.shortages) for stall in self.stalls])
+
+
+@dataclass(frozen=True)
+class Matches:
+    _searches: Sequence["_Search"]
+
+    def __len__(self) -> int:
+        return sum(len(search.rows) for search in self._searches)
+
+    def __iter__(self) -> Iterator[Match]:
+        """Available before unavailable, and cheapest first."""
+        yield from self.available()
+        yield from self._merged(is_available=False)
+
+    def __reversed__(self) -> Iterator[Match]:
+        yield from self._merged(is_available=False, reverse=True)
+        yield from self._merged(is_available=True, reverse=True)
+
+    def available(self) -> Iterator[Match]:
+        return self._merged(is_available=True)
+
+    @property
+    def max_price(self) -> float | None:
+        return max((it.stall.shelf.prices[it.rows[-1]] for it in self._searches if it.rows), default=None)
+
+    @property
+    def why_none(self) -> str:
+        """Why none is available."""
+        if not self._searches:
+            return "the project has no backend"
+        return "; ".join(f"{search.stall.backend} {search.why_none()}" for search in self._searches)
+
+    def _merged(self, *, is_available: bool, reverse: bool = False) -> Iterator[Match]:
+        each = (search.matches(is_available=is_available, reverse=reverse) for search in self._searches)
+        return heapq.merge(*each, key=lambda match: match.listing.offer.price, reverse=reverse)
+
+
+class _Search:
+    def __init__(self, stall: Stall, wish: Wish, shortages: Collection[tuple[UUID | None, Slot]]) -> None:
+        self.stall, self._wish = stall, wish
+        self._short = {slot for whose, slot in shortages if whose in (None, stall.account_id)}
+        if wish.reservations:  # Its machines are set aside, whatever else has run out.
+            self._short = set()
+        self._short_types = {slot.instance_type for slot in self._short}
+        names = wish.reservations
+        self._reservations = stall.reservations.get(min(names), ()) if len(names) == 1 else ()
+        shelf = stall.shelf
+        is_wanted = self._allows("backends", stall.backend)
+        self._zones = [self._zones_at(sample) for sample in shelf.places] if is_wanted else []
+        self._hardware = [self._hardware_of(sample) for sample in shelf.kinds] if any(self._zones) else []
+        self.rows = self._find_rows()
+
+    def matches(self, *, is_available: bool, reverse: bool) -> Iterator[Match]:
+        shelf, is_plain = self.stall.shelf, not self._reservations
+        for row in reversed(self.rows) if reverse else self.rows:
+            # Most rows are settled by their listing alone, without building a match.
+            is_settled = is_plain and shelf.listings[row].offer.instance_type not in self._short_types
+            if is_settled and (row in shelf.lacking) == is_available:
+                continue
+            match = self._match(row)
+            if (match.availability is Availability.AVAILABLE) == is_available:
+                yield match
+
+    def why_none(self) -> str:
+        shelf = self.stall.shelf
+        if not self._allows("backends", self.stall.backend):
+            return "is ruled out by `backends`"
+        if self.rows:
+            quota = all(shelf.listings[row].availability is Availability.NO_QUOTA for row in self.rows)
+            why = "has no quota for the offers that match" if quota else "is out of the offers that match"
+        elif not shelf.listings:
+            why = "lists no offers"
+        elif self._wish.reservations and not self._reservations:
+            why = f"has no active reservation {' and '.join(sorted(self._wish.reservations))}"
+        elif not any(self._zones):
+            why = "has no offer for that region, zone, `spot_policy` and volumes"
+        elif not any(self._hardware):
+            why = "has no offer for those `resources` and `instance_types`"
+        else:
+            why = "has no such offer in that region and zone, under that `spot_policy` and `max_price`"
+        return f"{why} ({self.stall.trouble})" if self.stall.trouble else why
+
+    def _find_rows(self) -> list[int]:
+        shelf, zones, hardware = self.stall.shelf, self._zones, self._hardware
+        if not any(hardware):
+            return []
+        limit = min((it.max_price for it in self._wish.filters if it.max_price is not None), default=math.inf)
+        cheap = zip(range(bisect_right(shelf.prices, limit)), shelf.kind_of, shelf.place_of, strict=False)
+        rows = [row for row, kind, place in cheap if hardware[kind] and zones[place]]
+        return [row for row in rows if self._match(row).zones] if self._reservations else rows
+
+    def _match(self, row: int) -> Match:
+        shelf = self.stall.shelf
+        listing, hardware = shelf.listings[row], self._hardware[shelf.kind_of[row]]
+        assert hardware is not None
+        offer, zones, availability = listing.offer, self._zones[shelf.place_of[row]], listing.availability
+        reservations = [
+            it for it in self._reservations if it.instance_type == offer.instance_type and it.zone in zones
+        ]
+        if self._reservations:  # The quota for them was spent when they were reserved.
+            zones, availability = tuple(it.zone for it in reservations), Availability.AVAILABLE
+            stocked: tuple[str | None, ...] = tuple(it.zone for it in reservations if it.has_room)
+        else:
+            stocked = tuple(zone for zone in zones if Slot.of(offer, zone) not in self._short)
+        if not stocked and availability is Availability.AVAILABLE:
+            availability = Availability.NOT_AVAILABLE
+        return Match(self.stall.account_id, listing, hardware, stocked or zones, availability, reservations)
+
+    def _zones_at(self, sample: Listing) -> tuple[str | None, ...]:
+        offer, wish = sample.offer, self._wish
+        if (
+            not self._allows("regions", offer.region)
+            or any(wanted.spot not in (None, offer.spot) for wanted in wish.filters)
+            or (wish.reservations and (offer.spot or not self._reservations))
+        ):
+            return ()
+        return tuple(
+            zone
+            for zone in sample.zones or (None,)
+            if self._allows("availability_zones", zone)
+            and all((offer.backend, offer.region, zone) in places for places in wish.places)
+        )
+
+    def _hardware_of(self, sample: Listing) -> Hardware | None:
+        hardware, instance_type = sample.offer.hardware, sample.offer.instance_type
+        if self._reservations:
+            if all(it.instance_type != instance_type for it in self._reservations):
+                return None
+        elif sample.needs_reservation:
+            return None
+        if not self._allows("instance_types", instance_type):
+            return None
+        if sample.disk_range_gb is not None:
+            if (size_gb := _choose_disk_gb(self._wish.disks, *sample.disk_range_gb)) is None:
+                return None
+            hardware = replace(hardware, disk_mib=size_gb * MIB_PER_GB)
+        return None if self._wish.why_not(hardware) else hardware
+
+    def _allows(self, name: str, actual: str | None) -> bool:
+        lists = (getattr(wanted, name) for wanted in self._wish.filters)
+        return all(allowed is None or is_among(actual, allowed) for allowed in lists)
+
+
+def _choose_disk_gb(wanted: Sequence[Range[float]], smallest: int, largest: int) -> int | None:
+    """The least that is asked for. More than the maximum only where the provider has nothing smaller."""
+    most = min((size.max for size in wanted if size.max is not None), default=math.inf)
+    least = max((size.min for size in wanted if size.min is not None), default=min(DEFAULT_DISK_GB, most))
+    chosen = max(math.ceil(least), smallest)
+    return chosen if least <= most and chosen <= largest else None

@@ -1,0 +1,211 @@
+"""What a backend must do. `capabilities.py` has what it may do besides.
+
+A method that calls the provider has a time-out, repeats nothing, waits for no operation that is slow, and
+fails only with a `BackendError`. Its caller stores each step, and may be killed between any two.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+from uuid import UUID
+
+from backends.offers import Listing, Offer, PriceRow
+from backends.types import BackendType
+from dstackd.core.specs.base import Spec
+
+CALL_TIMEOUT = timedelta(seconds=20)  # For one request to a provider.
+# Everything that costs money carries both, from the call that creates it.
+SERVER_TAG = "dstackd-server"
+TOKEN_TAG = "dstackd-token"
+
+Json = dict[str, Any]
+
+
+class BackendConfig(Spec):
+    """An entry of `backends` in the server's configuration. Its secrets are all under `creds`."""
+
+    type: BackendType
+    regions: list[str] | None = None
+
+    @property
+    def uses_server_identity(self) -> bool:
+        """Whether it signs in as the machine that the server runs on, which only global admins may ask."""
+        return False
+
+    def with_files_read(self, folder: Path) -> Self:
+        """Put in the content of the files that it names, from `folder`. Raises `Refused`."""
+        return self
+
+
+@dataclass(frozen=True)
+class Reservation:
+    id: str
+    region: str
+    zone: str
+    instance_type: str
+    has_room: bool
+    details: Json = field(default_factory=dict)  # The backend's own.
+
+
+@dataclass(frozen=True)
+class Order:
+    token: UUID  # The idempotency key, and the value of `TOKEN_TAG`.
+    name: str  # For people. Not unique.
+    offer: Offer  # With its zone and the size of its disk.
+    public_key: str
+    tags: Mapping[str, str] = field(default_factory=dict)  # They win over those of the configuration.
+    details: Json = field(default_factory=dict)  # The listing's.
+    is_clustered: bool = False  # It gets the fastest network that its type has.
+    placement_group: str | None = None
+    reservation: Reservation | None = None
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """One launch, whole. It is stored before the first call, and every later call gets it unchanged."""
+
+    token: UUID
+    region: str
+    zone: str | None
+    user: str  # Whom the boot script lets in.
+    request: Json  # The backend's own. It holds no secret.
+
+
+class MachineState(StrEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPED = "stopped"  # It will not run, but it exists, and may be billed.
+    LEAVING = "leaving"
+    GONE = "gone"
+
+
+class Loss(StrEnum):
+    """Why a machine does not run, where the provider says."""
+
+    INTERRUPTED = "interrupted"
+    NO_CAPACITY = "no_capacity"
+    OVER_QUOTA = "over_quota"
+
+
+@dataclass(frozen=True)
+class Machine:
+    id: str
+    state: MachineState
+    hostname: str | None = None  # Where the server is to reach it.
+    internal_address: str | None = None
+    port: int = 22
+    loss: Loss | None = None
+    message: str = ""  # The provider's words for the state.
+
+
+class ResourceKind(StrEnum):
+    MACHINE = "machine"
+    ADDRESS = "address"
+    VOLUME = "volume"
+
+
+@dataclass(frozen=True)
+class Resource:
+    """Something in the account that carries this server's id."""
+
+    kind: ResourceKind
+    id: str
+    region: str
+    zone: str | None
+    token: UUID | None
+    instance_type: str | None = None
+    spot: bool = False
+    is_stopped: bool = False
+    price: float | None = None  # In dollars an hour. A machine's comes from the offers instead.
+
+
+@dataclass(frozen=True)
+class Inventory:
+    resources: Sequence[Resource]
+    unseen: Mapping[str, str] = field(default_factory=dict)  # Regions that did not answer whole, and why.
+
+
+@dataclass(frozen=True)
+class Survey:
+    listings: Sequence[Listing]
+    unseen: Mapping[str, str] = field(default_factory=dict)  # Regions that did not answer, and why.
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of `dstackd backend check`."""
+
+    subject: str
+    is_ok: bool
+    message: str
+
+
+Config = TypeVar("Config", bound=BackendConfig)
+
+
+class Backend(ABC, Generic[Config]):
+    """One account at one provider. Threads share it, and making it calls nobody."""
+
+    CONFIG: ClassVar[type[BackendConfig]]
+    IN_CATALOGUE: ClassVar[bool] = True
+    # For how long after a launch `find` may still miss the machine.
+    READ_LAG: ClassVar[timedelta] = timedelta()
+    LEAST_BOOT_TIME_LIMIT: ClassVar[timedelta] = timedelta()
+
+    def __init__(self, config: Config, server_id: UUID) -> None:
+        self.config = config
+        self.server_id = server_id
+
+    def ownership_tags(self, token: UUID) -> dict[str, str]:
+        return {SERVER_TAG: self.server_id.hex, TOKEN_TAG: token.hex}
+
+    @abstractmethod
+    def check(self) -> str:
+        """Try the credentials and what the configuration names. Return the account's id."""
+
+    @abstractmethod
+    def diagnose(self) -> Iterator[Finding]:
+        """Try credentials, permissions, image and network, creating nothing. Never raises."""
+
+    @abstractmethod
+    def check_tags(self, tags: Mapping[str, str]) -> None:
+        """Raise `Fatal` for a tag that the provider forbids. Calls nobody."""
+
+    @abstractmethod
+    def survey(self, rows: Iterable[PriceRow]) -> Survey:
+        """What this account can launch, of the catalogue's `rows`. Fails only if no region answers."""
+
+    @abstractmethod
+    def prepare(self, order: Order) -> Ticket:
+        """Settle image, network and firewall. It may create only what is free and shared by all machines."""
+
+    @abstractmethod
+    def launch(self, ticket: Ticket) -> Machine:
+        """However often it is called, one ticket gives at most one machine."""
+
+    @abstractmethod
+    def find(self, ticket: Ticket) -> Machine | None:
+        """By the ticket alone, as the launch's answer may be lost. None: the provider knows of none."""
+
+    def complete(self, ticket: Ticket, machine: Machine) -> Machine:
+        """Give a running machine that has no `hostname` what its launch could not. Safe to repeat."""
+        return machine
+
+    @abstractmethod
+    def terminate(self, ticket: Ticket) -> Machine | None:
+        """Ask for the machine's end, and answer as `find` does. Safe to repeat.
+
+        It is `LEAVING` until all that came with it, such as an address, has gone too.
+        """
+
+    @abstractmethod
+    def inventory(self) -> Inventory:
+        """All that carries this server's id and is not gone or leaving. Fails only if no region answers."""
+
+    @abstractmethod
+    def remove(self, resource: Resource) -> None:
+        """Delete a machine or an address of the inventory. Safe to repeat."""

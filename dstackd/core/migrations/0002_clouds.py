@@ -1,0 +1,28 @@
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    dependencies = [
+        ("core", "0001_initial"),
+    ]
+
+    operations = [
+        migrations.AlterField(
+            model_name="eventtarget",
+            name="kind",
+            field=models.CharField(
+                choices=[
+                    ("project", "Project"),
+                    ("user", "User"),
+                    ("secret", "Secret"),
+                    ("backend", "Backend"),
+                    ("volume", "Volume"),
+                    ("fleet", "Fleet"),
+                    ("instance", "Instance"),
+                    ("run", "Run"),
+                    ("job", "Job"),
+                ],
+                max_length=16,
+            ),
+        ),
+    ]

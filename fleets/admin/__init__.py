@@ -1,0 +1,3 @@
+from fleets.admin import audit, machines, volumes
+
+__all__ = ["audit", "machines", "volumes"]

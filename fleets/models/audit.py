@@ -1,0 +1,1 @@
+"""What the cloud audit has found."""
