@@ -16,6 +16,21 @@ class InstanceStatus(StrEnum):
     TERMINATED = "terminated"
 
 
+class VolumeStatus(StrEnum):
+    """The client knows no others, so one that is being deleted keeps the status that it had."""
+
+    SUBMITTED = "submitted"
+    PROVISIONING = "provisioning"
+    ACTIVE = "active"
+    FAILED = "failed"
+
+
+class AttachmentStatus(StrEnum):
+    ATTACHING = "attaching"
+    ATTACHED = "attached"
+    DETACHING = "detaching"
+
+
 class Health(StrEnum):
     HEALTHY = "healthy"
     WARNING = "warning"
@@ -41,6 +56,7 @@ class Ending(StrEnum):
     FAILED_TO_START = "failed_to_start"
     NO_CONTAINER = "no_container"
     PORTS_TAKEN = "ports_taken"
+    VOLUME_ERROR = "volume_error"
     LOST = "lost"
     UNREACHABLE = "unreachable"
 
@@ -57,4 +73,9 @@ INSTANCE_STEPS: dict[str, set[str]] = {
     InstanceStatus.IDLE: {InstanceStatus.BUSY, InstanceStatus.TERMINATING},
     InstanceStatus.BUSY: {InstanceStatus.IDLE, InstanceStatus.TERMINATING},
     InstanceStatus.TERMINATING: {InstanceStatus.TERMINATED},
+}
+VOLUME_STEPS: dict[str, set[str]] = {
+    VolumeStatus.SUBMITTED: {VolumeStatus.PROVISIONING, VolumeStatus.ACTIVE, VolumeStatus.FAILED},
+    VolumeStatus.PROVISIONING: {VolumeStatus.ACTIVE, VolumeStatus.FAILED},
+    VolumeStatus.ACTIVE: {VolumeStatus.FAILED},
 }

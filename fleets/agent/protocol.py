@@ -29,6 +29,7 @@ Ending = Literal[
     "failed_to_start",
     "no_container",  # The image could not be pulled, or the engine refused the container.
     "ports_taken",
+    "volume_error",
     "lost",  # Its supervisor or its folder vanished, as in a reboot.
 ]
 
@@ -43,7 +44,11 @@ class Mount(TypedDict):
     target: str
 
 
-class Container(TypedDict):
+class _WithVolumes(TypedDict, total=False):
+    volumes: list[Mount]  # The source of each is a volume's id.
+
+
+class Container(_WithVolumes):
     image: str
     login: RegistryLogin | None
     user: str | None  # None: the image's own.
@@ -109,7 +114,12 @@ class Code(TypedDict):
     archives: list[Archive]
 
 
-class Workload(TypedDict):
+class _WithDevices(TypedDict, total=False):
+    # Added by the link. For each volume's id, patterns of the paths where it may show up, likeliest first.
+    devices: dict[str, list[str]]
+
+
+class Workload(_WithDevices):
     container: Container | None  # None: the process runtime.
     argv: list[str]  # Empty: the image's own entrypoint and command.
     env: dict[str, str]  # Values are `string.Template`s: `${NAME}` is a variable and `$$` a dollar sign.

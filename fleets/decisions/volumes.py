@@ -1,0 +1,35 @@
+"""What placement knows of a volume, and how long anybody waits for one."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from uuid import UUID
+
+GRACE_AFTER_FORCE = timedelta(minutes=2)
+PATIENCE_WITHOUT_FORCE = timedelta(minutes=15)
+SHORTEST_PAUSE = timedelta(seconds=0.25)
+LONGEST_PAUSE = timedelta(minutes=1)
+
+
+@dataclass(frozen=True)
+class VolumeFacts:
+    id: UUID
+    name: str
+    backend: str
+    region: str  # In lower case.
+    zone: str  # It may be empty while there is trouble.
+    trouble: str | None = None  # Completes "the volume ...".
+    is_failed: bool = False
+    instance_id: UUID | None = None  # Where it is attached, attaching or detaching.
+    is_detaching: bool = False
+
+
+def decide_end_of_wait(detaching_since: datetime, force_at: datetime | None) -> datetime:
+    """When a job ends although its volume is not detached: a provider may have no force, or be down."""
+    if force_at is None:
+        return detaching_since + PATIENCE_WITHOUT_FORCE
+    return max(force_at, detaching_since) + GRACE_AFTER_FORCE
+
+
+def decide_pause(waited: timedelta) -> timedelta:
+    """Between two looks at the provider. What has taken long is not about to end."""
+    return min(max(waited / 4, SHORTEST_PAUSE), LONGEST_PAUSE)
