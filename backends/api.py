@@ -1,3 +1,101 @@
-from dstackd.core.api.routes import Routes
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import ConfigDict, model_validator
+
+from backends import actions
+from backends.configs import InvalidConfig, present_config, present_yaml, read_yaml_entry
+from backends.models import Account
+from backends.registry import backend_types
+from backends.types import BackendType
+from dstackd.core.api.routes import Call, ProjectCall, Routes, at_least
+from dstackd.core.api.wire import Body, InvalidBody, Json, Names
+from dstackd.core.models import Project, ProjectRole
 
 routes = Routes()
+
+ADMINS = at_least(ProjectRole.ADMIN)
+
+
+class TypedBody(Body):
+    type: str
+
+
+class ConfigBody(TypedBody):
+    """Its other fields are those of the backend that it names, which checks them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _know_no_field_without_a_type(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) and "type" in value else TypedBody.model_validate(value)
+
+
+class YamlBody(Body):
+    config_yaml: str
+
+
+class DeleteBackendsBody(Body):
+    backends_names: Names
+
+
+@routes.server("backends/list_types")
+def list_types(call: Call) -> list[BackendType]:
+    return backend_types()
+
+
+@routes.project("backends/create", ADMINS)
+def create_backend(call: ProjectCall, body: ConfigBody) -> Json:
+    return _save(actions.create_backend, call, body)
+
+
+@routes.project("backends/update", ADMINS)
+def update_backend(call: ProjectCall, body: ConfigBody) -> Json:
+    return _save(actions.update_backend, call, body)
+
+
+@routes.project("backends/create_yaml", ADMINS)
+def create_from_yaml(call: ProjectCall, body: YamlBody) -> None:
+    actions.create_backend(call.project, read_yaml_entry(body.config_yaml), actor=call.user)
+
+
+@routes.project("backends/update_yaml", ADMINS)
+def update_from_yaml(call: ProjectCall, body: YamlBody) -> None:
+    actions.update_backend(call.project, read_yaml_entry(body.config_yaml), actor=call.user)
+
+
+@routes.project("backends/delete", ADMINS)
+def delete_backends(call: ProjectCall, body: DeleteBackendsBody) -> None:
+    actions.delete_backends(call.project, body.backends_names, actor=call.user)
+
+
+@routes.project("backends/<slug:backend_name>/config_info", ADMINS)
+def get_config(call: ProjectCall) -> Json:
+    return present_config(_named_account(call))
+
+
+@routes.project("backends/<slug:backend_name>/get_yaml", ADMINS)
+def get_yaml(call: ProjectCall) -> Json:
+    account = _named_account(call)
+    return {"name": account.name, "config_yaml": present_yaml(account)}
+
+
+def present_backends(project: Project, **_: Any) -> Json:
+    """The `backends` of a project, which its members see."""
+    listed = []
+    for account in Account.objects.existing().filter(project=project).order_by("name"):
+        config = {name: value for name, value in account.config.items() if name != "creds"}
+        listed.append({"name": account.name, "config": config})
+    return {"backends": listed}
+
+
+def _save(action: Callable[..., Account], call: ProjectCall, body: ConfigBody) -> Json:
+    try:
+        return present_config(action(call.project, body.model_dump(), actor=call.user))
+    except InvalidConfig as error:
+        raise InvalidBody([it | {"loc": ["body", *it["loc"]]} for it in error.problems]) from None
+
+
+def _named_account(call: ProjectCall) -> Account:
+    return actions.get_account(call.project, call.request.parser_context["kwargs"]["backend_name"])

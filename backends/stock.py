@@ -1,9 +1,122 @@
-"""The offers of each account, as last surveyed. Reading them calls no provider."""
+"""The offers of each account, as last surveyed, and what else a plan asks of a project's backends."""
 
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime, timedelta
 from uuid import UUID
+from weakref import WeakValueDictionary
 
-from backends.market import Stall
+from django.db.models import F
+from django.utils import timezone
+
+from backends import inquiries
+from backends.calls import backend_of
+from backends.deadlines import Deadline
+from backends.errors import BackendError, Fatal, Throttled, Unsure
+from backends.market import Shelf, Stall
+from backends.models import Account, Stock
+from backends.packing import unpack
+from backends.types import BackendType
+from dstackd.core.errors import Refused
+from dstackd.core.nudges import Task, send_nudges
+from dstackd.core.text import without_markup
+
+RESERVATION_TIME_LIMIT = timedelta(seconds=2)
+MAX_RESERVATION_NAME = 300
+SHELVES_KEPT_FOR = timedelta(days=1)  # Those of a project that nobody asks about any more.
 
 
 def load_stalls(project_id: UUID) -> list[Stall]:
-    raise NotImplementedError
+    """One small query, unless a survey has found other offers. It calls no provider and imports no SDK."""
+    now, stalls = timezone.now(), []
+    accounts = Account.objects.existing().filter(project_id=project_id).order_by("name")
+    for account_id, name, digest, trouble, stored in accounts.values_list(
+        "id", "name", "stock__digest", "stock__trouble", "stock__inquiries"
+    ):
+        asked = inquiries.read_inquiries(stored)
+        troubles = ["It has not been surveyed yet." if trouble is None else trouble] + [
+            f"The reservation '{reservation}' could not be looked up. {inquiry.trouble}"
+            for reservation, inquiry in asked.items()
+            if inquiry.shows_trouble(now)
+        ]
+        stalls.append(
+            Stall(
+                account_id,
+                BackendType(name),
+                _shelves.get(account_id, digest or ""),
+                {reservation: inquiry.found for reservation, inquiry in asked.items() if inquiry.found},
+                without_markup(" ".join(filter(None, troubles))),
+            )
+        )
+    _shelves.hold(project_id, [stall.shelf for stall in stalls], now)
+    return stalls
+
+
+def learn_reservation(project_id: UUID, name: str) -> None:
+    """Ask the project's backends about it, for `Stall.reservations`. Call it outside any transaction."""
+    if len(name) > MAX_RESERVATION_NAME:
+        raise Refused(f"The name in `reservation` is over the limit of {MAX_RESERVATION_NAME} characters.")
+    now, accounts = timezone.now(), []
+    for account in (
+        Account.objects.existing().filter(project_id=project_id).annotate(asked=F("stock__inquiries"))
+    ):
+        earlier = inquiries.read_inquiries(account.asked).get(name)
+        is_fresh = earlier is not None and now - earlier.asked_at < inquiries.FRESH_FOR
+        if not is_fresh and inquiries.has_reservations(account):
+            accounts.append(account)
+    deadline = Deadline(RESERVATION_TIME_LIMIT)
+    for account, inquiry in [(account, inquiries.start_inquiry(account, name)) for account in accounts]:
+        answer = inquiries.await_answer(inquiry, deadline)
+        inquiries.store_answers(account, {name: answer}, now=now, asked=[name])
+        if isinstance(answer, Unsure | Throttled):  # A survey asks again, and has time to wait.
+            Stock.objects.filter(account=account).update(due_at=now)
+            send_nudges([(Task.REFRESH_BACKEND, account.id)])
+
+
+def check_tags(project_id: UUID, tags: Mapping[str, str], backends: Collection[str] | None) -> None:
+    """Refuse tags that a backend of the project forbids, among `backends` if given. Calls no provider."""
+    if not tags:
+        return
+    accounts = Account.objects.existing().filter(project_id=project_id).order_by("name")
+    for account in accounts if backends is None else accounts.filter(name__in=backends):
+        try:
+            backend = backend_of(account)
+        except Fatal:  # It launches nothing, and its survey says why.
+            continue
+        try:
+            backend.check_tags(tags)
+        except BackendError as error:
+            raise Refused(
+                f"The backend '{account}' forbids these `tags`. {error} "
+                "Change them, or leave it out with `backends`."
+            ) from None
+
+
+class _Shelves:
+    """A shelf lives while a project has it. Accounts with the same offers share one."""
+
+    def __init__(self) -> None:
+        self._by_digest: WeakValueDictionary[str, Shelf] = WeakValueDictionary()
+        self._held: dict[UUID, tuple[datetime, Sequence[Shelf]]] = {}  # The longest unused first.
+        self._building = threading.Lock()
+        self._holding = threading.Lock()
+        self._empty = self._by_digest[""] = Shelf([])
+
+    def get(self, account_id: UUID, digest: str) -> Shelf:
+        if shelf := self._by_digest.get(digest):
+            return shelf
+        # Read before the lock is taken, so that its holder never waits for the database.
+        stored = Stock.objects.filter(account_id=account_id).values_list("digest", "packed_listings").first()
+        digest, data = stored or ("", b"")
+        with self._building:
+            return self._by_digest.get(digest) or self._by_digest.setdefault(digest, Shelf(unpack(data)))
+
+    def hold(self, project_id: UUID, shelves: Sequence[Shelf], now: datetime) -> None:
+        with self._holding:
+            self._held.pop(project_id, None)
+            self._held[project_id] = (now, shelves)
+            while now - self._held[oldest := next(iter(self._held))][0] > SHELVES_KEPT_FOR:
+                del self._held[oldest]
+
+
+_shelves = _Shelves()

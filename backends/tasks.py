@@ -1,0 +1,16 @@
+from celery import shared_task
+from django.utils import timezone
+
+from backends.surveys import due_account_ids, reconcile_stock
+from dstackd.core.loops import answer_nudge, fan_out
+from dstackd.core.nudges import Task
+
+
+@shared_task(name="refresh_backends")
+def refresh_backends() -> None:
+    fan_out(Task.REFRESH_BACKEND, due_account_ids(timezone.now()))
+
+
+@shared_task(name=Task.REFRESH_BACKEND.value)
+def refresh_backend(account_id: str) -> None:
+    answer_nudge(Task.REFRESH_BACKEND, account_id, reconcile_stock)

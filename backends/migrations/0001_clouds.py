@@ -39,13 +39,51 @@ class Migration(migrations.Migration):
             ],
             options={
                 "verbose_name": "backend",
-                "constraints": [
-                    models.UniqueConstraint(
-                        condition=models.Q(("deleted_at", None)),
-                        fields=("project", "name"),
-                        name="one_backend_per_type",
-                    )
-                ],
             },
+        ),
+        migrations.CreateModel(
+            name="CatalogueCopy",
+            fields=[
+                ("provider", models.CharField(max_length=40, primary_key=True, serialize=False)),
+                ("source", models.CharField(max_length=64)),
+                ("version", models.CharField(blank=True, max_length=100)),
+                ("packed_text", models.BinaryField()),
+                ("digest", models.CharField(max_length=64)),
+                ("skipped", models.PositiveIntegerField()),
+                ("trouble", models.TextField(blank=True)),
+                ("fetched_at", models.DateTimeField()),
+                ("due_at", models.DateTimeField()),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Stock",
+            fields=[
+                (
+                    "account",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        related_name="stock",
+                        serialize=False,
+                        to="backends.account",
+                    ),
+                ),
+                ("packed_listings", models.BinaryField(default=b"")),
+                ("digest", models.CharField(blank=True, max_length=64)),
+                ("listing_count", models.PositiveIntegerField(default=0)),
+                ("inquiries", models.JSONField(default=dict)),
+                ("trouble", models.TextField(blank=True)),
+                ("failures", models.PositiveIntegerField(default=0)),
+                ("surveyed_at", models.DateTimeField(null=True)),
+                ("due_at", models.DateTimeField(default=django.utils.timezone.now)),
+            ],
+        ),
+        migrations.AddConstraint(
+            model_name="account",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("deleted_at", None)),
+                fields=("project", "name"),
+                name="one_backend_per_type",
+            ),
         ),
     ]

@@ -97,7 +97,7 @@ class Migration(migrations.Migration):
                         to="backends.account",
                     ),
                 ),
-                ("tried_at", models.DateTimeField()),
+                ("tried_at", models.DateTimeField(null=True)),
                 ("whole_at", models.DateTimeField(help_text="When every region last answered.", null=True)),
                 ("error", models.TextField(blank=True)),
                 ("missing_volume_ids", models.JSONField(default=list)),

@@ -1,6 +1,7 @@
 from typing import Annotated
 
 from django.db.models import Prefetch, Q, QuerySet
+from django.dispatch import Signal
 from pydantic import Field
 
 from dstackd.core.access import Access, find_access, require_global_admin, visible_projects
@@ -13,6 +14,9 @@ from dstackd.core.errors import NotFound
 from dstackd.core.models import Member, Project, ProjectRole, User
 
 routes = Routes()
+
+# Sent with `project` when a member asks for it. Higher apps return the fields that are theirs.
+presenting_project = Signal()
 
 
 class ListProjectsBody(NamedPage):
@@ -94,7 +98,11 @@ def delete_projects(call: Call, body: DeleteProjectsBody) -> None:
 
 @routes.project("get", members_or_anyone_if_public, under="projects")
 def get_project(call: ProjectCall) -> Json:
-    return _present_afresh(call.project)
+    presented = _present_afresh(call.project)
+    if call.access.has(ProjectRole.USER):
+        for _, fields in presenting_project.send(Project, project=call.project):
+            presented |= fields
+    return presented
 
 
 @routes.project("update", at_least(ProjectRole.ADMIN), under="projects")

@@ -1,0 +1,82 @@
+"""A backend's configuration on its way in and out. Secrets only ever go in."""
+
+import json
+from typing import Any
+
+import yaml
+from pydantic import SecretStr, ValidationError
+
+from backends.models import Account
+from backends.protocol import BackendConfig, Json
+from backends.registry import backend_class, backend_types
+from dstackd.core.documents import load_yaml
+from dstackd.core.errors import Refused
+from dstackd.core.specs.problems import describe_problems
+
+# Shown for each secret, since the client insists on `creds`. Sent back, it keeps the secret.
+HIDDEN = "(hidden)"
+
+
+class InvalidConfig(Refused):
+    def __init__(self, kind: str, error: ValidationError) -> None:
+        super().__init__(f"The backend '{kind}' is not valid. {describe_error(error)}.")
+        self.problems = describe_problems(error)
+
+
+def type_of(entry: object) -> str:
+    if not isinstance(entry, dict) or not isinstance(entry.get("type"), str):
+        raise Refused(f"A backend is a mapping with a `type`, which is one of: {', '.join(backend_types())}.")
+    return str(entry["type"])
+
+
+def read_yaml_entry(text: str) -> Json:
+    entry: Json = load_yaml(text.encode(errors="replace"))
+    type_of(entry)
+    return entry
+
+
+def parse_config(entry: Json, *, stored: Account | None = None) -> BackendConfig:
+    """`stored` gives the secrets that the entry leaves out or hides. It reads no file."""
+    kind = type_of(entry)
+    if stored is not None and "creds" in (earlier := stored.config):
+        entry = entry | {"creds": _revealed(entry.get("creds") or HIDDEN, earlier["creds"])}
+    if _has_hidden(entry.get("creds")):
+        raise Refused(f"`creds` of backend '{kind}' has {HIDDEN} in place of a secret. Give them in full.")
+    try:
+        return backend_class(kind).CONFIG.model_validate(entry)
+    except ValidationError as error:
+        raise InvalidConfig(kind, error) from None
+
+
+def describe_error(error: ValidationError) -> str:
+    problems = ([".".join(map(str, problem["loc"])), problem["msg"]] for problem in describe_problems(error))
+    return "; ".join(": ".join(filter(None, parts)).rstrip(".") for parts in problems)
+
+
+def dump_config(config: BackendConfig) -> str:
+    """JSON with the secrets, to be encrypted."""
+    return json.dumps(config.model_dump(exclude_none=True), default=SecretStr.get_secret_value)
+
+
+def present_config(account: Account) -> Json:
+    return {name: _hidden(value) if name == "creds" else value for name, value in account.config.items()}
+
+
+def present_yaml(account: Account) -> str:
+    return yaml.safe_dump(present_config(account), sort_keys=False, allow_unicode=True)
+
+
+def _hidden(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: item if name == "type" else _hidden(item) for name, item in value.items()}
+    return value and HIDDEN
+
+
+def _revealed(given: Any, stored: Any) -> Any:
+    if isinstance(given, dict) and isinstance(stored, dict):
+        return {name: _revealed(item, stored.get(name, item)) for name, item in given.items()}
+    return stored if given == HIDDEN else given
+
+
+def _has_hidden(value: Any) -> bool:
+    return any(map(_has_hidden, value.values())) if isinstance(value, dict) else value == HIDDEN
