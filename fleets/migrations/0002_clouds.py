@@ -49,7 +49,7 @@ class Migration(migrations.Migration):
                         default=False, help_text="Its disk is never deleted.", verbose_name="registered"
                     ),
                 ),
-                ("is_deleting", models.BooleanField(default=False, verbose_name="being deleted")),
+                ("was_used", models.BooleanField(default=False, help_text="A job has run with it.")),
                 ("region", models.CharField(max_length=64)),
                 (
                     "zone",
@@ -69,10 +69,7 @@ class Migration(migrations.Migration):
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("processed_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("idle_since", models.DateTimeField(null=True)),
-                (
-                    "billed_until",
-                    models.DateTimeField(help_text="When its disk was found to be gone.", null=True),
-                ),
+                ("deleting_since", models.DateTimeField(null=True)),
                 ("deleted_at", models.DateTimeField(null=True)),
                 ("due_at", models.DateTimeField(null=True)),
                 (
@@ -225,6 +222,7 @@ class Migration(migrations.Migration):
                         help_text="Set once it is unused: when to try deleting it.", null=True
                     ),
                 ),
+                ("failure", models.TextField(blank=True, help_text="Why the latest try failed.")),
             ],
         ),
         migrations.CreateModel(
@@ -256,15 +254,15 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="fleet",
+            name="top_up_at",
+            field=models.DateTimeField(null=True),
+        ),
+        migrations.AddField(
+            model_name="fleet",
             name="top_up_count",
             field=models.PositiveIntegerField(
                 default=0, help_text="Top-ups in a row. It sets the next pause."
             ),
-        ),
-        migrations.AddField(
-            model_name="fleet",
-            name="topped_up_at",
-            field=models.DateTimeField(null=True),
         ),
         migrations.AddField(
             model_name="instance",
