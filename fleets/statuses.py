@@ -77,5 +77,4 @@ INSTANCE_STEPS: dict[str, set[str]] = {
 VOLUME_STEPS: dict[str, set[str]] = {
     VolumeStatus.SUBMITTED: {VolumeStatus.PROVISIONING, VolumeStatus.ACTIVE, VolumeStatus.FAILED},
     VolumeStatus.PROVISIONING: {VolumeStatus.ACTIVE, VolumeStatus.FAILED},
-    VolumeStatus.ACTIVE: {VolumeStatus.FAILED},
 }

@@ -1,0 +1,87 @@
+from collections.abc import Collection
+
+from django.contrib import admin, messages
+from django.db import transaction
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+
+from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
+from dstackd.core.admin.sections import Section, link, spec_section
+from dstackd.core.text import quoted
+from fleets.models import Instance
+from fleets.models.volumes import Attachment, Volume
+from fleets.volumes.actions import delete_volumes
+
+
+@admin.register(Volume)
+class VolumeAdmin(ReadOnlyAdmin[Volume]):
+    list_display = (
+        "name",
+        "project",
+        "account",
+        "zone",
+        "state",
+        "size_gb",
+        "instance",
+        "cost",
+        "created_at",
+    )
+    list_select_related = ("project", "account", "attachment__instance")
+    list_filter = ("status", ("project", ProjectFilter), "is_external")
+    search_fields = ("name", "project__name", "disk_id", "status_message")
+    ordering = ("-created_at", "-id")
+    actions = ("delete",)
+    fields = (
+        "project",
+        "user",
+        "state",
+        "status_message",
+        "account",
+        "region",
+        "zone",
+        "disk_id",
+        "size_gb",
+        "is_external",
+        "instance",
+        "cost",
+        "created_at",
+        "idle_since",
+        "deleted_at",
+        "id",
+    )
+
+    def buttons(self, row: Volume) -> Collection[str]:
+        return () if row.is_deleting else self.actions
+
+    def sections(self, request: HttpRequest, row: Volume) -> list[Section]:
+        return [spec_section(row.spec), *super().sections(request, row)]
+
+    @admin.display(description="status", ordering="status")
+    def state(self, volume: Volume) -> str:
+        return "deleted" if volume.deleted_at else "being deleted" if volume.is_deleting else volume.status
+
+    def instance(self, volume: Volume) -> str:
+        attachment: Attachment | None = getattr(volume, "attachment", None)
+        if attachment is None:
+            return "-"
+        return link(Instance, attachment.instance_id, f"{attachment.instance} ({attachment.status})")
+
+    def cost(self, volume: Volume) -> str:
+        return f"${volume.cost(timezone.now()):.2f}"
+
+    @admin.action(description="Delete")
+    def delete(self, request: HttpRequest, selected: QuerySet[Volume]) -> HttpResponse | None:
+        warning = "Their disks are deleted with all data, except those that were registered."
+        if question := self.ask_first(request, selected, warning):
+            return question
+        with transaction.atomic():
+            # The action takes names. Locked, these volumes cannot end and leave their names to others.
+            volumes = list(Volume.objects.existing().filter(id__in=selected.values("id")).locked())
+            for volume in volumes:
+                delete_volumes(volume.project, [volume.name], actor=actor_of(request))
+        if volumes:
+            self.message_user(request, f"Deleting {quoted(volume.name for volume in volumes)}.")
+        else:
+            self.message_user(request, "Those volumes are deleted already.", messages.WARNING)
+        return None

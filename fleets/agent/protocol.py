@@ -114,9 +114,14 @@ class Code(TypedDict):
     archives: list[Archive]
 
 
+class Device(TypedDict):
+    paths: list[str]  # Shell patterns for where it may show up, likeliest first.
+    wait_seconds: float
+    is_new: bool  # The server has made the disk, and no job has run with it.
+
+
 class _WithDevices(TypedDict, total=False):
-    # Added by the link. For each volume's id, patterns of the paths where it may show up, likeliest first.
-    devices: dict[str, list[str]]
+    devices: dict[str, Device]  # By the id of each volume. The link adds them.
 
 
 class Workload(_WithDevices):

@@ -18,6 +18,7 @@ from .recorder import Recorder
 from .runtime import Job, StartFailed
 from .survivors import mark_future_children
 from .visits.door import Door
+from .volumes.mounts import unmount_volumes
 
 _ANNOUNCE_SECONDS = 0.05  # Each announcement of output becomes a frame, and so a row on the server.
 _RETRY_SECONDS = 0.1
@@ -50,6 +51,9 @@ def _supervise(workload: Workload, folder: WorkloadFolder, switchboard: Switchbo
         outcome = failed_to_prepare(error)
     else:
         outcome = supervisor.run()
+    if problem := unmount_volumes(folder):  # Before the outcome, upon which the server detaches them.
+        ending = "volume_error" if outcome.ending == "exited" else outcome.ending
+        outcome = outcome._replace(ending=ending, message=f"{outcome.message} {problem}".strip())
     _leave_outcome(folder, outcome)
     switchboard.close()
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from uuid import UUID
 
+ATTACH_TIME_LIMIT = timedelta(minutes=5)
+DEVICE_TIME_LIMIT = timedelta(minutes=1)  # For an attached disk to show up on its machine.
 GRACE_AFTER_FORCE = timedelta(minutes=2)
 PATIENCE_WITHOUT_FORCE = timedelta(minutes=15)
 SHORTEST_PAUSE = timedelta(seconds=0.25)

@@ -39,7 +39,7 @@ class Volume(Stateful):
     status_message = models.TextField(blank=True, help_text="Why it failed, or what holds it up.")
     spec = models.JSONField()
     is_external = models.BooleanField("registered", default=False, help_text="Its disk is never deleted.")
-    is_deleting = models.BooleanField("being deleted", default=False)
+    was_used = models.BooleanField(default=False, help_text="A job has run with it.")
 
     region = models.CharField(max_length=64)
     zone = models.CharField(max_length=64, blank=True, help_text="Set before its disk is asked for.")
@@ -51,7 +51,7 @@ class Volume(Stateful):
     created_at = models.DateTimeField(default=timezone.now)
     processed_at = models.DateTimeField(default=timezone.now)
     idle_since = models.DateTimeField(null=True)
-    billed_until = models.DateTimeField(null=True, help_text="When its disk was found to be gone.")
+    deleting_since = models.DateTimeField(null=True)
     deleted_at = models.DateTimeField(null=True)
     due_at = models.DateTimeField(null=True)
     unsettled_until = models.DateTimeField(
@@ -73,6 +73,10 @@ class Volume(Stateful):
         return DiskVolumeConfiguration.model_validate(self.spec)
 
     @property
+    def is_deleting(self) -> bool:
+        return self.deleting_since is not None
+
+    @property
     def may_own_disk(self) -> bool:
         return bool(self.zone) and not self.is_external
 
@@ -91,11 +95,8 @@ class Volume(Stateful):
             return f"has failed: {self.status_message.rstrip('.')}"
         return None if self.status == VolumeStatus.ACTIVE else "is not active yet"
 
-    def is_unsettled(self, now: datetime) -> bool:
-        return self.unsettled_until is not None and now < self.unsettled_until
-
     def cost(self, now: datetime) -> float:
-        hours = ((self.billed_until or self.deleted_at or now) - self.created_at) / timedelta(hours=1)
+        hours = ((self.deleted_at or now) - self.created_at) / timedelta(hours=1)
         return round((self.price or 0.0) * hours, 4)
 
 

@@ -60,10 +60,13 @@ def release_volumes(
     ended_ids = {allocation.id for allocation in allocations}
     claims = VolumeClaim.objects.filter(allocation__in=ended_ids)
     volumes = Volume.objects.filter(id__in=claims.values("attachment")).locked().in_bulk()
+    started_ids = {allocation.id for allocation in allocations if allocation.started_at}
     waiting_ids: set[UUID] = set()
     for attachment in Attachment.objects.filter(volume__in=volumes).prefetch_related("claims"):
         volume = volumes[attachment.volume_id]
         user_ids = {claim.allocation_id for claim in attachment.claims.all()}
+        if user_ids & started_ids and not volume.was_used:
+            changes.update(volume, was_used=True)
         if user_ids and user_ids <= ended_ids:
             _ask_to_detach(changes, volume, attachment, force_at, now)
             if now < decide_end_of_wait(attachment.since, attachment.force_at):

@@ -30,7 +30,7 @@ class ContainerDestination:
     ) -> None:
         self.layout = layout
         self._engine, self._container_path, self._owner = engine, container_path, owner
-        self._has_mounts = bool(container["mounts"])
+        self._has_mounts = bool(container["mounts"] or container.get("volumes"))
 
     def is_shared(self, path: PurePosixPath) -> bool:
         return self._has_mounts  # A link of the image may lead onto one from anywhere.

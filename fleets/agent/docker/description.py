@@ -12,6 +12,7 @@ from ..protocol import Container, Workload
 from ..provisions import cpu_numbers, provide_files
 from ..runtime import StartFailed
 from ..terminal import COLUMNS, ROWS
+from ..volumes.mounts import mount_point
 from .devices import device_settings, gpu_variables
 from .images import Image
 from .naming import container_labels
@@ -79,6 +80,10 @@ def _environment(workload: Workload, container: Container, base: dict[str, str])
 def _host_settings(container: Container, folder: WorkloadFolder) -> dict[str, Any]:
     # Nothing of the job's folder is writable: the agent could not remove what a container's root left.
     files = {"Type": "bind", "Source": str(folder.files), "Target": str(_FILES), "ReadOnly": True}
+    volumes = [
+        {"Type": "bind", "Source": str(mount_point(folder, volume["source"])), "Target": volume["target"]}
+        for volume in container.get("volumes", ())
+    ]
     return {
         "Init": True,
         "LogConfig": {"Type": "none"},
@@ -88,7 +93,7 @@ def _host_settings(container: Container, folder: WorkloadFolder) -> dict[str, An
         "PortBindings": {
             key: [{"HostIp": "127.0.0.1", "HostPort": ""}] for key in published_ports(container)
         },
-        "Mounts": [files],
+        "Mounts": [files, *volumes],
         # Unlike `Mounts`, these have the engine create a missing source, wherever it is.
         "Binds": [f"{mount['source']}:{mount['target']}:rw" for mount in container["mounts"]],
     }

@@ -12,6 +12,7 @@ from ..detach import run_detached
 from ..folder import WorkloadFolder
 from ..polling import deadline_in, is_due
 from ..state import StateDir, is_allocation_id
+from ..volumes.mounts import unmount_volumes
 from .engine import Engine, EngineError, EngineRefused
 from .naming import ALLOCATION_LABEL, STATE_LABEL, container_path
 
@@ -41,10 +42,15 @@ def try_to_remove(allocation_id: str) -> None:
 
 
 def launch_removal(folder: WorkloadFolder) -> None:
-    """Fork a process that holds a dead supervisor's line open until it has dealt with the container."""
+    """Fork a process that holds a dead supervisor's line open until it has cleared up after it."""
+
+    def clear_up() -> None:
+        try_to_remove(folder.allocation_id)
+        unmount_volumes(folder)
+
     switchboard = Switchboard(folder.path)
     try:
-        run_detached(lambda: try_to_remove(folder.allocation_id), keep_fds=switchboard.fds())
+        run_detached(clear_up, keep_fds=switchboard.fds())
     finally:
         switchboard.close()
 

@@ -10,6 +10,7 @@ from ..control import Switchboard
 from ..folder import WorkloadFolder
 from ..protocol import Container, Workload
 from ..runtime import StartFailed, await_clearance, quote, wait_unless_told
+from ..volumes.mounts import mount_volumes
 from .accounts import find_home, find_owner
 from .container import RunningContainer
 from .copying import ContainerDestination
@@ -28,9 +29,10 @@ _PORT_COMPLAINTS = ("port is already allocated", "address already in use", "all 
 def start_container(
     workload: Workload, container: Container, folder: WorkloadFolder, switchboard: Switchboard
 ) -> RunningContainer:
-    """Return once it runs, or raise `StartFailed` and leave no container."""
+    """Return once it runs, or raise `StartFailed` and leave no container. Volumes stay mounted."""
     reference = parse_reference(container["image"])
     image = _obtain_image(reference, container, folder, switchboard)
+    mount_volumes(workload, container, folder, switchboard)
     try:
         # Not interrupted by a stop: a creation that is abandoned could land after the removal.
         engine = Engine(seconds=_CREATE_SECONDS)

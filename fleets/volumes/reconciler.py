@@ -1,0 +1,40 @@
+"""The volume loop: a volume's disk follows its row, and its attachment."""
+
+from datetime import datetime
+from uuid import UUID
+
+from dstackd.core.alarms import nudge_at
+from dstackd.core.nudges import Task
+from fleets.models.volumes import Attachment, Volume
+from fleets.statuses import AttachmentStatus, VolumeStatus
+from fleets.volumes.attaching import attach, detach
+from fleets.volumes.creation import provide_disk
+from fleets.volumes.deletion import begin_deletion, delete_disk
+from fleets.volumes.steps import Step
+
+
+def due_volume_ids(now: datetime) -> list[UUID]:
+    return list(Volume.objects.filter(due_at__lte=now).values_list("id", flat=True))
+
+
+def reconcile_volume(volume_id: UUID, *, now: datetime) -> None:
+    for volume in Volume.objects.existing().filter(id=volume_id).select_related("account", "attachment"):
+        _take(Step(volume, now), getattr(volume, "attachment", None))
+        if volume.due_at is not None:
+            nudge_at(Task.PROCESS_VOLUME, volume.id, volume.due_at)
+
+
+def _take(step: Step, attachment: Attachment | None) -> None:
+    volume = step.volume
+    if volume.deleting_since is not None:
+        delete_disk(step, volume.deleting_since)
+    elif volume.status in (VolumeStatus.SUBMITTED, VolumeStatus.PROVISIONING):
+        provide_disk(step)
+    elif attachment is None:
+        if volume.clean_up_at is not None and volume.clean_up_at <= step.now:
+            with step.writing() as changes:
+                begin_deletion(changes, volume, "Volume unused for its `auto_cleanup_duration`", now=step.now)
+    elif attachment.status == AttachmentStatus.ATTACHING:
+        attach(step, attachment)
+    elif attachment.status == AttachmentStatus.DETACHING:
+        detach(step, attachment)
