@@ -3,6 +3,7 @@ from uuid import UUID
 
 from django.db.models import Exists, OuterRef, Q
 
+from backends.matching import is_among
 from backends.models import Account
 from backends.protocol import ResourceKind
 from dstackd.core.changes import atomic_changes
@@ -10,7 +11,7 @@ from dstackd.core.errors import Forbidden, Refused
 from dstackd.core.loops import fan_out
 from dstackd.core.models import Member, ProjectRole, User
 from dstackd.core.nudges import Task
-from fleets.audit.accounts import accounts_at, watches
+from fleets.audit.accounts import accounts_at, regions_of_peers
 from fleets.decisions.audit import OrphanStatus, reaches
 from fleets.models.audit import Orphan
 
@@ -59,13 +60,11 @@ def refuse_while_it_has_orphans(account: Account, kept_regions: Collection[str] 
     """Call before `account` is deleted or changed. With `kept_regions` None, it will reach no region."""
     doomed = Orphan.objects.open().at_provider_of(account)
     doomed = doomed.exclude(kind=ResourceKind.VOLUME).exclude(status=OrphanStatus.KEPT)
-    others = accounts_at(account.name, account.provider_id).exclude(id=account.id)
+    peers = regions_of_peers(account)
     dropped = [
         region
         for region in set(doomed.values_list("region", flat=True))
-        if not reaches(list(kept_regions or ()), region)
-        and watches(account, region)
-        and not any(watches(other, region) for other in others)
+        if not is_among(region, kept_regions or ()) and not any(reaches(it, region) for it in peers)
     ]
     stranded = doomed.filter(region__in=dropped).order_by("resource_id")
     if count := stranded.count():

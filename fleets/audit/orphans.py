@@ -1,17 +1,16 @@
 """An orphan's record, from the audit that finds it to the one that no longer does."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from uuid import UUID
 
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q
 
 from backends.models import Account
 from backends.protocol import ResourceKind
 from dstackd.core.bulk import update_rows
 from dstackd.core.changes import Changes, Conflict, atomic_changes
-from fleets.audit.accounts import accounts_at, watches
+from fleets.audit.accounts import accounts_at
 from fleets.audit.books import Sighting
 from fleets.decisions.audit import Key, OrphanStatus, Outcome, Verdict
 from fleets.models.audit import Orphan
@@ -20,7 +19,7 @@ _ENDINGS = {
     Outcome.REMOVED: "was removed",
     Outcome.GONE: "is gone",
     Outcome.OWNED: "belongs to this server again",
-    Outcome.UNWATCHED: "is no longer watched, as no backend reaches it. It may still be billed",
+    Outcome.UNWATCHED: "is out of sight, as no backend has its region. It may still be billed",
 }
 _FIELDS = {field.name for field in Orphan._meta.fields if not field.primary_key}
 
@@ -40,10 +39,8 @@ def store_orphans(
         for key, row in outdated.items():
             if not row.is_traced and row.account_id not in peers:
                 row.account = account
-            if row.closed_at is None and key in verdict.owned:
-                _end(changes, row, Outcome.OWNED, now=now)
-            elif row.closed_at is None and key in verdict.gone:
-                _end(changes, row, Outcome.REMOVED if row.is_leaving else Outcome.GONE, now=now)
+            if row.closed_at is None and (outcome := verdict.outcome_of(key, is_leaving=row.is_leaving)):
+                _end(changes, row, outcome, now=now)
         kept_tokens = {row.token for row in rows.values() if _is_kept_machine(row) and row.token}
         for sighting in sightings:
             if (key := Key.of(sighting.resource)) in outdated:
@@ -61,15 +58,13 @@ def close_orphan(changes: Changes, orphan: Orphan, outcome: Outcome, *, now: dat
 
 
 def close_unwatched(*, now: datetime) -> None:
-    """No audit will ever end an orphan whose backend, or region, has been dropped."""
-    places: defaultdict[tuple[str, str, str], list[UUID]] = defaultdict(list)
-    for orphan in Orphan.objects.open():
-        places[orphan.backend, orphan.provider_id, orphan.region].append(orphan.id)
-    for (backend, provider_id, region), ids in places.items():
-        if not any(watches(account, region) for account in accounts_at(backend, provider_id)):
-            with atomic_changes() as changes:
-                for orphan in Orphan.objects.open().filter(id__in=ids).locked():
-                    close_orphan(changes, orphan, Outcome.UNWATCHED, now=now)
+    """No audit will ever end the orphans of a provider account that has no backend left."""
+    watchers = Account.objects.existing().filter(
+        name=OuterRef("backend"), provider_id=OuterRef("provider_id")
+    )
+    with atomic_changes() as changes:
+        for orphan in Orphan.objects.open().filter(~Exists(watchers)).select_related("account").locked():
+            close_orphan(changes, orphan, Outcome.UNWATCHED, now=now)
 
 
 def _hold_provider_account(account: Account) -> Collection[UUID]:

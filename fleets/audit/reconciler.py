@@ -11,6 +11,7 @@ from backends.models import Account
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
 from dstackd.core.text import storable
+from fleets.audit.accounts import regions_of_peers
 from fleets.audit.books import load_books, trace
 from fleets.audit.orphans import store_orphans
 from fleets.audit.removal import remove_due_orphans
@@ -48,7 +49,8 @@ def _look(account: Account, *, now: datetime) -> Sight:
     before = load_books()
     with calling(account) as backend:
         regions, inventory = backend.config.regions, backend.inventory()
-    return Sight(account.id, regions, before, inventory, load_books(closed_since=now))
+    after = load_books(closed_since=now)
+    return Sight(account.id, regions, before, inventory, after, regions_of_peers(account))
 
 
 def _have_machines_checked(launches: Sequence[Entry], *, now: datetime) -> None:
@@ -86,7 +88,7 @@ def _note_missing_volumes(
 ) -> None:
     was_missing = set(map(UUID, audit.missing_volume_ids))
     missing = decide_missing_volumes(sight, presence, was_missing)
-    volumes = Volume.objects.existing().filter(id__in=missing, is_deleting=False).order_by("id")
+    volumes = Volume.objects.existing().filter(id__in=missing, deleting_since=None).order_by("id")
     for volume in volumes:
         if volume.id not in was_missing:
             changes.record(f"The volume's disk {volume.disk_id} is missing in {volume.region}", volume)

@@ -12,6 +12,8 @@ from backends.matching import is_among
 from backends.offers import Offer
 from backends.protocol import Inventory, Resource, ResourceKind
 
+Regions = Sequence[str] | None  # As configured. None: no limit.
+
 
 class OrphanStatus(StrEnum):
     FOUND = "found"
@@ -85,26 +87,42 @@ class Sight:
     """One account's inventory, between two readings of the books."""
 
     account_id: UUID
-    regions: Sequence[str] | None  # Those that it is configured for.
+    regions: Regions  # Its backend may list others too, but nothing is promised of those.
     before: Books
     inventory: Inventory
     after: Books
+    regions_of_peers: Sequence[Regions] = ()  # Of each account at the same provider account.
 
     def saw_whole(self, region: str) -> bool:
         return reaches(self.regions, region) and region not in self.inventory.unseen
+
+    def is_unwatched(self, region: str) -> bool:
+        is_configured = any(reaches(regions, region) for regions in (self.regions, *self.regions_of_peers))
+        return not is_configured and region not in self.inventory.unseen
 
 
 @dataclass(frozen=True)
 class Verdict:
     orphans: Sequence[Resource] = ()
-    owned: Collection[Key] = frozenset()  # Of the orphans known before, as is the next.
+    owned: Collection[Key] = frozenset()  # Of the orphans known before, as are the next two.
     gone: Collection[Key] = frozenset()
+    unwatched: Collection[Key] = frozenset()  # Not listed, and perhaps only because nobody looks there.
     doubted_launches: Sequence[Entry] = ()  # The machine is missing or stopped.
     unlisted_volumes: Sequence[Entry] = ()
 
+    def outcome_of(self, key: Key, *, is_leaving: bool) -> Outcome | None:
+        """`is_leaving`: its provider has agreed to remove it. None: it is still an orphan."""
+        if key in self.owned:
+            return Outcome.OWNED
+        if key in self.gone:
+            return Outcome.REMOVED if is_leaving else Outcome.GONE
+        if key in self.unwatched:
+            return Outcome.REMOVED if is_leaving else Outcome.UNWATCHED
+        return None
 
-def reaches(regions: Sequence[str] | None, region: str) -> bool:
-    return regions is None or is_among(region, regions)
+
+def reaches(regions: Regions, region: str) -> bool:
+    return not regions or is_among(region, regions)
 
 
 def decide_audit(sight: Sight, known: Collection[Key]) -> Verdict:
@@ -117,6 +135,7 @@ def decide_audit(sight: Sight, known: Collection[Key]) -> Verdict:
         orphans=tuple(orphans.values()),
         owned={key for key in known if key in listed and key not in orphans},
         gone={key for key in known if key not in listed and sight.saw_whole(key.region)},
+        unwatched={key for key in known if key not in listed and sight.is_unwatched(key.region)},
         doubted_launches=_lacking(sight, sight.before.launches, sight.after.launches, running),
         unlisted_volumes=_lacking(sight, sight.before.volumes, sight.after.volumes, disks),
     )

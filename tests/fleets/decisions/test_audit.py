@@ -35,10 +35,10 @@ VOLUME = Entry(TOKEN, OURS, "east", "d-1")
 NOTHING = Verdict()
 
 
-def sight(*resources, launches=(), volumes=(), before=None, unseen=(), regions=None):
+def sight(*resources, launches=(), volumes=(), before=None, unseen=(), regions=None, peers=()):
     books = Books(launches, volumes)
     inventory = Inventory(resources, dict.fromkeys(unseen, "It is down."))
-    return Sight(OURS, regions, before or books, inventory, books)
+    return Sight(OURS, regions, before or books, inventory, books, peers)
 
 
 def orphans(*resources):
@@ -76,7 +76,10 @@ KNOWN_CASES = {
     "still there": (sight(MACHINE), orphans(MACHINE)),
     "gone": (sight(unseen=["west"], regions=["EAST", "west"]), GONE),
     "its region did not answer": (sight(unseen=["east"]), NOTHING),
-    "its region is another account's": (sight(regions=["west"]), NOTHING),
+    "its region is another account's": (sight(regions=["west"], peers=[["east"]]), NOTHING),
+    "its region is nobody's": (sight(regions=["west"], peers=[["north"]]), Verdict(unwatched=GONE.gone)),
+    "listed though its region is nobody's": (sight(MACHINE, regions=["west"]), orphans(MACHINE)),
+    "a region of nobody's did not answer": (sight(regions=["west"], unseen=["east"]), NOTHING),
     "a namesake in another zone": (sight(ELSEWHERE), replace(GONE, orphans=(ELSEWHERE,))),
     "it has an owner again": (sight(MACHINE, launches=[LAUNCH]), Verdict(owned={Key.of(MACHINE)})),
 }
