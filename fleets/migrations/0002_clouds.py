@@ -49,6 +49,7 @@ class Migration(migrations.Migration):
                         default=False, help_text="Its disk is never deleted.", verbose_name="registered"
                     ),
                 ),
+                ("is_deleting", models.BooleanField(default=False, verbose_name="being deleted")),
                 ("was_used", models.BooleanField(default=False, help_text="A job has run with it.")),
                 ("region", models.CharField(max_length=64)),
                 (
@@ -68,8 +69,10 @@ class Migration(migrations.Migration):
                 ),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("processed_at", models.DateTimeField(default=django.utils.timezone.now)),
-                ("idle_since", models.DateTimeField(null=True)),
-                ("deleting_since", models.DateTimeField(null=True)),
+                (
+                    "idle_since",
+                    models.DateTimeField(help_text="Or, if it is being deleted, since when.", null=True),
+                ),
                 ("deleted_at", models.DateTimeField(null=True)),
                 ("due_at", models.DateTimeField(null=True)),
                 (
@@ -267,7 +270,7 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="instance",
             name="held_blocks",
-            field=models.PositiveIntegerField(default=0),
+            field=models.PositiveIntegerField(help_text="That its holder will take. Empty: all.", null=True),
         ),
         migrations.AddField(
             model_name="instance",

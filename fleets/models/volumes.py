@@ -39,6 +39,7 @@ class Volume(Stateful):
     status_message = models.TextField(blank=True, help_text="Why it failed, or what holds it up.")
     spec = models.JSONField()
     is_external = models.BooleanField("registered", default=False, help_text="Its disk is never deleted.")
+    is_deleting = models.BooleanField("being deleted", default=False)
     was_used = models.BooleanField(default=False, help_text="A job has run with it.")
 
     region = models.CharField(max_length=64)
@@ -50,8 +51,7 @@ class Volume(Stateful):
 
     created_at = models.DateTimeField(default=timezone.now)
     processed_at = models.DateTimeField(default=timezone.now)
-    idle_since = models.DateTimeField(null=True)
-    deleting_since = models.DateTimeField(null=True)
+    idle_since = models.DateTimeField(null=True, help_text="Or, if it is being deleted, since when.")
     deleted_at = models.DateTimeField(null=True)
     due_at = models.DateTimeField(null=True)
     unsettled_until = models.DateTimeField(
@@ -71,10 +71,6 @@ class Volume(Stateful):
     @property
     def configuration(self) -> DiskVolumeConfiguration:
         return DiskVolumeConfiguration.model_validate(self.spec)
-
-    @property
-    def is_deleting(self) -> bool:
-        return self.deleting_since is not None
 
     @property
     def may_own_disk(self) -> bool:

@@ -13,14 +13,15 @@ from fleets.volumes.steps import Step
 def begin_deletion(changes: Changes, volume: Volume, why: str, *, now: datetime) -> None:
     """The volume must be locked, and have no attachment."""
     changes.record(why, volume)
-    changes.update(volume, deleting_since=now, status_message="", due_at=now)
+    changes.update(volume, is_deleting=True, idle_since=now, status_message="", due_at=now)
     if volume.may_own_disk:
         changes.nudge(Task.PROCESS_VOLUME, volume.id)
     else:
         _finish_deletion(changes, volume, now)
 
 
-def delete_disk(step: Step, since: datetime) -> None:
+def delete_disk(step: Step) -> None:
+    since = step.volume.idle_since or step.now
     try:
         if not _try_to_delete(step):
             step.look_again(since)

@@ -26,8 +26,8 @@ def reconcile_volume(volume_id: UUID, *, now: datetime) -> None:
 
 def _take(step: Step, attachment: Attachment | None) -> None:
     volume = step.volume
-    if volume.deleting_since is not None:
-        delete_disk(step, volume.deleting_since)
+    if volume.is_deleting:
+        delete_disk(step)
     elif volume.status in (VolumeStatus.SUBMITTED, VolumeStatus.PROVISIONING):
         provide_disk(step)
     elif attachment is None:
