@@ -1,0 +1,73 @@
+"""Google Compute Engine. The SDK is imported by the first call, not by this module."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import timedelta
+from uuid import UUID
+
+from backends.capabilities import Gateways
+from backends.errors import Fatal
+from backends.gcp import diagnosis, inventory, listings, machines, tickets
+from backends.gcp.config import GcpConfig
+from backends.gcp.placement import GcpPlacementGroups
+from backends.gcp.project import Project
+from backends.gcp.reservations import GcpReservations
+from backends.gcp.volumes import GcpVolumes
+from backends.offers import PriceRow
+from backends.protocol import (
+    SERVER_TAG,
+    TOKEN_TAG,
+    Backend,
+    Finding,
+    Inventory,
+    Machine,
+    Order,
+    Resource,
+    Survey,
+    Ticket,
+)
+
+
+class GcpBackend(Backend[GcpConfig], GcpVolumes, GcpPlacementGroups, GcpReservations, Gateways):
+    CONFIG = GcpConfig
+    READ_LAG = timedelta(seconds=30)  # An insert whose answer was lost may not have its operation yet.
+
+    def __init__(self, config: GcpConfig, server_id: UUID) -> None:
+        super().__init__(config, server_id)
+        self.project = Project(config, server_id)
+
+    def check(self) -> str:
+        self.check_tags(self.config.tags or {})
+        diagnosis.check(self.project)
+        return self.project.id
+
+    def diagnose(self) -> Iterator[Finding]:
+        return diagnosis.diagnose(self.project)
+
+    def check_tags(self, tags: Mapping[str, str]) -> None:
+        for key in tags.keys() & {SERVER_TAG, TOKEN_TAG}:
+            raise Fatal(f"The tag '{key}' is the server's own. Use another key.")
+        self.project.labels(UUID(int=0), tags)
+
+    def survey(self, rows: Iterable[PriceRow]) -> Survey:
+        return listings.survey(self.project, rows)
+
+    def prepare(self, order: Order) -> Ticket:
+        return tickets.host_ticket(self.project, order)
+
+    def prepare_gateway(self, token: UUID, name: str, region: str, public_key: str) -> Ticket:
+        return tickets.gateway_ticket(self.project, token, name, region, public_key)
+
+    def launch(self, ticket: Ticket) -> Machine:
+        return machines.launch(self.project, ticket)
+
+    def find(self, ticket: Ticket) -> Machine | None:
+        return machines.find(self.project, ticket)
+
+    def terminate(self, ticket: Ticket) -> Machine | None:
+        return machines.terminate(self.project, ticket)
+
+    def inventory(self) -> Inventory:
+        return inventory.take_inventory(self.project)
+
+    def remove(self, resource: Resource) -> None:
+        inventory.remove(self.project, resource)

@@ -1,0 +1,3 @@
+from tests.standins.clouds.gcp.cloud import GcpCloud
+
+__all__ = ["GcpCloud"]
