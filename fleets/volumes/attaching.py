@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from backends.capabilities import Disk
-from backends.errors import BackendError
+from backends.errors import BackendError, Fatal
 from dstackd.core.nudges import Task
 from dstackd.core.text import storable
 from fleets.decisions.volumes import ATTACH_TIME_LIMIT
@@ -17,7 +17,7 @@ OUTAGE = timedelta(minutes=1)  # A pass that comes this late shows that the serv
 
 def attach(step: Step, attachment: Attachment) -> None:
     _discount_outage(step, attachment)
-    error = None
+    error, hint = None, ""
     try:
         # Without a machine, its jobs are about to be told of its loss, which their `retry` may cover.
         if machine_id := _machine_id(attachment):
@@ -26,8 +26,9 @@ def attach(step: Step, attachment: Attachment) -> None:
             if devices := disk.devices.get(machine_id):
                 _note_attached(step, attachment, list(devices))
                 return
+            hint = disk.message
     except BackendError as failure:
-        error = failure
+        error, hint = failure, str(failure)
     except GivenUp as cause:
         _fail_jobs(step, attachment, str(cause))
         return
@@ -36,7 +37,7 @@ def attach(step: Step, attachment: Attachment) -> None:
         step.look_again(attachment.since, error, by=give_up_at)
     else:
         minutes = ATTACH_TIME_LIMIT // timedelta(minutes=1)
-        _fail_jobs(step, attachment, f"It was not attached within {minutes} minutes. {error or ''}".strip())
+        _fail_jobs(step, attachment, f"It was not attached within {minutes} minutes. {hint}".strip())
 
 
 def detach(step: Step, attachment: Attachment) -> None:
@@ -64,9 +65,10 @@ def _discount_outage(step: Step, attachment: Attachment) -> None:
 
 
 def _try_to_attach(step: Step, machine_id: str) -> Disk:
+    """What a read shows against it counts as a refusal, since a read may lag behind an earlier call."""
     disk = _find(step)
     if strangers := set(disk.devices) - {step.volume.machine_id}:
-        raise GivenUp(f"Its disk is attached to the machine '{min(strangers)}'. Detach it there first.")
+        raise Fatal(f"Its disk is attached to the machine '{min(strangers)}'. Detach it there first.")
     if not disk.devices:
         step.ask(lambda provider: provider.attach_volume(disk, machine_id), machine_id=machine_id)
         return _find(step)
@@ -78,7 +80,7 @@ def _try_to_attach(step: Step, machine_id: str) -> Disk:
 def _find(step: Step) -> Disk:
     # The volume stays active: to fail it would ask its user to delete a disk that may only be out of sight.
     if (disk := step.find()) is None:
-        raise GivenUp(f"Its disk '{step.volume.disk_id}' no longer exists in {step.volume.region}.")
+        raise Fatal(f"Its disk '{step.volume.disk_id}' no longer exists in {step.volume.region}.")
     return disk
 
 
