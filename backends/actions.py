@@ -8,9 +8,9 @@ from uuid import uuid4
 from django.dispatch import Signal
 from django.utils import timezone
 
-from backends.calls import calling
 from backends.catalogue_copies import hasten_check
 from backends.configs import dump_config, parse_config, type_of
+from backends.deadlines import Deadline, start_calling
 from backends.errors import BackendError, NotAllowed
 from backends.models import Account, Stock
 from backends.protocol import BackendConfig, Json
@@ -24,6 +24,7 @@ from dstackd.core.models import Project, User
 from dstackd.core.nudges import Task
 from dstackd.core.text import storable
 
+CHECK_TIME_LIMIT = timedelta(seconds=60)
 FIRST_SURVEY_TIME_LIMIT = timedelta(seconds=20)
 
 # Sent before a backend loses sight of anything, with `account`, whose row is locked, and `kept_regions`,
@@ -47,8 +48,8 @@ def get_account(project: Project, kind: str) -> Account:
 
 
 def create_backend(project: Project, entry: Json, *, actor: User) -> Account:
-    if find_account(project, type_of(entry)):
-        raise _already_exists(project, entry["type"])
+    if find_account(project, kind := type_of(entry)):
+        raise _already_exists(project, kind)
     return save_backend(project, parse_config(entry), None, actor=actor)
 
 
@@ -116,8 +117,7 @@ def request_survey(account: Account) -> None:
 
 def _check(account: Account) -> str:
     try:
-        with calling(account) as backend:
-            return backend.check()
+        return Deadline(CHECK_TIME_LIMIT).wait_for(start_calling(account, lambda backend: backend.check()))
     except NotAllowed as error:
         raise InvalidCredentials(f"The credentials of backend '{account}' were refused. {error}") from None
     except BackendError as error:

@@ -70,12 +70,12 @@ def delete_backends(call: ProjectCall, body: DeleteBackendsBody) -> None:
     actions.delete_backends(call.project, body.backends_names, actor=call.user)
 
 
-@routes.project("backends/<slug:backend_name>/config_info", ADMINS)
+@routes.project("backends/<str:backend_name>/config_info", ADMINS)
 def get_config(call: ProjectCall) -> Json:
     return present_config(_named_account(call))
 
 
-@routes.project("backends/<slug:backend_name>/get_yaml", ADMINS)
+@routes.project("backends/<str:backend_name>/get_yaml", ADMINS)
 def get_yaml(call: ProjectCall) -> Json:
     account = _named_account(call)
     return {"name": account.name, "config_yaml": present_yaml(account)}

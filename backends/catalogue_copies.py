@@ -62,9 +62,7 @@ def hasten_check(provider: str, *, now: datetime) -> None:
 def _adopt(
     edition: Edition, provider: str, source: str, earlier: CatalogueCopy | None, now: datetime
 ) -> PriceList:
-    rows = read_rows(edition.text)
-    if not rows:
-        raise BrokenCatalogue(f"has no valid row ({rows.first_flaw})" if rows.skipped else "has no rows")
+    rows = edition.read()
     fields = {"source": source, "version": edition.version, "trouble": "", "due_at": now + CHECK_EVERY}
     digest = _digest(edition.text)
     if earlier is None or earlier.digest != digest:

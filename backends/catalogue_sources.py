@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from backends.catalogue import BrokenCatalogue
+from backends.catalogue import BrokenCatalogue, PriceList, read_rows
 from backends.types import BackendType
 
 MAX_BYTES = 64 * 2**20  # Of one file, packed or not.
@@ -28,6 +28,12 @@ _VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 class Edition:
     text: str
     version: str = ""  # Only the public layout has one.
+
+    def read(self) -> PriceList:
+        rows = read_rows(self.text)
+        if not rows:
+            raise BrokenCatalogue(f"has no valid row ({rows.first_flaw})" if rows.skipped else "has no rows")
+        return rows
 
 
 def is_remote(source: str) -> bool:

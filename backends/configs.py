@@ -1,6 +1,7 @@
 """A backend's configuration on its way in and out. Secrets only ever go in."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import yaml
@@ -26,7 +27,7 @@ class InvalidConfig(Refused):
 def type_of(entry: object) -> str:
     if not isinstance(entry, dict) or not isinstance(entry.get("type"), str):
         raise Refused(f"A backend is a mapping with a `type`, which is one of: {', '.join(backend_types())}.")
-    return str(entry["type"])
+    return str(entry["type"]).lower()
 
 
 def read_yaml_entry(text: str) -> Json:
@@ -37,7 +38,7 @@ def read_yaml_entry(text: str) -> Json:
 
 def parse_config(entry: Json, *, stored: Account | None = None) -> BackendConfig:
     """`stored` gives the secrets that the entry leaves out or hides. It reads no file."""
-    kind = type_of(entry)
+    entry = entry | {"type": (kind := type_of(entry))}
     if stored is not None and "creds" in (earlier := stored.config):
         entry = entry | {"creds": _revealed(entry.get("creds") or HIDDEN, earlier["creds"])}
     if _has_hidden(entry.get("creds")):
@@ -59,17 +60,29 @@ def dump_config(config: BackendConfig) -> str:
 
 
 def present_config(account: Account) -> Json:
-    return {name: _hidden(value) if name == "creds" else value for name, value in account.config.items()}
+    return _masked(account.config, lambda _: HIDDEN)
 
 
 def present_yaml(account: Account) -> str:
-    return yaml.safe_dump(present_config(account), sort_keys=False, allow_unicode=True)
+    return _as_yaml(present_config(account))
 
 
-def _hidden(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: item if name == "type" else _hidden(item) for name, item in value.items()}
-    return value and HIDDEN
+def without_secrets(entry: Json) -> str:
+    """As YAML to be edited, with a gap where a secret is to be entered again."""
+    return _as_yaml(_masked(entry, lambda secret: HIDDEN if secret == HIDDEN else None))
+
+
+def _as_yaml(entry: Json) -> str:
+    return yaml.safe_dump(entry, sort_keys=False, allow_unicode=True)
+
+
+def _masked(entry: Json, mask: Callable[[object], str | None]) -> Json:
+    def hide(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: item if name == "type" else hide(item) for name, item in value.items()}
+        return value and mask(value)
+
+    return {name: hide(value) if name == "creds" else value for name, value in entry.items()}
 
 
 def _revealed(given: Any, stored: Any) -> Any:

@@ -6,7 +6,6 @@ from datetime import datetime, timedelta
 from uuid import UUID
 from weakref import WeakValueDictionary
 
-from django.db.models import F
 from django.utils import timezone
 
 from backends import inquiries
@@ -57,19 +56,18 @@ def learn_reservation(project_id: UUID, name: str) -> None:
     if len(name) > MAX_RESERVATION_NAME:
         raise Refused(f"The name in `reservation` is over the limit of {MAX_RESERVATION_NAME} characters.")
     now, accounts = timezone.now(), []
-    for account in (
-        Account.objects.existing().filter(project_id=project_id).annotate(asked=F("stock__inquiries"))
-    ):
-        earlier = inquiries.read_inquiries(account.asked).get(name)
+    stocks = Stock.objects.filter(account__project_id=project_id, account__deleted_at=None)
+    for stock in stocks.select_related("account").defer("packed_listings"):
+        earlier = inquiries.read_inquiries(stock.inquiries).get(name)
         is_fresh = earlier is not None and now - earlier.asked_at < inquiries.FRESH_FOR
-        if not is_fresh and inquiries.has_reservations(account):
-            accounts.append(account)
+        if not is_fresh and inquiries.has_reservations(stock.account):
+            accounts.append(stock.account)
     deadline = Deadline(RESERVATION_TIME_LIMIT)
     for account, inquiry in [(account, inquiries.start_inquiry(account, name)) for account in accounts]:
         answer = inquiries.await_answer(inquiry, deadline)
         inquiries.store_answers(account, {name: answer}, now=now, asked=[name])
         if isinstance(answer, Unsure | Throttled):  # A survey asks again, and has time to wait.
-            Stock.objects.filter(account=account).update(due_at=now)
+            Stock.objects.filter(account=account, failures=0).update(due_at=now)
             send_nudges([(Task.REFRESH_BACKEND, account.id)])
 
 

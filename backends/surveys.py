@@ -57,7 +57,8 @@ def survey_account(account: Account, *, now: datetime) -> None:
             return  # Whoever changed it has made a survey of their own.
         store_survey(changes, account, outcome, now=now)
     load_stalls(account.project_id)  # Builds the shelf, so that no plan waits for that.
-    _refresh_reservations(account, now)
+    if outcome.was_answered:
+        _refresh_reservations(account, now)
 
 
 def take_survey(account: Account, within: timedelta, *, now: datetime, is_new: bool = False) -> Outcome:

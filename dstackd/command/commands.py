@@ -13,6 +13,7 @@ from django.db import connection
 
 from dstackd.command import first_run, roles, storage
 from dstackd.command.run_files import apply_files, follow_runs, read_run_files
+from dstackd.command.server_config import apply_server_config, read_server_config
 from dstackd.command.shutdown import Shutdown
 from dstackd.core.errors import CannotStart
 from dstackd.core.models import Project, User
@@ -28,7 +29,10 @@ class Prepared:
     admin_token: str | None
 
 
-def up(shutdown: Shutdown, host: str, port: int, files: Sequence[Path], *, exit_after: bool) -> int:
+def up(
+    shutdown: Shutdown, host: str, port: int, files: Sequence[Path], *, config: Path | None, exit_after: bool
+) -> int:
+    server_config = config and read_server_config(config)
     specs = read_run_files(files)
     listeners = roles.listen(host, port)
     if settings.EMBEDDED:
@@ -36,6 +40,8 @@ def up(shutdown: Shutdown, host: str, port: int, files: Sequence[Path], *, exit_
     prepared = _prepare(must_know_token=True)
     with storage.explained_failures():
         roles.start_worker(shutdown, ["fast", "slow"], prepared.main_project)
+        if server_config:
+            apply_server_config(server_config, prepared.admin)
         runs = apply_files(specs, prepared.main_project, prepared.admin)
     roles.start_beat(shutdown)
     roles.start_web(shutdown, listeners)

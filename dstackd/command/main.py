@@ -6,7 +6,7 @@ import os
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from dstackd.command.shutdown import Shutdown
 from dstackd.core.errors import CannotStart, Refused
@@ -35,13 +35,18 @@ def _run(arguments: argparse.Namespace, shutdown: Shutdown) -> int:
     import django
 
     django.setup()
+    if arguments.command == "backend":
+        from dstackd.command import backend
+
+        if arguments.action == "apply":
+            return backend.apply(arguments.file)
+        return backend.check(arguments.config, arguments.project, arguments.type)
     from dstackd.command import commands
 
     match arguments.command:
         case "up":
-            return commands.up(
-                shutdown, arguments.host, arguments.port, arguments.files, exit_after=arguments.exit
-            )
+            options = {"config": arguments.config, "exit_after": arguments.exit}
+            return commands.up(shutdown, arguments.host, arguments.port, arguments.files, **options)
         case "web":
             return commands.web(shutdown, arguments.host, arguments.port)
         case "worker":
@@ -58,7 +63,7 @@ def _parse_arguments() -> argparse.Namespace:
     web = commands.add_parser("web", help="serve the API and the admin")
     worker = commands.add_parser("worker", help="run the control loops and the link to the hosts")
     beat = commands.add_parser("beat", help="start the periodic sweeps")
-    for command in (up, web, worker, beat):
+    for command in (up, web, worker, beat, *_add_backend_commands(commands)):
         command.add_argument("--data-dir", type=Path, metavar="DIR", help="default: ~/.dstackd")
     for command in (up, web):
         command.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
@@ -66,11 +71,24 @@ def _parse_arguments() -> argparse.Namespace:
             "--port", type=_port, default=3000, help="default: %(default)s; 0 picks a free one"
         )
     worker.add_argument("--queue", action="append", choices=QUEUES, help="default: both")
+    up.add_argument("--config", type=Path, metavar="FILE", help="dstack's server/config.yml, to apply")
     up.add_argument("--exit", action="store_true", help="end with the status of the FILEs' runs")
     up.add_argument(
         "files", nargs="*", type=Path, metavar="FILE", help="a run to apply and stream the logs of"
     )
     return parser.parse_args()
+
+
+def _add_backend_commands(commands: Any) -> list[argparse.ArgumentParser]:
+    backend = commands.add_parser("backend", help="configure and try cloud backends")
+    actions = backend.add_subparsers(dest="action", required=True)
+    apply = actions.add_parser("apply", help="store the projects and backends of dstack's server/config.yml")
+    apply.add_argument("file", type=Path, metavar="FILE")
+    check = actions.add_parser("check", help="try credentials, permissions, image, network and offers")
+    check.add_argument("--project", metavar="NAME", help="default: all")
+    check.add_argument("--config", type=Path, metavar="FILE", help="try this file's, not the stored backends")
+    check.add_argument("type", nargs="?", metavar="TYPE", help="such as aws; default: all")
+    return [apply, check]
 
 
 def _port(text: str) -> int:

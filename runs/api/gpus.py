@@ -1,3 +1,113 @@
-from dstackd.core.api.routes import Routes
+"""`dstack offer --group-by`: a plan's offers, summed up."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from backends.offers import Offer
+from dstackd.core.api.routes import ProjectCall, Routes
+from dstackd.core.api.wire import Body, Json
+from dstackd.core.errors import Refused
+from runs.api.runs import PlanRunBody
+from runs.planning import plan_run
+from runs.specs.run import RunSpec
 
 routes = Routes()
+
+_USABLE = {"available", "idle"}
+
+
+class ListGpusBody(Body):
+    run_spec: RunSpec
+    group_by: list[Literal["backend", "region", "count"]] | None = None
+    reverse: bool = False
+    # As in a plan, these two change nothing.
+    full_offers: bool = False
+    unallocated_resources: bool = False
+
+
+class _Item(NamedTuple):
+    offer: Offer
+    availability: str
+    amount: int  # Of one model of GPU, or of CPUs.
+
+
+@routes.project("gpus/list")
+def list_gpus(call: ProjectCall, body: ListGpusBody) -> Json:
+    by = set(body.group_by or ())
+    if "region" in by and "backend" not in by:
+        raise Refused("Grouping by 'region' needs 'backend' too. Add it to `--group-by`.")
+    spec = PlanRunBody(run_spec=body.run_spec, for_offers_only=True).spec_to_plan()
+    plan = plan_run(call.project, spec, call.user, offers_only=True)
+    offers = ((each.offer, each.availability) for each in plan.offers)
+    answer: Json = {"gpus": [], "backend_problems": plan.backend_problems}
+    gpu = spec.configuration.resources.gpu
+    if gpu is not None and gpu.count.max == 0:
+        return answer | {"cpus": _in_order(_cpu_rows(offers, by), reverse=body.reverse)}
+    return answer | {"gpus": _in_order(_gpu_rows(offers, by), reverse=body.reverse)}
+
+
+def _gpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Iterable[Json]:
+    groups = defaultdict(list)
+    for offer, availability in offers:
+        for model, count in Counter(
+            (gpu.name, gpu.memory_mib, gpu.vendor) for gpu in offer.hardware.gpus
+        ).items():
+            item = _Item(offer, availability, count)
+            groups[model, _key(item, by)].append(item)
+    for ((name, memory_mib, vendor), _), items in groups.items():
+        yield _summary(items, by) | {
+            "name": name,
+            "memory_mib": memory_mib,
+            "vendor": vendor,
+            "price": _span([item.offer.price / item.amount for item in items]),
+            "offer_price": _span([item.offer.price for item in items]),
+        }
+
+
+def _cpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Iterable[Json]:
+    groups = defaultdict(list)
+    for offer, availability in offers:
+        item = _Item(offer, availability, offer.hardware.cpus)
+        groups[_key(item, by)].append(item)
+    for items in groups.values():
+        yield _summary(items, by) | {
+            "cpu_arch": sorted({arch for item in items if (arch := item.offer.hardware.arch)}),
+            "memory_mib": _span([item.offer.hardware.memory_mib for item in items]),
+            "price": _span([item.offer.price for item in items]),
+        }
+
+
+def _key(item: _Item, by: Collection[str]) -> tuple[object, ...]:
+    offer = item.offer
+    return "backend" in by and offer.backend, "region" in by and offer.region, "count" in by and item.amount
+
+
+def _summary(items: Sequence[_Item], by: Collection[str]) -> Json:
+    row: Json = {
+        "availability": list(dict.fromkeys(item.availability for item in items)),
+        "spot": sorted({"spot" if item.offer.spot else "on-demand" for item in items}),
+        "count": _span([item.amount for item in items]),
+    }
+    first = items[0].offer
+    if "backend" not in by:
+        return row | {"backends": sorted({item.offer.backend for item in items})}
+    if "region" not in by:
+        return row | {"backend": first.backend, "regions": sorted({item.offer.region for item in items})}
+    return row | {"backend": first.backend, "region": first.region}
+
+
+def _span(amounts: Sequence[float]) -> Json:
+    return {"min": min(amounts), "max": max(amounts)}
+
+
+def _in_order(rows: Iterable[Json], *, reverse: bool) -> list[Json]:
+    """What can be had comes first. Then the cheapest for each GPU, or in reverse the dearest machines."""
+
+    def rank(row: Json) -> tuple[Any, ...]:
+        price = row["offer_price" if reverse and "offer_price" in row else "price"]
+        sign = -1 if reverse else 1
+        place = (row.get("backend", ""), row.get("region", ""), row["count"]["min"], row.get("name", ""))
+        return _USABLE.isdisjoint(row["availability"]), sign * price["min"], sign * price["max"], place
+
+    return sorted(rows, key=rank)

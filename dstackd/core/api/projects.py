@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, cast
 
 from django.db.models import Prefetch, Q, QuerySet
 from django.dispatch import Signal
@@ -101,7 +101,7 @@ def get_project(call: ProjectCall) -> Json:
     presented = _present_afresh(call.project)
     if call.access.has(ProjectRole.USER):
         for _, fields in presenting_project.send(Project, project=call.project):
-            presented |= fields
+            presented |= cast(Json, fields)
     return presented
 
 
