@@ -70,7 +70,7 @@ class Api:
 
     def identify(self, region: str) -> Json:
         """Whose credentials these are. It needs no permission."""
-        identity = self._send(f"unknown-{id(self)}", region, "sts:GetCallerIdentity", None, {})
+        identity = self._send("unknown", region, "sts:GetCallerIdentity", None, {})
         self._account_id = identity["Account"]
         return identity
 

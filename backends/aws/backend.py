@@ -35,7 +35,7 @@ from backends.protocol import (
 
 class AwsBackend(Backend[AwsConfig], Volumes, PlacementGroups, Reservations, Gateways):
     CONFIG = AwsConfig
-    READ_LAG = timedelta(minutes=5)  # The longest that AWS advises to wait for a new resource to show.
+    READ_LAG = timedelta(minutes=5)  # AWS promises no bound. Its guides speak of up to five minutes.
     CAN_FORCE_DETACH = True
 
     def __init__(self, config: AwsConfig, server_id: UUID) -> None:

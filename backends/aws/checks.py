@@ -2,7 +2,7 @@
 
 from backends.aws.api import Api
 from backends.aws.failures import Rejected, Unusable
-from backends.aws.images import choose_source, find_image
+from backends.aws.images import find_image, sources_of_kind
 from backends.aws.network import find_network
 from backends.aws.regions import ask_each, check_regions, home_region, used_regions
 from backends.aws.tags import check_tags
@@ -16,7 +16,7 @@ def check(api: Api) -> str:
     networks = ask_each(used_regions(api), lambda region: find_network(api, region))
     networks.require_any()
     for region, error in networks.errors.items():
-        if region in (api.config.regions or api.config.vpc_ids or ()):
+        if region in api.config.named_regions:
             raise error
     check_instance_profile(api)
     _check_own_images(api, list(networks.results))
@@ -39,11 +39,7 @@ def check_instance_profile(api: Api) -> None:
 def _check_own_images(api: Api, regions: list[str]) -> None:
     """An image belongs to one region, so it is enough that some region has it."""
     for field, own in api.config.os_images or ():
-        sources = [
-            source
-            for architecture in ("x86_64", "arm64")
-            if (source := choose_source(api.config, has_gpus=field == "nvidia", architecture=architecture))
-        ]
+        sources = sources_of_kind(api.config, has_gpus=field == "nvidia")
         if own and not any(find_image(api, region, source) for source in sources for region in regions):
             raise Unusable(
                 f"No image named '{own.name}' of the owner {own.owner} is in {', '.join(regions)}. "

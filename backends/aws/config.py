@@ -71,6 +71,11 @@ class AwsConfig(BackendConfig):
     def is_public(self) -> bool:
         return self.public_ips is not False
 
+    @property
+    def named_regions(self) -> list[str]:
+        """Those that somebody has asked for, so that trouble in one is an error."""
+        return self.regions or list(self.vpc_ids or ())
+
     @model_validator(mode="after")
     def _check_fields_together(self) -> Self:
         if self.regions == []:

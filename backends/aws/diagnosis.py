@@ -6,14 +6,13 @@ from uuid import UUID
 
 from backends.aws.api import Api
 from backends.aws.checks import check_instance_profile
-from backends.aws.failures import Rejected, Unusable, ignoring
-from backends.aws.images import Source, choose_source, find_image, require_image, ubuntu
-from backends.aws.instance_types import offered_zones
+from backends.aws.failures import Rejected, ignoring
+from backends.aws.images import find_image, require_image, sources_of_kind, ubuntu
 from backends.aws.network import find_network
 from backends.aws.quotas import quota_code, read_quota
 from backends.aws.regions import ask_each, check_regions, home_region, used_regions
 from backends.aws.tags import check_tags, tag_specifications
-from backends.aws.tickets import GATEWAY_TYPE, basic_request, profile_fields
+from backends.aws.tickets import SMALL_TYPE, basic_request, profile_fields, small_machine_zone
 from backends.errors import BackendError, NotAllowed
 from backends.protocol import SERVER_TAG, Finding, Json
 
@@ -71,13 +70,8 @@ def _try_network(api: Api, region: str) -> str:
     return f"{network.vpc_id} has {kind} subnets in {', '.join(sorted(network.subnets))}."
 
 
-def _sources(api: Api, *, has_gpus: bool) -> list[Source]:
-    each = (choose_source(api.config, has_gpus=has_gpus, architecture=it) for it in ("x86_64", "arm64"))
-    return [source for source in each if source]
-
-
 def _try_image(api: Api, region: str, *, has_gpus: bool) -> str:
-    if not (sources := _sources(api, has_gpus=has_gpus)):
+    if not (sources := sources_of_kind(api.config, has_gpus=has_gpus)):
         return "`os_images` names none, so such machines are not offered."
     found = [image for source in sources if (image := find_image(api, region, source))]
     images = found or [require_image(api, region, sources[0])]
@@ -100,17 +94,16 @@ def _try_quotas(api: Api, region: str) -> str:
 
 def _try_launch(api: Api, region: str, tags: dict[str, str]) -> str:
     """It also tries the permissions to tag and to pass the instance profile's role."""
-    sources = [it for has_gpus in (False, True) for it in _sources(api, has_gpus=has_gpus)]
+    sources = [it for has_gpus in (False, True) for it in sources_of_kind(api.config, has_gpus=has_gpus)]
     own = (find_image(api, region, it) for it in sources if it.architecture == "x86_64")
     image = next(filter(None, own), None) or require_image(api, region, ubuntu("x86_64"))
-    subnets = find_network(api, region).subnets
-    if not (zones := subnets.keys() & offered_zones(api, region).get(GATEWAY_TYPE, set())):
-        raise Unusable(f"No usable subnet is in a zone with {GATEWAY_TYPE}, so no launch could be tried.")
-    request = basic_request(GATEWAY_TYPE, image, 0, tags) | profile_fields(api.config)
-    interface = {"DeviceIndex": 0, "SubnetId": subnets[min(zones)]}
+    network = find_network(api, region)
+    zone = small_machine_zone(api, region, network)
+    request = basic_request(SMALL_TYPE, image, 0, tags) | profile_fields(api.config)
+    interface = {"DeviceIndex": 0, "SubnetId": network.subnets[zone]}
     request["NetworkInterfaces"] = [interface | {"AssociatePublicIpAddress": api.config.is_public}]
     _dry_run(api, region, "ec2:RunInstances", request)
-    return f"A dry run of a {GATEWAY_TYPE} in {min(zones)} was accepted."
+    return f"A dry run of a {SMALL_TYPE} in {zone} was accepted."
 
 
 def _try_permissions(api: Api, region: str, tags: dict[str, str]) -> Iterator[Finding]:

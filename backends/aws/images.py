@@ -37,7 +37,7 @@ def ubuntu(architecture: str) -> Source:
     return Source(name, (_CANONICAL, "amazon"), architecture)
 
 
-def choose_source(config: AwsConfig, *, has_gpus: bool, architecture: str) -> Source | None:
+def _choose_source(config: AwsConfig, *, has_gpus: bool, architecture: str) -> Source | None:
     """Who names images of their own may not want any other, so a kind that they leave out has none."""
     if config.os_images:
         own = config.os_images.nvidia if has_gpus else config.os_images.cpu
@@ -53,7 +53,12 @@ def source_for(config: AwsConfig, hardware: Hardware) -> Source | None:
     if hardware.gpus and hardware.gpus[0].vendor is not GpuVendor.NVIDIA:
         return None
     architecture = "arm64" if hardware.arch is CpuArch.ARM else "x86_64"
-    return choose_source(config, has_gpus=bool(hardware.gpus), architecture=architecture)
+    return _choose_source(config, has_gpus=bool(hardware.gpus), architecture=architecture)
+
+
+def sources_of_kind(config: AwsConfig, *, has_gpus: bool) -> list[Source]:
+    each = (_choose_source(config, has_gpus=has_gpus, architecture=it) for it in ("x86_64", "arm64"))
+    return [source for source in each if source]
 
 
 def find_image(api: Api, region: str, source: Source) -> Image | None:

@@ -5,10 +5,11 @@ from collections import defaultdict
 from backends.aws.api import Api, where
 from backends.aws.config import AwsConfig
 
-_CPU_FAMILIES = ("t3", "c5", "m5", "c7i", "m7i", "r7i", "t4g", "c7g", "m7g", "r7g")
+# No ARM unless it is asked for: it is the cheapest, and many container images are for x86 only.
+_CPU_FAMILIES = ("t3", "c5", "m5", "c7i", "m7i", "r7i")
 # Those whose GPUs are whole, and work with the open driver of the public image.
 _GPU_FAMILIES = (
-    *("g4dn", "g5", "g5g", "g6", "g6e", "gr6", "g7", "g7e"),
+    *("g4dn", "g5", "g6", "g6e", "gr6", "g7", "g7e"),
     *("p4d", "p4de", "p5", "p5e", "p5en", "p6-b200", "p6-b300"),
 )
 FAMILIES = frozenset(_CPU_FAMILIES + _GPU_FAMILIES)

@@ -1,6 +1,7 @@
 """The account's limits on vCPUs."""
 
 import re
+from functools import partial
 
 from backends.aws.api import Api
 from backends.aws.failures import Rejected
@@ -36,7 +37,7 @@ def known_quotas(api: Api, region: str, codes: set[str]) -> dict[str, float]:
     known = {}
     for code in sorted(codes):
         try:
-            limit = api.memo.get(("quota", region, code), lambda: fetch(code))  # noqa: B023
+            limit = api.memo.get(("quota", region, code), partial(fetch, code))
         except BackendError:  # Each of the rest might take as long to fail.
             break
         if limit is not None:

@@ -25,8 +25,7 @@ _NEVER_DISABLED = (
 
 def home_region(config: AwsConfig) -> str:
     """Where to ask about the whole account. A region that is disabled would blame the credentials."""
-    named = config.regions or config.vpc_ids or ()
-    return next((region for region in named if region in _NEVER_DISABLED), DEFAULT_REGIONS[0])
+    return next((region for region in config.named_regions if region in _NEVER_DISABLED), DEFAULT_REGIONS[0])
 
 
 def enabled_regions(api: Api) -> list[str]:
@@ -37,7 +36,7 @@ def used_regions(api: Api) -> list[str]:
     config = api.config
     if config.regions:
         return list(dict.fromkeys(config.regions))
-    wanted = {*DEFAULT_REGIONS, *(config.vpc_ids or ())}
+    wanted = {*DEFAULT_REGIONS, *config.named_regions}
     if not (regions := [region for region in enabled_regions(api) if region in wanted]):
         raise Fatal("The AWS account has none of the default regions. Name its own in `regions`.")
     return regions
@@ -48,7 +47,7 @@ def check_regions(api: Api) -> None:
     for region in (*(api.config.regions or ()), *(api.config.vpc_ids or ())):
         if region not in known:
             raise Fatal(f"AWS has no region '{region}'. This account has: {', '.join(enabled_regions(api))}.")
-    for region in api.config.regions or ():
+    for region in api.config.named_regions:
         if not known[region]:
             raise Fatal(f"The region '{region}' is not enabled for this AWS account. Enable or remove it.")
 

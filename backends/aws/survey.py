@@ -31,7 +31,7 @@ def survey(api: Api, rows: Iterable[PriceRow]) -> Survey:
         {
             region: str(error)
             for region, error in answers.errors.items()
-            if api.config.regions or not isinstance(error, Unusable)
+            if region in api.config.named_regions or not isinstance(error, Unusable)
         },
     )
 

@@ -8,7 +8,7 @@ from backends.aws.api import Api
 from backends.aws.config import AwsConfig
 from backends.aws.images import Image, require_image, source_for, ubuntu
 from backends.aws.instance_types import efa_cards, offered_zones
-from backends.aws.network import find_network
+from backends.aws.network import Network, find_network
 from backends.aws.reservations import use_reservation
 from backends.aws.security_groups import FOR_GATEWAYS, FOR_HOSTS, ensure_group
 from backends.aws.tags import tag_specifications
@@ -17,7 +17,7 @@ from backends.errors import Fatal, NoCapacity
 from backends.matching import MIB_PER_GB
 from backends.protocol import Json, Order, Ticket
 
-GATEWAY_TYPE = "t3.small"
+SMALL_TYPE = "t3.small"
 GATEWAY_DISK_GB = 20
 _SPOT = {
     "MarketType": "spot",
@@ -52,13 +52,18 @@ def prepare_gateway(
     api: Api, server_id: UUID, token: UUID, region: str, public_key: str, tags: Mapping[str, str]
 ) -> Ticket:
     image, network = require_image(api, region, ubuntu("x86_64")), find_network(api, region)
-    if not (zones := network.subnets.keys() & offered_zones(api, region).get(GATEWAY_TYPE, set())):
-        raise NoCapacity(f"The VPC {network.vpc_id} has no usable subnet in a zone with {GATEWAY_TYPE}.")
+    zone = small_machine_zone(api, region, network)
     group_id = ensure_group(api, server_id, region, network.vpc_id, FOR_GATEWAYS)
-    request = basic_request(GATEWAY_TYPE, image, GATEWAY_DISK_GB, tags)
+    request = basic_request(SMALL_TYPE, image, GATEWAY_DISK_GB, tags)
     request["UserData"] = boot_script(image.user, public_key, needs_docker=False)
-    request["NetworkInterfaces"] = _interfaces(api.config, network.subnets[min(zones)], group_id, [])
-    return _ticket(api.config, token, region, min(zones), image, request)
+    request["NetworkInterfaces"] = _interfaces(api.config, network.subnets[zone], group_id, [])
+    return _ticket(api.config, token, region, zone, image, request)
+
+
+def small_machine_zone(api: Api, region: str, network: Network) -> str:
+    if zones := network.subnets.keys() & offered_zones(api, region).get(SMALL_TYPE, set()):
+        return min(zones)
+    raise NoCapacity(f"The VPC {network.vpc_id} has no usable subnet in a zone with {SMALL_TYPE}.")
 
 
 def basic_request(instance_type: str, image: Image, disk_gb: int, tags: Mapping[str, str]) -> Json:

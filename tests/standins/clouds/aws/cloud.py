@@ -59,7 +59,7 @@ class AwsCloud(Instances, Volumes, Addresses, Account, Cloud):
         self.account_id = f"{randbelow(10**12):012}"
         self.access_key, self.secret_key = f"AKIA{token_hex(8).upper()}", token_hex(20)
         self.read_lag, self.is_rate_limited, self.throttled = read_lag, is_rate_limited, 0
-        self.page_size = 1000
+        self.page_size, self.starts_with_empty_page = 1000, False
         self.received = []  # Each `Call` that was served.
         self.allowed = None  # IAM actions. None: all.
         self.denied = set()  # IAM actions, and whole regions.
@@ -187,6 +187,8 @@ class AwsCloud(Instances, Volumes, Addresses, Account, Cloud):
         return self._looks[name] > self.read_lag
 
     def page(self, call, name, items):
+        if self.starts_with_empty_page and "NextToken" not in call.params:
+            return {name: [], "NextToken": "0"}
         start = int(call.params.get("NextToken", 0))
         end = start + min(self.page_size, call.params.get("MaxResults", self.page_size))
         return {name: items[start:end], "NextToken": str(end) if end < len(items) else None}
