@@ -35,7 +35,7 @@ def load_books(*, closed_since: datetime | None = None, about: Resource | None =
         launches = launches.filter(Q(id=about.token) | Q(machine_id=about.id))
         volumes = volumes.filter(Q(id=about.token) | Q(disk_id=about.id))
     is_open = ExpressionWrapper(Q(closed_at=None), BooleanField())
-    is_active = ExpressionWrapper(Q(status=VolumeStatus.ACTIVE, deleting_since=None), BooleanField())
+    is_active = ExpressionWrapper(Q(status=VolumeStatus.ACTIVE, is_deleting=False), BooleanField())
     launch_rows = launches.values_list("id", "account", "offer_data__region", "machine_id", is_open)
     volume_rows = volumes.values_list("id", "account", "region", "disk_id", is_active)
     return Books([Entry(*row) for row in launch_rows], [Entry(*row) for row in volume_rows])

@@ -57,7 +57,7 @@ def _have_machines_checked(launches: Sequence[Entry], *, now: datetime) -> None:
     """A list can lag. Whether a machine has vanished, its own loop decides, by asking for it alone."""
     doubted = Instance.objects.filter(launches__in=[it.token for it in launches], launches__closed_at=None)
     with atomic_changes() as changes:
-        for instance in doubted.locked():
+        for instance in doubted.existing().locked():
             changes.update(instance, machine_due_at=now)
             changes.nudge(Task.PROCESS_MACHINE, instance.id)
 
@@ -88,7 +88,7 @@ def _note_missing_volumes(
 ) -> None:
     was_missing = set(map(UUID, audit.missing_volume_ids))
     missing = decide_missing_volumes(sight, presence, was_missing)
-    volumes = Volume.objects.existing().filter(id__in=missing, deleting_since=None).order_by("id")
+    volumes = Volume.objects.existing().filter(id__in=missing, is_deleting=False).order_by("id")
     for volume in volumes:
         if volume.id not in was_missing:
             changes.record(f"The volume's disk {volume.disk_id} is missing in {volume.region}", volume)

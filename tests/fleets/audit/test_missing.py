@@ -54,7 +54,7 @@ def test_a_volume_whose_disk_is_missing_is_reported_once(auditor, cloud):
         return auditor.add_volume(name, disk_id=disk.id, **fields)
 
     lost = volume_without_disk("lost")
-    volume_without_disk("leaving", deleting_since=auditor.now)
+    volume_without_disk("leaving", is_deleting=True)
     auditor.add_volume("untagged", disk_id=auditor.add_disk(None), is_external=True)
 
     auditor.audit()
