@@ -41,7 +41,7 @@ class Api:
         region = request.get("region") or region_of(request.get("zone", "")) or "global"
         is_heavy = method in _HEAVY_METHODS
         group = "heavy" if is_heavy else "write" if method.endswith("_unary") else method.partition("_")[0]
-        key = f"gcp:{request['project']}:{region}:{group}"
+        key = f"gcp:{self._config.project_id}:{region}:{group}"
         (HEAVY if is_heavy else ORDINARY).wait_for_turn(key, holder=holder)
         return sdk.call(service, method, request)
 

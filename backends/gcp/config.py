@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from backends.gcp.names import NAME, PROJECT
 from backends.protocol import BackendConfig
+from backends.types import BackendType
 from dstackd.core.errors import Refused
 from dstackd.core.specs.base import Spec
 
@@ -57,6 +58,7 @@ class OsImages(Spec):
 
 
 class GcpConfig(BackendConfig):
+    type: Literal[BackendType.GCP] = BackendType.GCP
     project_id: ProjectId
     creds: DefaultCreds | ServiceAccountCreds = Field(discriminator="type")
     vpc_name: Name | None = None
@@ -75,6 +77,8 @@ class GcpConfig(BackendConfig):
     @field_validator("regions")
     @classmethod
     def _lower_regions(cls, regions: list[str] | None) -> list[str] | None:
+        if regions == []:
+            raise ValueError("It is empty. Name a region, or remove the field")
         return regions and list(dict.fromkeys(region.lower() for region in regions))
 
     @field_validator("tpu")

@@ -12,9 +12,9 @@ from google.auth.transport.requests import Request
 
 from backends.errors import Fatal, NotAllowed
 from backends.gcp.config import DefaultCreds, ServiceAccountCreds
+from backends.gcp.names import SCOPE
 from backends.protocol import CALL_TIMEOUT
 
-SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 UNIVERSE = "googleapis.com"
 _WAY_OUT = "Use the JSON file that `gcloud iam service-accounts keys create` writes."
 

@@ -56,7 +56,7 @@ def _finding(subject: str, attempt: Callable[[], str]) -> Finding:
 
 
 def _sign_in(project: Project) -> str:
-    project.memo.forget()
+    project.memo.clear()
     try:
         project.api.call("Projects", "get")
     except Missing:

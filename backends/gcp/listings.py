@@ -51,7 +51,7 @@ def usable_regions(project: Project) -> tuple[list[str], dict[str, str]]:
     """Those that can take a machine, and why the others cannot. Fails if none can."""
     known, wanted = project.regions(), project.config.regions
     usable, unfit = [], {}
-    for region in known if wanted is None else wanted:
+    for region in wanted or known:
         try:
             if region not in known or known[region].status == "DOWN":
                 raise Unfit(f"GCP has no region {region} in service.")

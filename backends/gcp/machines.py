@@ -89,7 +89,7 @@ def _running(instance: Any) -> Machine:
 
 def _not_running(name: str, instance: Any | None, past: Sequence[Any]) -> Machine:
     under_way = {it.operation_type for it in past if not operations.is_done(it)}
-    if instance is not None and "delete" in under_way:
+    if "delete" in under_way:  # Its boot disk may outlast it.
         state = MachineState.LEAVING
     elif "insert" in under_way:  # A launch that fails stops its instance before it says why.
         return Machine(name, MachineState.STARTING)

@@ -10,6 +10,7 @@ NAME = r"[a-z](?:[-a-z0-9]{0,61}[a-z0-9])?"
 PROJECT = rf"(?:[-a-z0-9.]{{1,253}}:)?(?:{NAME}|[0-9]{{1,19}})"  # Old ones start with a domain.
 LONGEST_NAME = 63
 MOST_LABELS = 64
+SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # With it, roles alone decide what is allowed.
 
 
 def is_name(text: str) -> bool:

@@ -22,7 +22,11 @@ def raise_if_failed(operation: Any) -> None:
 
 
 def finish(api: Api, operation: Any, **project: str) -> None:
-    """For those that take seconds. Raises its error, or `Throttled` if it outlasts one call."""
+    raise_if_failed(when_done(api, operation, **project))
+
+
+def when_done(api: Api, operation: Any, **project: str) -> Any:
+    """For those that take seconds. Raises `Throttled` if it outlasts one call."""
     if not is_done(operation):
         if operation.zone:
             service, place = "ZoneOperations", {"zone": name_in(operation.zone)}
@@ -34,7 +38,7 @@ def finish(api: Api, operation: Any, **project: str) -> None:
             operation = api.call(service, "wait", operation=operation.name, **place, **project)
     if not is_done(operation):
         raise Throttled(f"GCP is still busy with {name_in(operation.target_link)}.")
-    raise_if_failed(operation)
+    return operation
 
 
 def by_request(api: Api, zone: str, request_id: UUID) -> Any | None:

@@ -8,8 +8,8 @@ from uuid import UUID
 from backends.errors import Fatal
 from backends.gcp.api import Api
 from backends.gcp.config import GcpConfig
-from backends.gcp.memo import Memo
 from backends.gcp.names import check_labels, name_in
+from backends.memo import Memo
 from backends.protocol import SERVER_TAG, TOKEN_TAG
 
 LOOK_UP_LIFETIME = timedelta(minutes=5)

@@ -9,7 +9,7 @@ from backends.errors import Fatal
 from backends.gcp import machine_types
 from backends.gcp.firewall import GATEWAY, HOST, open_firewall
 from backends.gcp.images import Image, image_for, public_image
-from backends.gcp.names import name_with_suffix
+from backends.gcp.names import SCOPE, name_with_suffix
 from backends.gcp.networks import cluster_interfaces, main_interface
 from backends.gcp.project import Project
 from backends.gcp.reservations import consuming
@@ -20,7 +20,6 @@ from backends.resources import CpuArch
 
 GATEWAY_TYPE = "e2-small"
 GATEWAY_DISK_GB = 20
-VM_SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # Its roles alone decide what the account may do.
 
 
 def host_ticket(project: Project, order: Order) -> Ticket:
@@ -68,7 +67,7 @@ def _machine(
         "name": name_with_suffix(name, token.hex),
         "machine_type": f"zones/{zone}/machineTypes/{machine_type}",
         "labels": labels,
-        "service_accounts": [{"email": account, "scopes": [VM_SCOPE]}] if account else [],
+        "service_accounts": [{"email": account, "scopes": [SCOPE]}] if account else [],
     }
 
 

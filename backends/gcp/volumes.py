@@ -7,7 +7,7 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from backends.capabilities import Disk, DiskOrder, DiskState, Volumes
-from backends.errors import Fatal, Throttled
+from backends.errors import Fatal, Throttled, Unsure
 from backends.gcp import operations
 from backends.gcp.failures import Exists, Missing, failure_of
 from backends.gcp.names import is_name, name_in, region_of
@@ -43,7 +43,9 @@ class GcpVolumes(Volumes):
             operation = api.change(
                 "Disks", "insert", zone=order.zone, request_id=str(order.token), disk_resource=wanted
             )
-            operations.finish(api, operation)
+            if failure := failure_of(operations.when_done(api, operation)):
+                # Every repeat of this order would get the same operation, so none can help.
+                raise Fatal(str(failure)) if isinstance(failure, Throttled | Unsure) else failure
         if (found := self._get(order.zone, name)) is None:
             raise Fatal(f"The disk {name} was made, and has been deleted since.")
         return _read(found, ())

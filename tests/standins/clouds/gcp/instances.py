@@ -56,6 +56,8 @@ class Instances:
         path = self.path_of(vm.zone, "instances", vm.id)
         if error := self.doom(call):
             return self.begin(call, path, error=error)
+        if vm.state == "stopped":  # Its host has been halted already.
+            vm.address = None
         vm.state = "leaving"
         return self.begin(call, path, is_done=lambda: vm.state == "gone")
 

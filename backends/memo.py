@@ -32,6 +32,6 @@ class Memo:
         value: Value = entry.result()
         return value
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         with self._lock:
             self._entries.clear()

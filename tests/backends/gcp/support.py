@@ -1,0 +1,37 @@
+from uuid import uuid4
+
+from backends.gcp.backend import GcpBackend
+from backends.offers import Gpu, Hardware, Offer
+from backends.protocol import Order
+from backends.resources import GpuVendor
+from backends.types import BackendType
+from tests.standins.clouds.gcp import GcpCloud
+
+REGION, FAR_REGION = GcpCloud.REGIONS
+ZONE, SECOND_ZONE = GcpCloud.zones(REGION)
+KEY = "ssh-ed25519 AAAA dstackd"
+
+
+def make_backend(cloud, **fields):
+    return GcpBackend(GcpBackend.CONFIG.model_validate(cloud.config | fields), uuid4())
+
+
+def order(
+    instance_type=GcpCloud.SMALL, *, gpus="", spot=False, arch=None, disk_gb=100, name="pool-0", **fields
+):
+    """`gpus` is such as "T4 T4"."""
+    cards = tuple(Gpu(GpuVendor.NVIDIA, model, 16 * 1024) for model in gpus.split())
+    hardware = Hardware(2, 8192, disk_gb * 1024, cards, arch)
+    offer = Offer(BackendType.GCP, REGION, instance_type, hardware, spot=spot, availability_zone=ZONE)
+    return Order(uuid4(), name, offer, KEY, **fields)
+
+
+def launched(backend, *arguments, **fields):
+    ticket = backend.prepare(order(*arguments, **fields))
+    backend.launch(ticket)
+    return ticket
+
+
+def sent(cloud, backend, *arguments, **fields):
+    """Launch a machine, and return what the cloud was sent and has accepted."""
+    return cloud.requests[backend.find(launched(backend, *arguments, **fields)).id]
