@@ -125,6 +125,18 @@ def disk(hosts):
     disk.unplug()
 
 
+@pytest.fixture
+def replace_tool(node):
+    """Puts a script in front of one of the host's programs."""
+    with ExitStack() as stack:
+
+        def replace(name, script):
+            node.lab_host.add_program(name, f"#!/bin/sh\n{script}\n")
+            stack.callback((node.lab_host.folder / "bin" / name).unlink)
+
+        yield replace
+
+
 def test_what_a_job_writes_is_there_on_the_next_host(nodes, disk):
     first, second = nodes
     disk.write(0, Random(0).randbytes(MIB))  # As a new disk reads if it is encrypted.
@@ -138,7 +150,8 @@ def test_what_a_job_writes_is_there_on_the_next_host(nodes, disk):
     assert both.split() == ["kept", "kept"]
 
 
-def test_jobs_share_a_disk_that_shows_up_late_and_it_stays_for_the_last(node, disk):
+def test_jobs_share_a_disk_that_shows_up_late_and_it_stays_for_the_last(node, disk, replace_tool):
+    replace_tool("mkfs.ext4", 'echo once >>/tmp/formatted; sleep 0.5; exec /usr/sbin/mkfs.ext4 "$@"')
     holder = node.start(f"echo one >/data/one; {HOLD}; cat /data/two", disk=disk)
     passer = node.start("until [ -e /data/one ]; do sleep 0.05; done; echo two >/data/two", disk=disk)
     wait_until(
@@ -149,6 +162,7 @@ def test_jobs_share_a_disk_that_shows_up_late_and_it_stays_for_the_last(node, di
     assert node.link.ended(passer)["exit_status"] == 0
     (point,) = mounted(node.lab_host)
     assert not point.startswith("/home")
+    assert (node.lab_host.tmp / "formatted").read_text() == "once\n"
     node.link.wait_for_text(holder, b"ready")
     node.link.hang_up()
     node.lab_host.run("touch", f"{point}/release")
@@ -213,12 +227,10 @@ def test_a_disk_that_cannot_be_used_is_left_as_it_is(node, disk, prepare, is_new
     assert disk.image.read_bytes() == before
 
 
-def test_a_complaint_from_blkid_is_not_taken_for_a_blank_disk(node, disk):
-    node.lab_host.add_program("blkid", "#!/bin/sh\necho 'error: Input/output error' >&2; exit 2")
-    try:
-        assert "Input/output error" in node.failure("volume_error", disk=disk.plug(node))
-    finally:
-        (node.lab_host.folder / "bin/blkid").unlink()
+def test_a_complaint_from_blkid_is_not_taken_for_a_blank_disk(node, disk, replace_tool):
+    replace_tool("blkid", "echo 'error: Input/output error' >&2; exit 2")
+
+    assert "Input/output error" in node.failure("volume_error", disk=disk.plug(node))
     assert not any(disk.image.read_bytes()[:MIB])
 
 
@@ -249,6 +261,16 @@ def test_an_open_file_on_the_host_does_not_keep_a_job_from_ending(node, disk):
     finally:
         for process in node.lab_host.select(lambda process: process.cmdline() == ["sleep", "599"]):
             process.kill()
+
+
+def test_a_job_whose_writes_cannot_be_flushed_is_not_done(node, disk, replace_tool):
+    replace_tool("umount", '[ "$1" = --lazy ] && exec /usr/bin/umount "$@"')
+    replace_tool("sync", "echo 'sync: Input/output error' >&2; exit 1")
+
+    ended, _ = node.run(disk=disk.plug(node))
+
+    assert (ended["ending"], ended["exit_status"]) == ("volume_error", 0)
+    assert "writes may be lost: sync fails with status 1" in ended["message"]
 
 
 def test_a_killed_supervisor_leaves_no_mount_and_retirement_no_less_data(node, disk):

@@ -54,9 +54,10 @@ def unmount_volumes(folder: WorkloadFolder) -> str:
         try:
             if os.path.ismount(point):
                 _unmount(point)
-            as_root.run("rmdir", str(point))
         except VolumeError as error:
             problem = f"A volume could not be unmounted, so its latest writes may be lost: {error}."
+        with suppress(VolumeError):
+            as_root.run("rmdir", str(point))
     return problem
 
 
