@@ -98,4 +98,6 @@ def _save(action: Callable[..., Account], call: ProjectCall, body: ConfigBody) -
 
 
 def _named_account(call: ProjectCall) -> Account:
-    return actions.get_account(call.project, call.request.parser_context["kwargs"]["backend_name"])
+    name = call.request.parser_context["kwargs"]["backend_name"].lower()
+    # From Python 3.11 on, the 0.20.7 client puts `BackendType.AWS` in the path.
+    return actions.get_account(call.project, name.removeprefix("backendtype."))

@@ -10,6 +10,7 @@ from dstackd.core.api.wire import Body, Json
 from dstackd.core.errors import Refused
 from runs.api.runs import PlanRunBody
 from runs.planning import plan_run
+from runs.specs.older_clients import is_older
 from runs.specs.run import RunSpec
 
 routes = Routes()
@@ -40,11 +41,17 @@ def list_gpus(call: ProjectCall, body: ListGpusBody) -> Json:
     spec = PlanRunBody(run_spec=body.run_spec, for_offers_only=True).spec_to_plan()
     plan = plan_run(call.project, spec, call.user, offers_only=True)
     offers = ((each.offer, each.availability) for each in plan.offers)
-    answer: Json = {"gpus": [], "backend_problems": plan.backend_problems}
     gpu = spec.configuration.resources.gpu
-    if gpu is not None and gpu.count.max == 0:
-        return answer | {"cpus": _in_order(_cpu_rows(offers, by), reverse=body.reverse)}
-    return answer | {"gpus": _in_order(_gpu_rows(offers, by), reverse=body.reverse)}
+    wants_cpus = gpu is not None and gpu.count.max == 0
+    rows = _in_order((_cpu_rows if wants_cpus else _gpu_rows)(offers, by), reverse=body.reverse)
+    if is_older(call.client_version):  # On this route, it fails on a field that it does not know.
+        return {"gpus": [] if wants_cpus else [_without(row, "offer_price") for row in rows]}
+    answer: Json = {"gpus": [], "cpus": rows} if wants_cpus else {"gpus": rows}
+    return answer | {"backend_problems": plan.backend_problems}
+
+
+def _without(row: Json, field: str) -> Json:
+    return {name: value for name, value in row.items() if name != field}
 
 
 def _gpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Iterable[Json]:

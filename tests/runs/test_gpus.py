@@ -112,3 +112,14 @@ def test_machines_without_gpus_are_summed_up_by_their_cpus(groups):
         (0.1, 0.4),
     ]
     assert [row["count"]["max"] for row in groups("count", gpu=0, reverse=True)["cpus"]] == [8, 2]
+
+
+def test_an_older_client_gets_no_field_that_it_would_fail_on(api, groups):
+    def ask(gpu):
+        body = {"run_spec": task(resources={"gpu": gpu})}
+        return api.post("gpus/list", body, headers={"X-API-VERSION": "0.20.7"})
+
+    answer = ask("B200")
+
+    assert (list(answer), ask(0)) == (["gpus"], {"gpus": []})
+    assert answer["gpus"][0].keys() == groups()["gpus"][0].keys() - {"offer_price"}

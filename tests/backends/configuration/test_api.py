@@ -105,7 +105,7 @@ def test_only_a_projects_admins_reach_its_backends(api, api_as, cloud, account):
 
     for path in filter(None, paths):
         manager.refused(path.replace("<str:backend_name>", "aws"), status=403)
-    assert boss.post("backends/aws/config_info")["type"] == "aws"
+    assert boss.post("backends/BackendType.AWS/config_info")["type"] == "aws"
     assert stranger.post("/api/backends/list_types") == ["aws", "gcp"]
     assert len(manager.post("/api/projects/main/get")["backends"]) == 1
     assert stranger.post("/api/projects/main/get")["backends"] == []
