@@ -9,7 +9,7 @@ from typing import NamedTuple
 from uuid import UUID
 
 from backends.matching import MIB_PER_GB, OfferFilter, is_among
-from backends.offers import Availability, Hardware, Listing, Offer
+from backends.offers import Availability, Hardware, Listing, Offer, Place
 from backends.protocol import Reservation
 from backends.resources import Range
 from backends.types import BackendType
@@ -39,7 +39,7 @@ class Wish:
     filters: Sequence[OfferFilter]  # All of them must hold.
     disks: Sequence[Range[float]] = ()
     why_not: Callable[[Hardware], str | None] = lambda _: None
-    places: Sequence[Collection[tuple[str, str, str]]] = ()  # One backend, region and zone of each must hold.
+    places: Sequence[Collection[Place]] = ()  # It must be in one of each.
 
     @property
     def reservations(self) -> set[str]:
@@ -93,7 +93,7 @@ class Stall:
 @dataclass(frozen=True)
 class Market:
     stalls: Sequence[Stall] = ()
-    # Slots that have just been refused: to any account (None), or to one.
+    # Slots that have just been refused: to any account (None), or to one. No zone means all of them.
     shortages: Collection[tuple[UUID | None, Slot]] = frozenset()
 
     @property
@@ -205,7 +205,9 @@ class _Search:
             zones, availability = tuple(it.zone for it in reservations), Availability.AVAILABLE
             stocked: tuple[str | None, ...] = tuple(it.zone for it in reservations if it.has_room)
         else:
-            stocked = tuple(zone for zone in zones if Slot.of(offer, zone) not in self._short)
+            stocked = tuple(
+                zone for zone in zones if self._short.isdisjoint([Slot.of(offer, zone), Slot.of(offer, None)])
+            )
         if not stocked and availability is Availability.AVAILABLE:
             availability = Availability.NOT_AVAILABLE
         return Match(self.stall.account_id, listing, hardware, stocked or zones, availability, reservations)

@@ -33,7 +33,7 @@ def offer_mismatch(wanted: OfferFilter, offer: Offer) -> str | None:
     for field, (allowed, actual) in places.items():
         if allowed is not None and not is_among(actual, allowed):
             return f"is ruled out by `{field}`"
-    if wanted.reservation is not None:
+    if wanted.reservation not in (None, offer.reservation):
         return "is not in the `reservation`"
     if wanted.spot is not None and wanted.spot != offer.spot:
         return "is ruled out by `spot_policy`"

@@ -7,6 +7,8 @@ from typing import Any
 from backends.resources import CpuArch, GpuVendor
 from backends.types import BackendType
 
+Place = tuple[str, str, str | None]  # Backend, region and zone.
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -34,6 +36,11 @@ class Offer:
     price: float = 0.0  # In dollars an hour.
     spot: bool = False
     availability_zone: str | None = None
+    reservation: str | None = None  # The one that it was launched in, as the user named it.
+
+    @property
+    def place(self) -> Place:
+        return self.backend, self.region, self.availability_zone
 
 
 @dataclass(frozen=True, slots=True)

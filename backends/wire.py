@@ -1,18 +1,28 @@
 """Offers as the client reads them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from backends.offers import Offer
 
+DEFAULT_MAX_OFFERS = 50
 
-def present_offer(offer: Offer, *, availability: str, blocks: int, total_blocks: int) -> dict[str, Any]:
+
+def present_offer(
+    offer: Offer,
+    *,
+    availability: str,
+    blocks: int = 1,
+    total_blocks: int = 1,
+    zones: Sequence[str | None] = (),
+) -> dict[str, Any]:
     return {
         "backend": offer.backend,
         "instance": present_instance_type(offer),
         "region": offer.region,
         "price": offer.price,
         "availability": availability,
-        "availability_zones": offer.availability_zone and [offer.availability_zone],
+        "availability_zones": list(filter(None, zones or [offer.availability_zone])) or None,
         "blocks": blocks,
         "total_blocks": total_blocks,
     }

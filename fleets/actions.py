@@ -12,8 +12,10 @@ from dstackd.core.models import Project, User
 from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
 from dstackd.core.text import quoted
-from fleets.admission import admit_fleet
+from fleets.admission import AdmittedFleet, admit_fleet
+from fleets.cloud.upkeep import follow_terms
 from fleets.decisions.blocks import why_not_equal
+from fleets.decisions.terminations import Termination
 from fleets.instances import add_instances, begin_termination, follow_requested_blocks
 from fleets.link.leases import revoke_lease
 from fleets.models import Fleet, FleetKind, Instance
@@ -39,16 +41,20 @@ def apply_fleet(
                 ),
                 "is_cluster": configuration.placement is Placement.CLUSTER,
             }
-            fleet = fleets.filter(name=name).select_for_update(no_key=True).first()
+            fleet = fleets.filter(name=name).locked().first()
             if fleet is None:
-                fleet = changes.create(Fleet(project=project, name=name, kind=FleetKind.SSH, **fields))
+                fleet = changes.create(Fleet(project=project, name=name, kind=admitted.kind, **fields))
                 changes.record("Fleet created", fleet)
             else:
-                _check_updatable(fleet, was_planned)
+                _check_updatable(fleet, admitted, was_planned)
                 changes.update(fleet, **fields)
                 changes.record("Fleet updated", fleet)
-                fleet.instances.filter(status=InstanceStatus.TERMINATED, is_shown=True).update(is_shown=False)
-            _follow_hosts(changes, fleet, admitted.hosts)
+                fleet.instances.hide_failed()
+            if fleet.kind == FleetKind.CLOUD:
+                follow_terms(changes, fleet, now=timezone.now())
+                changes.nudge(Task.PROCESS_FLEET, fleet.id)
+            else:
+                _follow_hosts(changes, fleet, admitted.hosts)
             changes.nudge(Task.PROCESS_DOMAIN, project.id)
             return fleet
     except IntegrityError:
@@ -83,9 +89,26 @@ def refuse_while_it_has_fleets(project: Project, **_: object) -> None:
         raise Refused(f"Project '{project}' still has the fleets {quoted(names)}. Delete them first.")
 
 
-def _check_updatable(fleet: Fleet, was_planned: Callable[[Fleet], bool]) -> None:
+def why_not_updatable(fleet: Fleet, admitted: AdmittedFleet) -> str | None:
     if fleet.status != FleetStatus.ACTIVE:
-        raise Refused(f"Fleet '{fleet}' is being deleted. Wait until it is gone, or use another name.")
+        return f"Fleet '{fleet}' is being deleted. Wait until it is gone, or use another name."
+    if fleet.kind != admitted.kind:
+        return (
+            f"Fleet '{fleet}' cannot change between `nodes` and `ssh_config`. Delete it, or use another name."
+        )
+    is_cluster = admitted.spec.configuration.placement is Placement.CLUSTER
+    if (
+        fleet.kind == FleetKind.CLOUD
+        and is_cluster != fleet.is_cluster
+        and fleet.instances.in_service().exists()
+    ):
+        return f"Fleet '{fleet}' has instances, so its `placement` cannot change. Delete them first."
+    return None
+
+
+def _check_updatable(fleet: Fleet, admitted: AdmittedFleet, was_planned: Callable[[Fleet], bool]) -> None:
+    if why := why_not_updatable(fleet, admitted):
+        raise Refused(why)
     if not was_planned(fleet):
         raise AlreadyExists(f"Fleet '{fleet}' is not as the plan saw it. Plan again, or use another name.")
 
@@ -124,9 +147,7 @@ def _changes_user(instance: Instance, host: ListedHost) -> bool:
 
 
 def _lock_fleets(project: Project, names: Collection[str], actor: User) -> list[Fleet]:
-    fleets = list(
-        project.fleets.existing().filter(name__in=names).order_by("id").select_for_update(no_key=True)
-    )
+    fleets = list(project.fleets.existing().filter(name__in=names).locked())
     if missing := set(names) - {fleet.name for fleet in fleets}:
         raise NotFound(f"Fleet {quoted(sorted(missing))} does not exist in project '{project}'.")
     if any(fleet.kind == FleetKind.LOCAL for fleet in fleets):
@@ -135,7 +156,7 @@ def _lock_fleets(project: Project, names: Collection[str], actor: User) -> list[
 
 
 def _terminate(changes: Changes, instances: Sequence[Instance]) -> None:
-    if busy := [instance.name for instance in instances if instance.status == InstanceStatus.BUSY]:
+    if busy := [row.name for row in instances if row.status == InstanceStatus.BUSY or row.held_for]:
         raise Refused(f"Jobs are running on {quoted(sorted(busy))}. Stop their runs first.")
     for instance in instances:
-        begin_termination(changes, instance, "terminated_by_user", now=timezone.now())
+        begin_termination(changes, instance, Termination.BY_USER, now=timezone.now())

@@ -8,11 +8,12 @@ from dstackd.core.errors import Refused
 from dstackd.core.models import Project
 from dstackd.core.names import RESOURCE_NAME
 from dstackd.core.specs.env import EnvSentinel
+from fleets.cloud.admission import admit_provisioning
 from fleets.local import LOCAL_FLEET_NAME
-from fleets.models import Instance
+from fleets.models import FleetKind, Instance
 from fleets.specs.fleet import FleetSpec
 from fleets.specs.profile import ProvisioningParams
-from fleets.ssh.hosts import ListedHost, listed_hosts
+from fleets.ssh.hosts import MAX_BLOCKS, ListedHost, listed_hosts
 
 MAX_ENV_BYTES = 64 * 1024
 
@@ -20,6 +21,7 @@ MAX_ENV_BYTES = 64 * 1024
 @dataclass(frozen=True)
 class AdmittedFleet:
     spec: FleetSpec  # Without private keys: it is stored and shown.
+    kind: FleetKind
     hosts: list[ListedHost]
 
 
@@ -29,10 +31,10 @@ def admit_fleet(spec: FleetSpec, project: Project) -> AdmittedFleet:
         RESOURCE_NAME.check("fleet", configuration.name)
     if configuration.name == LOCAL_FLEET_NAME:
         raise Refused(f"The name '{LOCAL_FLEET_NAME}' is kept for the server's own machines. Use another.")
+    _check_env(configuration.env)
     if configuration.ssh_config is None:
-        raise Refused(
-            "Cloud fleets are not supported by this server. List your own hosts under `ssh_config`."
-        )
+        _check_cloud_fleet(spec, project)
+        return AdmittedFleet(spec.model_copy(update={"autocreated": False}), FleetKind.CLOUD, [])
     # Older clients always send `resources`, with its defaults.
     has_resources = configuration.resources not in (
         None,
@@ -46,12 +48,20 @@ def admit_fleet(spec: FleetSpec, project: Project) -> AdmittedFleet:
     ]
     for name in [*for_clouds, *["resources"] * has_resources]:
         raise Refused(f"`{name}` is for cloud fleets, and cannot be used with `ssh_config`. Remove it.")
-    _check_env(configuration.env)
     hosts = listed_hosts(configuration, configuration.ssh_config)
     _check_hosts_are_free(hosts, project, configuration.name)
     fields = spec.model_dump(mode="json")
     _drop_private_keys(fields["configuration"]["ssh_config"])
-    return AdmittedFleet(FleetSpec.model_validate(fields), hosts)
+    return AdmittedFleet(FleetSpec.model_validate(fields), FleetKind.SSH, hosts)
+
+
+def _check_cloud_fleet(spec: FleetSpec, project: Project) -> None:
+    configuration, profile = spec.configuration, spec.merged_profile
+    if configuration.nodes is None:
+        raise Refused("A fleet needs `nodes`, such as `0..4`, or your own hosts under `ssh_config`.")
+    if isinstance(configuration.blocks, int) and configuration.blocks > MAX_BLOCKS:
+        raise Refused(f"An instance cannot have {configuration.blocks} `blocks`. The limit is {MAX_BLOCKS}.")
+    admit_provisioning(profile, project)
 
 
 def _check_env(env: dict[str, str | EnvSentinel]) -> None:

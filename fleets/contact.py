@@ -1,5 +1,6 @@
 """Takes in what a host tells of itself: at set-up, at each reconnection, and whenever it changes."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from ipaddress import ip_network
 
@@ -10,16 +11,16 @@ from dstackd.core.nudges import Task
 from fleets.decisions.blocks import why_not_equal
 from fleets.decisions.hardware import as_advertised
 from fleets.decisions.losses import decide_losses
-from fleets.instances import follow_requested_blocks, note_silence
+from fleets.instances import become_idle, follow_requested_blocks, note_silence
 from fleets.link.reports import HostFacts
 from fleets.models import Instance
-from fleets.statuses import Health, InstanceStatus
+from fleets.statuses import READY_STATUSES, Health, InstanceStatus
 
 
 def note_contact(
     changes: Changes, instance: Instance, facts: HostFacts, host_keys: dict[str, str], *, now: datetime
 ) -> bool:
-    """`instance` must be locked. Return False if it is pending and the host turns out not to be usable."""
+    """`instance` must be locked. Return False if it is not set up, and turns out not to be usable."""
     changes.update(instance, host_keys=host_keys)
     # Machines cloned from one image may share a host key, and containers on one machine a boot id.
     identity = f"{facts.boot_id} {host_keys['host']}" if host_keys else ""
@@ -32,13 +33,14 @@ def note_contact(
     )
     address = _internal_address(instance, facts)
     misfits = _misfits(instance, facts, address)
-    if instance.status == InstanceStatus.PENDING and (
-        why := _as_twin(instance, twin) if twin else " ".join(misfits)
-    ):
+    is_new = instance.status not in READY_STATUSES
+    if is_new and instance.is_cloud:
+        misfits += _shortfalls(instance, facts)
+    if is_new and (why := _as_twin(instance, twin) if twin else " ".join(misfits)):
         note_silence(changes, instance, f"Checking the host failed. {why}", now=now)
         return False
 
-    if instance.silent_for is not None and instance.status != InstanceStatus.PENDING:
+    if instance.silent_for is not None and not is_new:
         changes.record("Instance answers again", instance)
     changes.update(instance, silent_for=None, unreachable=False, status_message="")
     changes.update(
@@ -48,7 +50,8 @@ def note_contact(
     _note_health(changes, instance, facts, misfits)
     if instance.status == InstanceStatus.PENDING:
         changes.transition(instance, InstanceStatus.PROVISIONING)
-        changes.transition(instance, InstanceStatus.IDLE)
+    if is_new:
+        become_idle(changes, instance, now=now)
     follow_requested_blocks(changes, instance)
     changes.nudge(Task.PROCESS_DOMAIN, instance.project_id)
     return True
@@ -65,6 +68,8 @@ def note_route(changes: Changes, instance: Instance, *, is_fallback: bool) -> No
 
 
 def _internal_address(instance: Instance, facts: HostFacts) -> str | None:
+    if instance.is_cloud:  # The provider's word: the default route may be on a card that is for GPUs only.
+        return instance.internal_address
     if not instance.network:
         return str(facts.addresses[0]) if facts.addresses else "127.0.0.1"
     network = ip_network(instance.network)
@@ -91,10 +96,22 @@ def _misfits(instance: Instance, facts: HostFacts, address: str | None) -> list[
     return misfits
 
 
+def _shortfalls(instance: Instance, facts: HostFacts) -> Iterator[str]:
+    """Where a new cloud machine is not what its offer promised to the runs that wait for it."""
+    assert instance.offer is not None
+    if not facts.runs_containers:
+        yield "Its Docker engine does not answer. The machine's console shows why the boot script failed."
+    if len(facts.gpus) < (promised := len(instance.offer.hardware.gpus)):
+        yield f"It shows {len(facts.gpus)} of its {promised} GPUs. Its image needs their driver."
+
+
 def _note_facts(changes: Changes, instance: Instance, facts: HostFacts, now: datetime) -> None:
     kind = "local" if instance.local_machine_id else "ssh"
     region = "local" if instance.local_machine_id else "remote"
     offer, before = Offer(BackendType.REMOTE, region, kind, as_advertised(facts.hardware)), instance.offer
+    if instance.is_cloud and before is not None:
+        # What is paid for. A host shows less memory and disk than that, and would not fit its own run.
+        offer = before
     if before is not None and before.hardware.gpus != offer.hardware.gpus:
         changes.record(
             f"Instance's GPUs changed from {len(before.hardware.gpus)} to {len(facts.gpus)}", instance

@@ -4,12 +4,17 @@ from uuid import UUID
 from django.conf import settings
 from django.db.models import Q
 
+from dstackd.core.alarms import nudge_at
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
+from fleets.cloud.clusters import retire_unused_groups
+from fleets.cloud.upkeep import keep_up
 from fleets.decisions.silence import CHECK_INTERVAL, UNREACHABLE_AT, decide_silence
-from fleets.instances import begin_termination, finish_termination, note_silence
-from fleets.models import Fleet, Instance
-from fleets.statuses import Ending, FleetStatus, InstanceStatus
+from fleets.decisions.terminations import Termination
+from fleets.instances import begin_termination, finish_termination, give_up_workloads, note_silence
+from fleets.models import Fleet, FleetKind, Instance
+from fleets.models.machines import InstanceQuerySet
+from fleets.statuses import READY_STATUSES, Ending, FleetStatus, InstanceStatus
 
 
 def due_fleet_ids(now: datetime) -> list[UUID]:
@@ -18,15 +23,31 @@ def due_fleet_ids(now: datetime) -> list[UUID]:
 
 def reconcile_fleet(fleet_id: UUID, *, now: datetime) -> None:
     """A terminating fleet stays due until its last instance is gone."""
-    fleet = Fleet.objects.filter(id=fleet_id, status=FleetStatus.TERMINATING).first()
-    if fleet is not None and not fleet.instances.existing().exists():
-        with atomic_changes() as changes:
-            changes.transition(fleet, FleetStatus.TERMINATED, due_at=None)
+    due_at = None
+    with atomic_changes() as changes:
+        for fleet in Fleet.objects.existing().filter(id=fleet_id).locked():
+            # Read first: once there is none, no group can be left in use.
+            existed = fleet.instances.existing().exists()
+            if fleet.kind == FleetKind.CLOUD:
+                retire_unused_groups(changes, fleet, now=now)
+            if fleet.kind == FleetKind.CLOUD and fleet.status == FleetStatus.ACTIVE:
+                due_at = keep_up(changes, fleet, now=now)
+                changes.update(fleet, due_at=due_at)
+            if fleet.status == FleetStatus.TERMINATING and not existed:
+                changes.transition(fleet, FleetStatus.TERMINATED, due_at=None)
+    if due_at is not None:
+        nudge_at(Task.PROCESS_FLEET, fleet_id, due_at)
 
 
 def due_instance_ids(now: datetime) -> list[UUID]:
-    unheard = Instance.objects.in_service().unlinked().filter(silent_for=None).values("id")
+    unheard = _unheard().filter(silent_for=None).values("id")
     return list(Instance.objects.filter(Q(due_at__lte=now) | Q(id__in=unheard)).values_list("id", flat=True))
+
+
+def _unheard() -> InstanceQuerySet:
+    """Those that a link should hold, and none does. A cloud instance that is not up yet has its own clock."""
+    is_starting = Q(requisition__isnull=False) & ~Q(status__in=READY_STATUSES)
+    return Instance.objects.in_service().exclude(is_starting).unlinked()
 
 
 def reconcile_instance(instance_id: UUID, *, now: datetime) -> None:
@@ -38,7 +59,7 @@ def reconcile_instance(instance_id: UUID, *, now: datetime) -> None:
         if instance.silent_for is not None:
             if is_due:
                 _follow_silence(changes, instance, now)
-        elif Instance.objects.filter(id=instance_id).unlinked().exists():
+        elif _unheard().filter(id=instance_id).exists():
             note_silence(changes, instance, "No worker is connected to it.", now=now)
         elif is_due:
             changes.update(instance, due_at=None)
@@ -51,7 +72,7 @@ def _follow_silence(changes: Changes, instance: Instance, now: datetime) -> None
     changes.update(instance, silent_for=silence, due_at=now + CHECK_INTERVAL)
     if instance.status == InstanceStatus.PENDING:
         if silence >= settings.HOST_SETUP_TIMEOUT:
-            begin_termination(changes, instance, "error", now=now)
+            begin_termination(changes, instance, Termination.ERROR, now=now)
         return
     if instance.status == InstanceStatus.TERMINATING:  # Only a backstop: its link gives up sooner.
         if silence >= settings.HOST_SETUP_TIMEOUT:
@@ -62,14 +83,6 @@ def _follow_silence(changes: Changes, instance: Instance, now: datetime) -> None
         changes.record("Instance is unreachable", instance)
     if silence >= settings.HOST_TIMEOUT:
         changes.update(instance, due_at=None)
-        _give_up_workloads(changes, instance)
-
-
-def _give_up_workloads(changes: Changes, instance: Instance) -> None:
-    """If the host ever returns, its agent removes them: they are no longer among those that should exist."""
-    running = instance.allocations.filter(released_at=None, ending="")
-    for owner_id in running.order_by("id").select_for_update(no_key=True).values_list("owner_id", flat=True):
-        changes.nudge(Task.PROCESS_RUN, owner_id)
-    seconds = settings.HOST_TIMEOUT.total_seconds()
-    message = f"Instance '{instance}' did not answer for {seconds:.0f} s. {instance.status_message}"
-    running.update(ending=Ending.UNREACHABLE, message=message.strip())
+        seconds = settings.HOST_TIMEOUT.total_seconds()
+        message = f"Instance '{instance}' did not answer for {seconds:.0f} s. {instance.status_message}"
+        give_up_workloads(changes, instance, Ending.UNREACHABLE, message.strip())

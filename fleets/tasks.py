@@ -4,6 +4,8 @@ from django.utils import timezone
 from dstackd.core.locks import exclusively
 from dstackd.core.loops import answer_nudge, fan_out
 from dstackd.core.nudges import Task
+from fleets.cloud.clusters import due_group_ids, reconcile_placement_group
+from fleets.cloud.machines import due_machine_ids, reconcile_machine
 from fleets.reconcilers import due_fleet_ids, due_instance_ids, reconcile_fleet, reconcile_instance
 from fleets.usage import prune_samples
 
@@ -11,6 +13,7 @@ from fleets.usage import prune_samples
 @shared_task(name="process_fleets")
 def process_fleets() -> None:
     fan_out(Task.PROCESS_FLEET, due_fleet_ids(timezone.now()))
+    fan_out(Task.PROCESS_PLACEMENT_GROUP, due_group_ids(timezone.now()))
 
 
 @shared_task(name=Task.PROCESS_FLEET.value)
@@ -21,11 +24,22 @@ def process_fleet(fleet_id: str) -> None:
 @shared_task(name="process_instances")
 def process_instances() -> None:
     fan_out(Task.PROCESS_INSTANCE, due_instance_ids(timezone.now()))
+    fan_out(Task.PROCESS_MACHINE, due_machine_ids(timezone.now()))
 
 
 @shared_task(name=Task.PROCESS_INSTANCE.value)
 def process_instance(instance_id: str) -> None:
     answer_nudge(Task.PROCESS_INSTANCE, instance_id, reconcile_instance)
+
+
+@shared_task(name=Task.PROCESS_MACHINE.value)
+def process_machine(instance_id: str) -> None:
+    answer_nudge(Task.PROCESS_MACHINE, instance_id, reconcile_machine)
+
+
+@shared_task(name=Task.PROCESS_PLACEMENT_GROUP.value)
+def process_placement_group(group_id: str) -> None:
+    answer_nudge(Task.PROCESS_PLACEMENT_GROUP, group_id, reconcile_placement_group)
 
 
 @shared_task(name="prune_metrics")

@@ -10,11 +10,13 @@ from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import RESOURCE_NAME
 from dstackd.core.specs.env import EnvSentinel
+from fleets.cloud.admission import admit_provisioning
 from fleets.specs.mounts import VolumeMount
+from fleets.volumes.claims import load_volumes
 from runs.code import EMPTY_HASHES, check_code
 from runs.containers import registry_login
 from runs.interpolation import MAX_VALUE_BYTES, as_env_templates, references
-from runs.job_specs import JobSpec, as_task, build_job_specs
+from runs.job_specs import JobSpec, as_task, build_demand, build_job_specs
 from runs.models import DEFAULT_REPO_NAME
 from runs.specs.code import VirtualRepoData
 from runs.specs.run import RunSpec
@@ -39,6 +41,8 @@ def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
     _check_commands(task, job)
     _check_secrets_and_env(task, job, project)
     _check_utilization_policy(job)
+    _check_volumes(spec, project)
+    admit_provisioning(spec.merged_profile, project)
     schedule = spec.merged_profile.schedule
     if schedule is not None and schedule.next_after(timezone.now()) is None:
         raise Refused("`schedule` names a date that never comes.")
@@ -68,12 +72,8 @@ def _unsupported_fields(spec: RunSpec, task: TaskConfiguration) -> Iterator[str]
     yield from (f"`{field}`" for field in ("groups", "dstack", "setup") if task.uses(field))
     if spec.working_dir:
         yield "`working_dir`"
-    profile = spec.merged_profile
     if task.home_dir != "/root":
         yield "`home_dir`"
-    if any(isinstance(mount, VolumeMount) for mount in task.volumes):
-        yield "A network volume in `volumes`"
-    yield from (f"The tag `{tag}`" for tag in profile.tags or () if tag.startswith("dstackd-"))
 
 
 def _check_paths(task: TaskConfiguration) -> None:
@@ -83,6 +83,13 @@ def _check_paths(task: TaskConfiguration) -> None:
     for path in paths:
         if path == "/" or paths.count(path) > 1:
             raise Refused(f"`volumes` cannot mount anything at '{path}': it is the root, or is listed twice.")
+
+
+def _check_volumes(spec: RunSpec, project: Project) -> None:
+    if any(isinstance(mount, VolumeMount) for mount in spec.configuration.volumes):
+        mounts = build_demand(spec).mounts
+        if why := mounts.why_impossible(load_volumes(project.id, mounts.names)):
+            raise Refused(f"{why}.")
 
 
 def _check_commands(task: TaskConfiguration, job: JobSpec) -> None:

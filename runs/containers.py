@@ -1,24 +1,28 @@
 """A job as a container: its image, and what the engine is to give it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from django.conf import settings
 
 from backends.matching import MIB_PER_GB
 from fleets.agent.protocol import Container, Mount, RegistryLogin
-from fleets.specs.mounts import InstanceMount
+from fleets.decisions.volumes import VolumeFacts
+from fleets.specs.mounts import InstanceMount, VolumeMount
 from runs.decisions.placement import Seat
 from runs.interpolation import fill_in_login
 from runs.job_specs import JobSpec
 
 
-def build_container(spec: JobSpec, seat: Seat, secrets: Mapping[str, str]) -> Container:
+def build_container(
+    spec: JobSpec, seat: Seat, secrets: Mapping[str, str], volumes: Sequence[VolumeFacts]
+) -> Container:
     shm_gb = spec.requirements.resources.shm_size
     mounts: list[Mount] = [
         {"source": mount.instance_path, "target": mount.path}
         for mount in spec.volumes
         if isinstance(mount, InstanceMount)
     ]
+    paths = [mount.path for mount in spec.volumes if isinstance(mount, VolumeMount)]
     return {
         "image": spec.image_name,
         "login": registry_login(spec, secrets),
@@ -29,6 +33,7 @@ def build_container(spec: JobSpec, seat: Seat, secrets: Mapping[str, str]) -> Co
         else seat.host.layout.share(seat.blocks).memory_mib * 2**20,
         "shm_bytes": int(shm_gb * MIB_PER_GB * 2**20) if shm_gb else None,
         "mounts": mounts,
+        "volumes": [{"source": str(it.id), "target": path} for it, path in zip(volumes, paths, strict=True)],
         "network": "host" if _gets_host_network(spec, seat) else "bridge",
         "ports": sorted({app.port for app in spec.app_specs}),
     }

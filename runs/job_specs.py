@@ -9,9 +9,10 @@ from backends.options import BackendOptionsList
 from backends.resources import ResourcesSpec
 from dstackd.core.errors import Refused
 from dstackd.core.specs.base import Spec
-from fleets.specs.mounts import InstanceMount, Mount
-from fleets.specs.profile import Profile, SpotPolicy, StartupOrder, UtilizationPolicy
+from fleets.specs.mounts import Mount, VolumeMount
+from fleets.specs.profile import Profile, StartupOrder, UtilizationPolicy
 from runs.decisions.demand import Demand
+from runs.decisions.mounts import volume_name
 from runs.decisions.retry import RetryRule
 from runs.dev_environments import dev_commands
 from runs.interpolation import fill
@@ -25,16 +26,6 @@ from runs.specs.task import TaskConfiguration
 DEFAULT_REPO_DIR = "/workflow"  # For a repo that came without `repos`, as in dstack.
 DEFAULT_STOP_SECONDS = 300
 UNNAMED = "dry-run"
-_DEMANDED_BY_PROFILE = (
-    "backends",
-    "regions",
-    "availability_zones",
-    "instance_types",
-    "reservation",
-    "max_price",
-    "fleets",
-    "instances",
-)
 
 # Not `&&` between the commands, which would switch off a `set -e` inside them.
 _STOP_ON_FAILURE = 'dstackd_status=$?; [ "$dstackd_status" = 0 ] || exit "$dstackd_status"'
@@ -106,7 +97,7 @@ def build_job_specs(spec: RunSpec) -> list[JobSpec]:
         requirements=Requirements(
             resources=task.resources,
             max_price=profile.max_price,
-            spot=_wants_spot(profile),
+            spot=profile.offer_filter.spot,
             reservation=profile.reservation,
             multinode=task.node_count > 1,
             backend_options=profile.backend_options,
@@ -138,7 +129,12 @@ def build_job_specs(spec: RunSpec) -> list[JobSpec]:
     )
     return [
         master.model_copy(
-            update={"job_num": num, "job_name": f"{name}-{num}-0", "starts_late": _starts_late(num, profile)}
+            update={
+                "job_num": num,
+                "job_name": f"{name}-{num}-0",
+                "starts_late": _starts_late(num, profile),
+                "volumes": _node_mounts(task.volumes, num),
+            }
         )
         for num in range(task.node_count)
     ]
@@ -150,8 +146,11 @@ def build_demand(spec: RunSpec) -> Demand:
         resources=task.resources,
         nodes=task.node_count,
         container_fields=_container_fields(task),
-        spot=_wants_spot(profile),
-        **{field: getattr(profile, field) for field in _DEMANDED_BY_PROFILE},
+        volumes=[mount.names for mount in task.volumes if isinstance(mount, VolumeMount)],
+        fleets=profile.fleets,
+        instances=profile.instances,
+        creation_policy=profile.creation_policy,
+        **dict(profile.offer_filter),
     )
 
 
@@ -174,7 +173,7 @@ def shell_script(commands: Sequence[str]) -> str:
 
 def _container_fields(task: TaskConfiguration) -> list[str]:
     fields = [field for field in ("image", "docker", "privileged", "user") if task.uses(field)]
-    needs_mount = any(isinstance(mount, InstanceMount) and not mount.optional for mount in task.volumes)
+    needs_mount = any(isinstance(mount, VolumeMount) or not mount.optional for mount in task.volumes)
     return [*fields, "volumes"] if needs_mount else fields
 
 
@@ -223,8 +222,13 @@ def _starts_late(job_num: int, profile: Profile) -> bool:
     return profile.startup_order is (StartupOrder.MASTER_FIRST if job_num else StartupOrder.WORKERS_FIRST)
 
 
-def _wants_spot(profile: Profile) -> bool | None:
-    return None if profile.spot_policy is SpotPolicy.AUTO else profile.spot_policy is SpotPolicy.SPOT
+def _node_mounts(mounts: Sequence[Mount], job_num: int) -> list[Mount]:
+    return [
+        mount.model_copy(update={"name": [volume_name(name, job_num) for name in mount.names]})
+        if isinstance(mount, VolumeMount)
+        else mount
+        for mount in mounts
+    ]
 
 
 def _seconds(duration: int | str | None, *, default: int | None) -> int | None:

@@ -36,6 +36,7 @@ def submit_jobs(
             retry_window_from=window_from,
             wait_until=decide_wait_until(spec.retry, window_from=window_from),
             earlier_cost=before.total_cost(now) if before else 0,
+            has_volumes=bool(demand.volumes),
             **shared,
         )
         jobs.append(changes.create(job))

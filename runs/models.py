@@ -151,7 +151,7 @@ class JobQuerySet(models.QuerySet["Job"]):
         return self.filter(superseded=False).order_by("replica_num", "job_num")
 
     def waiting(self) -> "JobQuerySet":
-        return self.filter(status=JobStatus.SUBMITTED)
+        return self.filter(status=JobStatus.SUBMITTED, awaited=None)
 
 
 class Job(Stateful):
@@ -176,6 +176,8 @@ class Job(Stateful):
     # Only an explanation, so the scheduler writes it to a whole queue at once, apart from the version.
     waits_for = models.TextField(blank=True)
 
+    failed_launches = models.PositiveIntegerField(default=0, help_text="It sets the next pause.")
+    launch_after = models.DateTimeField(null=True, help_text="Until then it takes only existing instances.")
     awaited = models.ForeignKey(
         Instance,
         models.PROTECT,
@@ -187,6 +189,7 @@ class Job(Stateful):
     allocation = models.OneToOneField(Allocation, models.PROTECT, null=True, related_name="job")
     placement = models.JSONField(null=True, help_text="Where it ran, as the client reads it.")
     price = models.FloatField(default=0, help_text="In dollars an hour.")
+    has_volumes = models.BooleanField(default=False)
     on_spot = models.BooleanField(default=False)
     earlier_cost = models.FloatField(default=0, help_text="Of the submissions before this one.")
 
@@ -221,6 +224,7 @@ class Job(Stateful):
         ]
         indexes = [
             models.Index(fields=["project", "shape"], condition=Q(status="submitted"), name="jobs_waiting"),
+            models.Index(fields=["project"], condition=Q(awaited__isnull=False), name="jobs_awaiting"),
             models.Index(fields=["submitted_at", "id"], name="jobs_by_time"),
         ]
 

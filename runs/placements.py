@@ -8,7 +8,8 @@ from fleets.agent.protocol import Workload
 from runs.decisions.placement import Seat
 
 
-def describe_placement(seat: Seat, workload: Workload) -> dict[str, Any]:
+def describe_placement(seat: Seat, workload: Workload | None) -> dict[str, Any]:
+    """Without a workload, the instance is still starting."""
     host, offer = seat.host, seat.host.offer_of(seat.blocks)
     provisioning = {
         "backend": offer.backend,
@@ -23,20 +24,19 @@ def describe_placement(seat: Seat, workload: Workload) -> dict[str, Any]:
         "ssh_port": 22,
         "dockerized": False,
     }
+    if workload is None:
+        return {"job_provisioning_data": provisioning, "job_runtime_data": None}
     runtime = {
         "network_mode": workload["container"]["network"] if workload["container"] else "host",
         "cpu": offer.hardware.cpus,
         "gpu": len(offer.hardware.gpus),
         "memory": offer.hardware.memory_mib / MIB_PER_GB,
-        "offer": present_seat(seat, availability="busy"),
+        "offer": present_offer(
+            offer, availability="busy", blocks=len(seat.blocks), total_blocks=host.total_blocks
+        ),
     }
     return {"job_provisioning_data": provisioning, "job_runtime_data": runtime}
 
 
 def with_ports(placement: Any, ports: dict[str, int]) -> Any:
     return placement | {"job_runtime_data": placement["job_runtime_data"] | {"ports": ports}}
-
-
-def present_seat(seat: Seat, *, availability: str) -> dict[str, Any]:
-    offer, total = seat.host.offer_of(seat.blocks), seat.host.total_blocks
-    return present_offer(offer, availability=availability, blocks=len(seat.blocks), total_blocks=total)

@@ -1,27 +1,65 @@
 """What applying a spec would do. A plan changes nothing."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 
+from django.utils import timezone
+
+from backends.market import Match, Matches
+from backends.offers import Offer
 from dstackd.core.models import Project, User
-from fleets.allocations import load_capacity
+from fleets.capacity import load_capacity
+from fleets.cloud.market import load_market
+from fleets.decisions.capacity import imagined_fleet
 from runs.admission import admit
 from runs.code import check_login
-from runs.decisions.demand import Asker, Candidate, find_candidates
-from runs.decisions.placement import Seat
+from runs.decisions.candidates import Candidate, Candidates, Supply, find_candidates
+from runs.decisions.demand import Asker, Demand
 from runs.decisions.updates import frozen_changes
 from runs.job_specs import build_demand
 from runs.models import Run
 from runs.specs.run import RunSpec
+from runs.supply import load_supply
 from runs.uploads import check_archives
 
 _BEST_FIRST = ("idle", "busy", "not_available")
 
 
 @dataclass(frozen=True)
-class SeatOffer:
-    seat: Seat
+class PlanOffer:
+    offer: Offer
     availability: str
+    blocks: int = 1
+    total_blocks: int = 1
+    zones: Sequence[str | None] = ()
+
+    @classmethod
+    def of(cls, match: Match) -> "PlanOffer":
+        return cls(match.offer, match.availability, zones=match.zones)
+
+
+@dataclass(frozen=True)
+class PlanOffers:
+    """Existing instances, then the clouds' offers. Those may be very many, and are built only as read."""
+
+    existing: Sequence[PlanOffer]
+    cloud: Matches
+
+    def __len__(self) -> int:
+        return len(self.existing) + len(self.cloud)
+
+    def __iter__(self) -> Iterator[PlanOffer]:
+        return chain(self.existing, map(PlanOffer.of, self.cloud))
+
+    def __reversed__(self) -> Iterator[PlanOffer]:
+        return chain(map(PlanOffer.of, reversed(self.cloud)), reversed(self.existing))
+
+    @property
+    def max_price(self) -> float | None:
+        prices = [self.cloud.max_price, *(each.offer.price for each in self.existing)]
+        return max((price for price in prices if price is not None), default=None)
 
 
 @dataclass(frozen=True)
@@ -29,11 +67,13 @@ class Plan:
     effective_spec: RunSpec
     current: Run | None
     is_update: bool
-    offers: list[SeatOffer]
+    offers: PlanOffers
     why_no_offers: str
+    backend_problems: Sequence[str]
 
 
-def plan_run(project: Project, spec: RunSpec, user: User) -> Plan:
+def plan_run(project: Project, spec: RunSpec, user: User, *, offers_only: bool = False) -> Plan:
+    """With `offers_only`, a spec that names no fleet sees the offers that no fleet would take, too."""
     spec = admit(spec, project, user)
     current = project.runs.existing().filter(name=spec.run_name or "").with_names().first()
     is_update = (
@@ -42,17 +82,43 @@ def plan_run(project: Project, spec: RunSpec, user: User) -> Plan:
     if not is_update:  # The client uploads a repo's code only after the plan, so that is checked at apply.
         check_login(spec, project, user)
         check_archives(spec, user)
+    demand, now = build_demand(spec), timezone.now()
+    supply = load_supply(project.id, load_capacity(project.id), [demand], now=now)
     asker = Asker(project.name, may_use_local=user.is_global_admin)
-    candidates = find_candidates(build_demand(spec), asker, load_capacity(project.id))
-    offers = [offer for candidate in candidates.fleets for offer in _offers(candidate)]
-    offers.sort(key=lambda offer: (_BEST_FIRST.index(offer.availability), offer.seat.price))
-    return Plan(spec, current, is_update, offers, candidates.why_none)
+    if offers_only and not demand.fleets:
+        as_they_are = [replace(fleet, growth=None) for fleet in supply.fleets]
+        candidates = _candidates(demand, asker, replace(supply, fleets=as_they_are, may_create_fleets=False))
+        supply = Supply([imagined_fleet()], load_market(project.id, now=now), supply.volumes)
+        launchers = _candidates(demand, asker, supply)
+    else:
+        launchers = candidates = _candidates(demand, asker, supply)
+    existing = [offer for candidate in candidates.fleets for offer in _existing_offers(candidate)]
+    existing.sort(key=lambda each: (_BEST_FIRST.index(each.availability), each.offer.price))
+    offers = PlanOffers(existing, _cloud_offers(launchers.fleets))
+    why_none = (launchers if supply.market.stalls else candidates).why_none
+    return Plan(spec, current, is_update, offers, "" if offers else why_none, supply.market.troubles)
 
 
-def _offers(candidate: Candidate) -> Iterator[SeatOffer]:
+def _candidates(demand: Demand, asker: Asker, supply: Supply) -> Candidates:
+    why = demand.mounts.why_impossible(supply.volumes) or demand.mounts.why_not_ready(supply.volumes)
+    return Candidates((), why) if why else find_candidates(demand, asker, supply)
+
+
+def _existing_offers(candidate: Candidate) -> Iterator[PlanOffer]:
     for host in candidate.hosts:
         free_now = candidate.blocks_on(host, host.free_blocks)
         if blocks := free_now or candidate.blocks_on(host, host.layout.all_blocks):
-            yield SeatOffer(
-                Seat(host, blocks), "not_available" if host.trouble else "idle" if free_now else "busy"
-            )
+            availability = "not_available" if host.trouble else "idle" if free_now else "busy"
+            yield PlanOffer(host.offer_of(blocks), availability, len(blocks), host.total_blocks)
+
+
+def _cloud_offers(candidates: Sequence[Candidate]) -> Matches:
+    """Those of the fleet that would launch: the one with room and the cheapest offer."""
+    ranked = [
+        (candidate.cheapest.listing.offer.price if candidate.cheapest else math.inf, position, offers)
+        for position, candidate in enumerate(candidates)
+        if (growth := candidate.fleet.growth)
+        and (growth.room != 0 or growth.leaving)
+        and (offers := candidate.offers)
+    ]
+    return min(ranked)[-1] if ranked else Matches(())

@@ -18,13 +18,15 @@ MAX_HEAD = 200  # Of each shape in one pass. It bounds the pass's transaction.
 
 # Plain SQL, the same on both databases: the ORM takes longer to compile a filter on a window than to run it.
 _HEAD = """
-SELECT id, run_id, shape, demand, project_name, by_admin, is_last_chance FROM (
+SELECT id, run_id, shape, demand, project_name, by_admin, is_last_chance, is_paused FROM (
     SELECT job.id, job.run_id, job.shape, job.demand, job.replica_num, run.priority, run.triggered_at,
         project.name AS project_name,
         owner.global_role = 'admin' AS by_admin,
         job.wait_until <= %(now)s AS is_last_chance,
+        COALESCE(job.launch_after > %(now)s, FALSE) AS is_paused,
         ROW_NUMBER() OVER (
-            PARTITION BY job.shape, owner.global_role, job.wait_until <= %(now)s
+            PARTITION BY job.shape, owner.global_role, job.wait_until <= %(now)s,
+                COALESCE(job.launch_after > %(now)s, FALSE)
             ORDER BY run.priority DESC, run.triggered_at, job.run_id, job.replica_num
         ) AS place
     FROM runs_job job
@@ -32,7 +34,7 @@ SELECT id, run_id, shape, demand, project_name, by_admin, is_last_chance FROM (
     JOIN core_user owner ON owner.id = run.user_id
     JOIN core_project project ON project.id = job.project_id
     WHERE job.status = 'submitted' AND job.project_id = %(project)s AND job.job_num = 0
-        AND run.status IN ('submitted', 'provisioning', 'running')
+        AND job.awaited_id IS NULL AND run.status IN ('submitted', 'provisioning', 'running')
 ) queue
 WHERE place <= CASE WHEN is_last_chance THEN %(most)s ELSE %(enough)s END
 ORDER BY priority DESC, triggered_at, run_id, replica_num
@@ -48,18 +50,19 @@ class Entry:
     shape: Shape
     demand: object
     is_last_chance: bool
+    is_paused: bool
 
 
 def waiting_project_ids() -> list[UUID]:
     return list(Job.objects.waiting().values_list("project_id", flat=True).distinct())
 
 
-def load_head(project_id: UUID, *, free_blocks: int, now: datetime) -> list[Entry]:
+def load_head(project_id: UUID, *, room: int, now: datetime) -> list[Entry]:
     """The front of the queue, in order: of each shape one more than can be placed, and those out of time."""
     parameters = {
         "project": project_id.hex,
         "now": connection.ops.adapt_datetimefield_value(now),
-        "enough": min(free_blocks + 1, MAX_HEAD),
+        "enough": min(room + 1, MAX_HEAD),
         "most": MAX_HEAD,
     }
     rows: Iterable[Any] = Job.objects.raw(_HEAD, parameters)
@@ -70,19 +73,22 @@ def load_head(project_id: UUID, *, free_blocks: int, now: datetime) -> list[Entr
             (row.shape, Asker(row.project_name, bool(row.by_admin))),
             row.demand,
             bool(row.is_last_chance),
+            bool(row.is_paused),
         )
         for row in rows
     ]
 
 
-def explain_waits(project_id: UUID, reasons: Mapping[Shape, str]) -> None:
-    """Tell every job of these shapes what it waits for."""
+def explain_waits(project_id: UUID, reasons: Mapping[Shape, str], *, now: datetime) -> None:
+    """Tell every job of these shapes what it waits for. One whose launch has just failed says that."""
     shapes: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for (shape, asker), why in reasons.items():
         shapes[why, GlobalRole.ADMIN if asker.may_use_local else GlobalRole.USER].append(shape)
     for (why, role), digests in shapes.items():
-        jobs = Job.objects.waiting().filter(
-            project_id=project_id, shape__in=digests, run__user__global_role=role
+        jobs = (
+            Job.objects.waiting()
+            .filter(project_id=project_id, shape__in=digests, run__user__global_role=role)
+            .exclude(launch_after__gt=now)
         )
         # A row that is locked is about to stop waiting, and waiting for it could deadlock.
         untold = jobs.exclude(waits_for=why).select_for_update(no_key=True, skip_locked=True, of=["self"])

@@ -1,6 +1,7 @@
 """The run loop: jobs follow their allocations, and a run follows its jobs."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from uuid import UUID
@@ -14,10 +15,12 @@ from fleets.allocations import desire, release
 from fleets.models import Allocation
 from fleets.specs.profile import StopCriteria
 from fleets.statuses import Desired, Ending
+from fleets.volumes.claims import release_volumes
 from runs.decisions.endings import decide_job_reason
 from runs.decisions.retry import decide_outcome, decide_retry_count, pause_before
 from runs.decisions.run_status import UNDER_WAY, JobFacts, Outcome, decide_run_status
 from runs.jobs import submit_jobs, terminate_job
+from runs.launches import LAUNCH_CHECK_INTERVAL, follow_launches, stop_awaiting
 from runs.limits import inactive_at, is_overdue, next_check_at, why_underused
 from runs.models import Job, Run
 from runs.placements import with_ports
@@ -77,6 +80,8 @@ class _Pass:
 
     def take(self) -> None:
         # Starts and ends count apart, so that a job too quick to be seen running still shows every step.
+        if self._follow_launches():
+            return
         self._follow_starts()
         self._follow_jobs()
         self._follow_ends()
@@ -93,10 +98,18 @@ class _Pass:
     def _jobs_in(self, *statuses: JobStatus) -> list[Job]:
         return [job for job in self.jobs if job.status in statuses]
 
+    def _follow_launches(self) -> bool:
+        """Say whether the jobs have just got their allocations, which are not stored until the pass ends."""
+        awaiting = [job for job in self._jobs_in(*JOB_PROGRESS) if job.awaited_id]
+        if not awaiting or self.run.status not in RUN_PROGRESS:
+            return False
+        follow_launches(self.changes, awaiting, now=self.now)
+        return awaiting[0].allocation_id is not None
+
     def _follow_starts(self) -> None:
         for job in self._jobs_in(JobStatus.PROVISIONING, JobStatus.PULLING):
-            allocation = job.allocation
-            assert allocation is not None, "it has been placed"
+            if (allocation := job.allocation) is None:  # Its instance is still starting.
+                continue
             if job.status == JobStatus.PROVISIONING and (allocation.pulling_at or allocation.started_at):
                 self.changes.transition(job, JobStatus.PULLING)
             if allocation.started_at:
@@ -189,12 +202,17 @@ class _Pass:
                 terminate_job(self.changes, job, reason)
 
     def _finish_jobs(self) -> None:
-        """A job is final only once its workload is gone, its last byte stored and its blocks free."""
+        """A job is final only once its workload is gone, its last byte stored, its volumes detached."""
         running, ended = [], []
-        for job in self._jobs_in(JobStatus.TERMINATING):
+        terminating = self._jobs_in(JobStatus.TERMINATING)
+        stop_awaiting(self.changes, terminating, now=self.now)
+        detaching_ids = self._detach_volumes(terminating)
+        for job in terminating:
             allocation = job.allocation
             if allocation and not allocation.ending:
                 running.append(allocation)
+                continue
+            if job.allocation_id in detaching_ids:
                 continue
             exit_status = allocation.exit_status if allocation else None
             self.changes.transition(
@@ -207,6 +225,17 @@ class _Pass:
             running,
             Desired.KILL if self.run.reason == RunReason.ABORTED_BY_USER else Desired.STOP,
         )
+
+    def _detach_volumes(self, jobs: Sequence[Job]) -> set[UUID]:
+        """Return the allocations whose volumes are not detached yet."""
+        ended = [
+            job.allocation for job in jobs if job.has_volumes and job.allocation and job.allocation.ending
+        ]
+        if not ended:
+            return set()
+        seconds = 0 if self.run.reason == RunReason.ABORTED_BY_USER else jobs[0].job_spec.stop_duration
+        force_at = None if seconds is None else self.now + timedelta(seconds=seconds)
+        return release_volumes(self.changes, ended, force_at=force_at, now=self.now)
 
     def _finish_or_resume(self) -> None:
         run = self.run
@@ -235,5 +264,7 @@ class _Pass:
         """Only clocks need a due time. Hosts' reports and the scheduler announce themselves."""
         if self.run.status == RunStatus.PENDING and all(job.is_finished for job in self.jobs):
             return self.run.resume_at
+        if any(job.awaited_id for job in self.jobs):
+            return self.now + LAUNCH_CHECK_INTERVAL
         checks = (next_check_at(job, self.run, self.now) for job in self._limited_jobs())
         return min(filter(None, checks), default=None)

@@ -44,6 +44,8 @@ class JobReason(StrEnum):
     PORTS_BINDING_FAILED = "ports_binding_failed"
     EXECUTOR_ERROR = "executor_error"
     INSTANCE_UNREACHABLE = "instance_unreachable"
+    NOT_UP_IN_TIME = "waiting_instance_limit_exceeded"
+    VOLUME_ERROR = "volume_error"
     LOG_QUOTA_EXCEEDED = "log_quota_exceeded"
 
     @property

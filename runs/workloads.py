@@ -36,7 +36,9 @@ def build_workload(job: Job, placed: Placed, secrets: Mapping[str, str], supplie
     own_env = as_env_templates({**placed.fleet.env, **spec.env}, secrets)
     host_gpus = seat.host.offer.hardware.gpus
     return {
-        "container": build_container(spec, seat, secrets) if in_container else None,
+        "container": build_container(spec, seat, secrets, placed.volumes_of(job.job_num))
+        if in_container
+        else None,
         "argv": spec.container_commands if in_container else spec.commands,
         "env": {name: literal(str(value)) for name, value in given_env.items()} | own_env,
         "working_dir": spec.working_dir,

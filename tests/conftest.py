@@ -9,6 +9,7 @@ from dstackd.core.actions.projects import create_project
 from dstackd.core.actions.users import add_token, create_user
 from dstackd.core.models import GlobalRole, Member
 from tests.support.api import Api
+from tests.support.cloud_estate import CloudEstate
 from tests.support.clouds import new_cloud, publish_catalogue
 from tests.support.estate import Estate
 from tests.support.services import Postgres, Redis
@@ -99,3 +100,9 @@ def start_cloud(monkeypatch, settings, tmp_path):
 def cloud(request, start_cloud):
     """AWS, unless the test is marked `on_every_cloud`."""
     return start_cloud(getattr(request, "param", "aws"))
+
+
+@pytest.fixture
+def sky(project, api, cloud):
+    """The project's estate, with the `cloud` as a backend."""
+    return CloudEstate(project, api, cloud)

@@ -11,6 +11,9 @@ SWEEPS = {
     "process_submitted_jobs": 5,
     "process_instances": 5,
     "process_fleets": 15,
+    "process_volumes": 10,
+    "refresh_backends": 15,
+    "audit_backends": 300,
     "prune_metrics": 300,
     "prune_code": 3600,
 }

@@ -1,9 +1,12 @@
+from itertools import islice
 from typing import Annotated
 from uuid import UUID
 
 from django.db.models import Prefetch, QuerySet
+from django.utils import timezone
 from pydantic import ConfigDict, Field
 
+from backends.wire import DEFAULT_MAX_OFFERS, present_offer
 from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import PageByCreation
 from dstackd.core.api.routes import Call, ProjectCall, Routes
@@ -11,12 +14,14 @@ from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json, Names
 from dstackd.core.errors import NotFound, Refused
 from dstackd.core.specs.scalars import Count
 from fleets import actions
-from fleets.admission import admit_fleet
+from fleets.admission import AdmittedFleet, admit_fleet
 from fleets.api.presentation import current_spec, present_fleet, present_spec
-from fleets.models import Fleet, Instance
+from fleets.cloud.clusters import load_cluster
+from fleets.cloud.market import load_market
+from fleets.decisions.requisitions import Requisition, Terms
+from fleets.models import Fleet, FleetKind, Instance
 from fleets.specs.fleet import FleetSpec
 from fleets.ssh.hosts import address_of
-from fleets.statuses import FleetStatus
 
 routes = Routes()
 
@@ -99,16 +104,15 @@ def get_fleet(call: ProjectCall, body: GetFleetBody) -> Json:
 def plan_fleet(call: ProjectCall, body: FleetPlanBody) -> Json:
     admitted, version = admit_fleet(body.spec, call.project), call.client_version
     current = _whole(call.project.fleets.existing().filter(name=body.spec.configuration.name or "")).first()
+    is_update = current is not None and actions.why_not_updatable(current, admitted) is None
     return {
         "project_name": call.project.name,
         "user": call.user.name,
         "spec": present_spec(body.spec, version),  # With the caller's own keys: the client applies this one.
         "effective_spec": present_spec(admitted.spec, version),
         "current_resource": current and present_fleet(current, version),
-        "offers": [],
-        "total_offers": 0,
-        "max_offer_price": None,
-        "action": "update" if current and current.status == FleetStatus.ACTIVE else "create",
+        **_present_offers(call, admitted, current if is_update else None),
+        "action": "update" if is_update else "create",
     }
 
 
@@ -119,6 +123,12 @@ def apply_fleet(call: ProjectCall, body: ApplyFleetBody) -> Json:
     def was_planned(fleet: Fleet) -> bool:
         if body.force or seen is None or seen.id != fleet.id:
             return body.force
+        if fleet.kind == FleetKind.CLOUD:
+            return (
+                Terms.of(seen.spec) == Terms.of(current_spec(fleet))
+                if seen.spec.configuration.nodes
+                else False
+            )
         return _listed_addresses(seen.spec) == _listed_addresses(current_spec(fleet))
 
     fleet = actions.apply_fleet(call.project, body.plan.spec, was_planned=was_planned, actor=call.user)
@@ -133,6 +143,24 @@ def delete_fleets(call: ProjectCall, body: DeleteFleetsBody) -> None:
 @routes.project("fleets/delete_instances")
 def delete_instances(call: ProjectCall, body: DeleteInstancesBody) -> None:
     actions.delete_instances(call.project, body.name, body.instance_nums, actor=call.user)
+
+
+def _present_offers(call: ProjectCall, admitted: AdmittedFleet, current: Fleet | None) -> Json:
+    if admitted.kind != FleetKind.CLOUD:
+        return {"offers": [], "total_offers": 0, "max_offer_price": None}
+    market = load_market(call.project.id, now=timezone.now())
+    near = load_cluster(current).place if current else None
+    matches = market.search(Terms.of(admitted.spec).wish(Requisition(), near=near))
+    return {
+        "offers": [
+            present_offer(match.offer, availability=match.availability, zones=match.zones)
+            for match in islice(matches, DEFAULT_MAX_OFFERS)
+        ],
+        "total_offers": len(matches),
+        "max_offer_price": matches.max_price,
+        "no_offers_reason": None if matches else f"No offer fits: {matches.why_none}",
+        "backend_problems": market.troubles,
+    }
 
 
 def _listed_addresses(spec: FleetSpec) -> set[str]:

@@ -10,7 +10,7 @@ from fleets.decisions.blocks import Layout
 from fleets.models import Fleet, Instance
 from fleets.specs.fleet import FleetSpec
 from fleets.ssh.hosts import address_of
-from fleets.statuses import Health
+from fleets.statuses import Health, InstanceStatus
 
 
 def present_fleet(fleet: Fleet, version: ClientVersion) -> Json:
@@ -50,7 +50,7 @@ def present_spec(spec: FleetSpec, version: ClientVersion) -> Json:
 
 
 def present_instance(instance: Instance) -> Json:
-    offer = instance.offer
+    offer = instance.offer if instance.total_blocks else None  # Before that, it is only expected.
     error = _error(instance)
     gpus = offer.hardware.gpus if offer else ()
     if offer is not None and instance.total_blocks:
@@ -63,7 +63,7 @@ def present_instance(instance: Instance) -> Json:
         "fleet_id": instance.fleet_id,
         "fleet_name": instance.fleet.name,
         "instance_num": instance.number,
-        "hostname": instance.hostname,
+        "hostname": instance.hostname or None,
         "status": instance.status,
         "unreachable": instance.unreachable,
         "health_status": instance.health,
@@ -71,21 +71,27 @@ def present_instance(instance: Instance) -> Json:
         "termination_reason_message": instance.status_message or None,
         "created": instance.created_at,
         "finished_at": instance.finished_at,
-        "backend": offer.backend if offer else BackendType.REMOTE,
+        "backend": offer.backend if offer else _backend_without_offer(instance),
         "instance_type": offer and present_instance_type(offer),
         # The only free text that `dstack fleet` prints of an instance, so that is where its error goes.
         "region": without_markup(error) if error else offer and offer.region,
         "availability_zone": offer and offer.availability_zone,
         "price": offer and offer.price,
         "gpu_driver": {"vendor": gpus[0].vendor, "version": without_markup(instance.gpu_driver)}
-        if gpus
+        if gpus and instance.told_at
         else None,
         "total_blocks": instance.total_blocks,
         "busy_blocks": len(instance.claims.all()),
     }
 
 
+def _backend_without_offer(instance: Instance) -> BackendType | None:
+    return None if instance.is_cloud else BackendType.REMOTE
+
+
 def _error(instance: Instance) -> str:
+    if instance.status == InstanceStatus.PROVISIONING:  # No machine answers while it boots.
+        return ""
     is_brief_outage = instance.offer_data and instance.silent_for is not None and not instance.unreachable
     if instance.status_message and not is_brief_outage:
         return instance.status_message

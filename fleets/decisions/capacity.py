@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from uuid import UUID
 
-from backends.offers import Offer
+from backends.offers import Offer, Place
 from fleets.decisions.blocks import Blocks, Layout
+from fleets.decisions.requisitions import OPEN_FLEET, Terms
+from fleets.specs.fleet import FleetSpec
+
+_IMAGINED = UUID(int=0)
 
 
 @dataclass(frozen=True)
 class Host:
-    """An instance that has been set up."""
+    """An instance that has been set up, or as it is expected to be."""
 
     id: UUID
     name: str
@@ -25,6 +29,7 @@ class Host:
     trouble: str | None = None  # Why it gets no jobs for now. Completes "the instance ...".
     is_silent: bool = False  # Not for long enough to be trouble, but any other host is the better choice.
     runs_images: bool = False
+    is_held: bool = False
 
     @cached_property
     def layout(self) -> Layout:
@@ -38,6 +43,17 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Growth:
+    """What a cloud fleet may yet get."""
+
+    terms: Terms
+    room: int | None = None  # For more instances. None: no limit.
+    leaving: int = 0  # Each gives its room back once it is gone.
+    place: Place | None = None  # Of a cluster that has a machine.
+    coming: tuple[Host, ...] = ()  # Starting, or held for a replica that is about to be placed.
+
+
+@dataclass(frozen=True)
 class FleetCapacity:
     id: UUID
     name: str
@@ -45,3 +61,16 @@ class FleetCapacity:
     is_local: bool = False
     is_cluster: bool = False
     env: Mapping[str, str] = field(default_factory=dict)  # For every job on it.
+    growth: Growth | None = None
+    is_autocreated: bool = False  # Others may use its idle instances, but it launches none for them.
+
+    @property
+    def is_imagined(self) -> bool:
+        return self.id == _IMAGINED
+
+
+@cache
+def imagined_fleet() -> FleetCapacity:
+    """The one that would be created for a run. It rules out no offer."""
+    terms = Terms.of(FleetSpec.model_validate({"configuration": OPEN_FLEET, "profile": {}}))
+    return FleetCapacity(_IMAGINED, "", (), is_cluster=True, growth=Growth(terms))

@@ -12,7 +12,13 @@ def channel_to(instance: Instance, *, by_fallback: bool) -> Channel:
     from fleets.ssh.channel import SshChannel  # A server without SSH hosts never loads paramiko.
 
     route = (by_fallback and instance.fallback_route) or instance.route
-    return SshChannel(instance.id, route, instance.host_keys, errand=_errand(instance))
+    return SshChannel(
+        instance.id,
+        route,
+        instance.host_keys,
+        errand=_errand(instance),
+        is_booting=instance.status == InstanceStatus.PROVISIONING,
+    )
 
 
 def _errand(instance: Instance) -> list[str]:

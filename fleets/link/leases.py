@@ -30,7 +30,7 @@ class Leases:
 
     @property
     def instances(self) -> InstanceQuerySet:
-        return Instance.objects.existing().filter(link_id=self._link_id)
+        return Instance.objects.addressable().filter(link_id=self._link_id)
 
     @transaction.atomic
     def renew(self) -> dict[UUID, Lease]:
@@ -41,7 +41,7 @@ class Leases:
         alive = set(Link.objects.alive().values_list("id", flat=True))
         reachable = Q(local_machine_id=None) | Q(local_machine_id=self._local_machine_id)
         columns = ("id", "link_id", "link_epoch", "status", "local_machine_id")
-        rows = list(Instance.objects.existing().filter(reachable).values_list(*columns, named=True))
+        rows = list(Instance.objects.addressable().filter(reachable).values_list(*columns, named=True))
 
         remote = [row for row in rows if row.local_machine_id is None]
         held = [row.id for row in remote if row.link_id == self._link_id]

@@ -1,6 +1,7 @@
 """The link: a long-running part of each worker that carries intent to agents and their reports back."""
 
 import logging
+import math
 import threading
 import time
 from collections import Counter
@@ -22,7 +23,7 @@ from fleets.link.inbox import Inbox
 from fleets.link.intent import load_intent
 from fleets.link.leases import Leases
 from fleets.link.observations import store_reports
-from fleets.link.peer import Peer
+from fleets.link.peer import BOOT_PAUSE_SECONDS, Peer
 from fleets.link.reports import (
     Changed,
     Fetch,
@@ -158,6 +159,10 @@ class Link:
         ]
         for instance in self._leases.instances.filter(id__in=due):
             self._connect(self._peers[instance.id], instance)
+        soonest = min(
+            (peer.connect_at for peer in self._peers.values() if not peer.session), default=math.inf
+        )
+        self._next_tick_at = min(self._next_tick_at, max(soonest, time.monotonic() + BOOT_PAUSE_SECONDS))
 
     def _connect(self, peer: Peer, instance: Instance) -> None:
         """After a failure, the applied route and its fallback take turns."""
@@ -209,9 +214,13 @@ class Link:
         peer.hang_up()
         with atomic_changes() as changes:
             for instance in self._leases.instances.in_service().filter(id=peer.id).locked():
-                if instance.status_message != why:
-                    logger.warning("Instance %s: %s", instance.id, why)
-                peer.note_failure(is_set_up=instance.status != InstanceStatus.PENDING)
+                if instance.status == InstanceStatus.PROVISIONING:
+                    peer.await_boot()
+                    self._next_tick_at = min(self._next_tick_at, peer.connect_at)
+                else:
+                    if instance.status_message != why:
+                        logger.warning("Instance %s: %s", instance.id, why)
+                    peer.note_failure(is_set_up=instance.status != InstanceStatus.PENDING)
                 note_silence(changes, instance, why, now=timezone.now())
 
     def _store(self, batch: _Batch) -> None:

@@ -12,6 +12,7 @@ from fleets.link.session import Session
 
 SET_UP_SECONDS = 45.0  # From connecting to the agent's first word, which waits for the GPUs' tools.
 LONGEST_PAUSE_SECONDS = 30.0
+BOOT_PAUSE_SECONDS = 0.5
 
 
 @dataclass
@@ -46,6 +47,10 @@ class Peer:
         self.connect_at = now + min(
             (now - self._failing_since) / (30 if is_set_up else 2), LONGEST_PAUSE_SECONDS
         )
+
+    def await_boot(self) -> None:
+        """Somebody pays, and waits, for every second after the machine is up."""
+        self.connect_at = time.monotonic() + BOOT_PAUSE_SECONDS
 
     def hang_up(self) -> None:
         if self.session is not None:

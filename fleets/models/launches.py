@@ -21,6 +21,7 @@ class PlacementGroup(models.Model):
     account = models.ForeignKey(Account, models.PROTECT, related_name="placement_groups")
     region = models.CharField(max_length=64)
     due_at = models.DateTimeField(null=True, help_text="Set once it is unused: when to try deleting it.")
+    failure = models.TextField(blank=True, help_text="Why the latest try failed.")
 
     def __str__(self) -> str:
         return f"dstackd-{self.id.hex}"

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -12,6 +13,8 @@ from backends.offers import Offer
 from dstackd.core.encryption import decrypt
 from dstackd.core.models import Project, Stateful, TargetKind
 from dstackd.core.models.base import choices_of
+from fleets.decisions.requisitions import Requisition, Terms
+from fleets.specs.fleet import FleetSpec
 from fleets.ssh.hosts import Route
 from fleets.statuses import FLEET_STEPS, INSTANCE_STEPS, FleetStatus, Health, InstanceStatus
 
@@ -35,6 +38,10 @@ class FleetQuerySet(models.QuerySet["Fleet"]):
     def existing(self) -> "FleetQuerySet":
         return self.exclude(status=FleetStatus.TERMINATED)
 
+    def locked(self) -> "FleetQuerySet":
+        """Before any of its instances. Whoever adds an instance holds it."""
+        return self.order_by("id").select_for_update(no_key=True, of=["self"])
+
 
 class Fleet(Stateful):
     KIND = TargetKind.FLEET
@@ -54,7 +61,7 @@ class Fleet(Stateful):
     top_up_count = models.PositiveIntegerField(
         default=0, help_text="Top-ups in a row. It sets the next pause."
     )
-    topped_up_at = models.DateTimeField(null=True)
+    top_up_at = models.DateTimeField(null=True)
 
     objects = FleetQuerySet.as_manager()
 
@@ -65,6 +72,11 @@ class Fleet(Stateful):
             )
         ]
         indexes = [models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="fleets_due")]
+
+    @cached_property
+    def terms(self) -> Terms:
+        """Of a cloud fleet."""
+        return Terms.of(FleetSpec.model_validate(self.spec))
 
 
 class LinkQuerySet(models.QuerySet["Link"]):
@@ -94,6 +106,9 @@ class InstanceQuerySet(models.QuerySet["Instance"]):
     def addressable(self) -> "InstanceQuerySet":
         """A cloud instance has a route only between its machine's start and the start of its end."""
         return self.existing().exclude(local_machine_id=None, encrypted_route="")
+
+    def hide_failed(self) -> None:
+        self.filter(status=InstanceStatus.TERMINATED, is_shown=True).update(is_shown=False)
 
     def unlinked(self) -> "InstanceQuerySet":
         return self.filter(Q(link_id=None) | ~Q(link_id__in=Link.objects.alive().values("id")))
@@ -136,7 +151,7 @@ class Instance(Stateful):
     requisition = models.JSONField(null=True, help_text="What its machine has to be.")
     machine_due_at = models.DateTimeField(null=True, help_text="When to call its provider next.")
     held_for = models.UUIDField(null=True, help_text="Who waits for it, and gets it first.")
-    held_blocks = models.PositiveIntegerField(default=0)
+    held_blocks = models.PositiveIntegerField(null=True, help_text="That its holder will take. Empty: all.")
     idle_since = models.DateTimeField(null=True)
 
     # What the host has told of itself.
@@ -200,6 +215,10 @@ class Instance(Stateful):
     @property
     def is_cloud(self) -> bool:
         return self.requisition is not None
+
+    @cached_property
+    def requested(self) -> Requisition:
+        return Requisition.model_validate(self.requisition)
 
     @property
     def route(self) -> Route:

@@ -39,6 +39,10 @@ class VolumeMount(ShorthandSpec):
     def expand(cls, value: Any) -> Any:
         return _split(value, source_field="name")
 
+    @property
+    def names(self) -> list[str]:
+        return [self.name] if isinstance(self.name, str) else self.name
+
 
 class InstanceMount(ShorthandSpec):
     """If `optional`, the job may also run where the instance's folders cannot be mounted."""

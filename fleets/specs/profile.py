@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from backends.matching import OfferFilter
 from backends.options import BackendOptionsList
 from backends.types import BackendType
 from dstackd.core.specs.base import ShorthandSpec, Spec
@@ -161,6 +162,12 @@ class ProfileParams(ProvisioningParams):
 class Profile(ProfileParams):
     name: str = ""
     default: bool = False
+
+    @property
+    def offer_filter(self) -> OfferFilter:
+        spot = None if self.spot_policy is SpotPolicy.AUTO else self.spot_policy is SpotPolicy.SPOT
+        same = {name: getattr(self, name) for name in OfferFilter.model_fields if name != "spot"}
+        return OfferFilter(spot=spot, **same)
 
     def overridden_by(self, configuration: ProvisioningParams) -> "Profile":
         """Return a copy in which each field that the configuration sets has the configuration's value."""

@@ -24,11 +24,17 @@ class SshChannel:
     _session: paramiko.Channel
 
     def __init__(
-        self, instance_id: UUID, route: Route, pinned_keys: dict[str, str], *, errand: Sequence[str]
+        self,
+        instance_id: UUID,
+        route: Route,
+        pinned_keys: dict[str, str],
+        *,
+        errand: Sequence[str],
+        is_booting: bool,
     ) -> None:
         self._errand = errand
         self._instance_id = instance_id
-        self._connection = SshConnection(route, pinned_keys)
+        self._connection = SshConnection(route, pinned_keys, is_booting=is_booting)
         self._marker = f"dstackd-{secrets.token_hex(4)}"
         self._unread = b""
         self._last_errors = b""

@@ -12,6 +12,8 @@ from fleets.link.channel import HostError
 from fleets.ssh.hosts import Login, Route
 
 CONNECT_SECONDS = 10
+# A machine that boots drops packets, and the kernel would wait longer and longer before it sends another.
+BOOTING_CONNECT_SECONDS = 1.5
 # Only a backstop: the link closes a connection whose set-up takes too long.
 STEP_SECONDS = 60
 
@@ -23,7 +25,8 @@ _KEY_CLASSES: dict[str, type[paramiko.PKey]] = {
 
 
 class SshConnection:
-    def __init__(self, route: Route, pinned_keys: dict[str, str]) -> None:
+    def __init__(self, route: Route, pinned_keys: dict[str, str], *, is_booting: bool) -> None:
+        self._connect_seconds = BOOTING_CONNECT_SECONDS if is_booting else CONNECT_SECONDS
         self.step = "Connecting"
         self.host_keys = dict(pinned_keys)  # "type fingerprint", for "host" and "jump".
         self._route = route
@@ -35,7 +38,8 @@ class SshConnection:
         host, jump = self._route.host, self._route.jump
         first = jump or host
         self.step = f"Connecting to {'the jump host ' if jump else ''}{first}"
-        self._socket = socket.create_connection((first.hostname, first.port), CONNECT_SECONDS)
+        self._socket = socket.create_connection((first.hostname, first.port), self._connect_seconds)
+        self._socket.settimeout(CONNECT_SECONDS)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self._is_aborted:
             self.abort()

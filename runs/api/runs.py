@@ -1,8 +1,10 @@
+from itertools import islice
 from typing import Annotated
 from uuid import UUID
 
 from pydantic import ConfigDict, Field
 
+from backends.wire import DEFAULT_MAX_OFFERS, present_offer
 from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import Moment, page_of
 from dstackd.core.api.routes import Call, ProjectCall, Routes
@@ -12,12 +14,10 @@ from runs.api.presentation import present_run, present_runs
 from runs.decisions.updates import changed_fields
 from runs.job_specs import build_job_specs
 from runs.models import Run
-from runs.placements import present_seat
 from runs.planning import plan_run
 from runs.specs.older_clients import patch_run_spec
 from runs.specs.run import RunSpec
 
-DEFAULT_MAX_OFFERS = 50
 MAX_LISTED_SUBMISSIONS = 10
 
 routes = Routes()
@@ -46,14 +46,19 @@ class PlanRunBody(Body):
     max_offers: Annotated[int, Field(ge=1, le=10_000)] | None = None
     reverse_offers: bool = False
     for_offers_only: bool = False
-    # These two shape the offers of clouds, and so change nothing about existing instances.
+    # These two are for backends that hand out parts of a node, and change nothing about whole machines.
     full_offers: bool = False
     unallocated_resources: bool = False
+
+    @property
+    def is_for_offers(self) -> bool:
+        """Older clients have no flag for it, but `dstack offer` always sends this one command."""
+        return self.for_offers_only or getattr(self.run_spec.configuration, "commands", None) == [":"]
 
     def spec_to_plan(self) -> RunSpec:
         """`dstack offer` sends a stand-in image and user, which would hide hosts without containers."""
         configuration = self.run_spec.configuration
-        if not self.for_offers_only or configuration.image != "scratch":
+        if not self.is_for_offers or configuration.image != "scratch":
             return self.run_spec
         bare = configuration.model_copy(update={"image": None, "user": None})
         return self.run_spec.model_copy(update={"configuration": bare})
@@ -114,14 +119,15 @@ def get_run(call: ProjectCall, body: GetRunBody) -> Json:
 
 @routes.project("runs/get_plan")
 def get_plan(call: ProjectCall, body: PlanRunBody) -> Json:
-    plan, version = plan_run(call.project, body.spec_to_plan(), call.user), call.client_version
-    shown = (plan.offers[::-1] if body.reverse_offers else plan.offers)[
-        : body.max_offers or DEFAULT_MAX_OFFERS
-    ]
+    plan = plan_run(call.project, body.spec_to_plan(), call.user, offers_only=body.is_for_offers)
+    version, ordered = call.client_version, reversed(plan.offers) if body.reverse_offers else plan.offers
     offers = {
-        "offers": [present_seat(offer.seat, availability=offer.availability) for offer in shown],
+        "offers": [
+            present_offer(**vars(each)) for each in islice(ordered, body.max_offers or DEFAULT_MAX_OFFERS)
+        ],
         "total_offers": len(plan.offers),
-        "max_price": max((offer.seat.price for offer in plan.offers), default=None),
+        "max_price": plan.offers.max_price,
+        "backend_problems": plan.backend_problems,
         "no_offers_reason": plan.why_no_offers or None,
     }
     return {

@@ -1,15 +1,21 @@
 """The scheduling pass: from a queue and a snapshot of the fleets to who goes where."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from uuid import UUID
 
-from fleets.decisions.blocks import Blocks
+from backends.offers import Offer
+from fleets.decisions.blocks import Blocks, decide_total_blocks
 from fleets.decisions.capacity import FleetCapacity, Host
-from runs.decisions.demand import Asker, Candidate, Candidates, Demand, find_candidates
+from fleets.decisions.requisitions import Requisition
+from fleets.decisions.volumes import VolumeFacts
+from runs.decisions.candidates import Candidate, Candidates, Supply, find_candidates
+from runs.decisions.demand import Asker, Demand
+from runs.statuses import JobReason
 
 Shape = tuple[str, Asker]
-FreeBlocks = Mapping[UUID, Blocks]
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,7 @@ class Waiting:
     job_id: UUID
     shape: Shape
     demand: Demand
+    is_paused: bool = False  # Its last launch failed, and the next is not due yet.
 
 
 @dataclass(frozen=True)
@@ -43,64 +50,187 @@ class Seat:
 class Placed:
     fleet: FleetCapacity
     seats: tuple[Seat, ...]  # One for each node, the master's first.
+    volumes: Sequence[Sequence[VolumeFacts]] = ()  # For each node, one for each mount.
+
+    def volumes_of(self, job_num: int) -> Sequence[VolumeFacts]:
+        return self.volumes[job_num] if self.volumes else ()
+
+
+@dataclass(frozen=True)
+class Launching:
+    """The replica is to hold these hosts, and as many new instances as it lacks."""
+
+    fleet: FleetCapacity
+    seats: tuple[Seat, ...]
+    requisition: Requisition
+    expected: Offer
+    blocks: int | None = None  # That it takes of each. None: all.
+
+
+class Outlook(Enum):
+    HOPELESS = auto()  # It fails even if it may wait.
+    NOTHING_FITS = auto()
+    BUSY = auto()
+    SOON = auto()  # It waits even if it may not: what it needs is on its way.
 
 
 @dataclass(frozen=True)
 class NoRoom:
     why: str
-    is_worth_waiting: bool = False  # Hosts that would do exist.
+    outlook: Outlook
+    reason: JobReason = JobReason.NO_CAPACITY
 
 
-def decide_placements(
-    queue: Sequence[Waiting], fleets: Sequence[FleetCapacity]
-) -> dict[UUID, Placed | NoRoom]:
+Decision = Placed | Launching | NoRoom
+
+
+def decide_placements(queue: Sequence[Waiting], supply: Supply) -> dict[UUID, Decision]:
     """Go through `queue` in order. A replica gets all of its seats or none."""
-    free = {host.id: host.free_blocks for fleet in fleets for host in fleet.hosts}
-    candidates: dict[Shape, Candidates] = {}
-    blocked: dict[Shape, NoRoom] = {}  # Room only shrinks during a pass, so one refusal stands for its shape.
-    decisions: dict[UUID, Placed | NoRoom] = {}
-    for waiting in queue:
-        if waiting.shape not in candidates:
-            candidates[waiting.shape] = find_candidates(waiting.demand, waiting.shape[1], fleets)
-        decision = blocked.get(waiting.shape) or _place(candidates[waiting.shape], waiting.demand.nodes, free)
-        decisions[waiting.job_id] = decision
-        if isinstance(decision, NoRoom):
-            blocked[waiting.shape] = decision
-            continue
-        for seat in decision.seats:
-            free[seat.host.id] = tuple(block for block in free[seat.host.id] if block not in seat.blocks)
-    return decisions
+    board = _Board(supply)
+    return {waiting.job_id: board.place(waiting) for waiting in queue}
 
 
-def _place(candidates: Candidates, nodes: int, free: FreeBlocks) -> Placed | NoRoom:
-    options = [
-        Placed(candidate.fleet, seats)
-        for candidate in candidates.fleets
-        if len(seats := _best_seats(candidate, free)[:nodes]) == nodes
-    ]
-    if options:
-        return min(options, key=lambda placed: _preference(placed.seats[-1], free))
-    return NoRoom(
-        candidates.why_none or _why_full(candidates, nodes), is_worth_waiting=not candidates.why_none
-    )
+class _Board:
+    """What is left of the supply as the pass goes on."""
+
+    def __init__(self, supply: Supply) -> None:
+        self._supply = supply
+        self._volumes = dict(supply.volumes)
+        growths = {fleet.id: fleet.growth for fleet in supply.fleets if fleet.growth}
+        self._room = {known: growth.room for known, growth in growths.items()}
+        self._coming = defaultdict(list, {known: list(growth.coming) for known, growth in growths.items()})
+        hosts = [host for fleet in supply.fleets for host in (*fleet.hosts, *self._coming[fleet.id])]
+        self._free = {host.id: host.free_blocks for host in hosts}
+        self._candidates: dict[Shape, Candidates] = {}
+        self._blocked: dict[tuple[Shape, bool], NoRoom] = {}  # One refusal stands for all that are alike.
+
+    def place(self, waiting: Waiting) -> Decision:
+        alike = (waiting.shape, waiting.is_paused)
+        decision = self._blocked.get(alike) or self._check_volumes(waiting.demand) or self._find_room(waiting)
+        if isinstance(decision, NoRoom) and decision.outlook is not Outlook.SOON:
+            self._blocked[alike] = decision
+        return decision
+
+    def _check_volumes(self, demand: Demand) -> NoRoom | None:
+        if why := demand.mounts.why_impossible(self._volumes):
+            return NoRoom(why, Outlook.HOPELESS, JobReason.VOLUME_ERROR)
+        why = demand.mounts.why_not_ready(self._volumes)
+        return NoRoom(why, Outlook.SOON) if why else None
+
+    def _find_room(self, waiting: Waiting) -> Decision:
+        if waiting.shape not in self._candidates:
+            self._candidates[waiting.shape] = find_candidates(waiting.demand, waiting.shape[1], self._supply)
+        found, demand = self._candidates[waiting.shape], waiting.demand
+        if not found.fleets:
+            return NoRoom(found.why_none, Outlook.NOTHING_FITS)
+        ready = [(candidate, self._best_seats(candidate, candidate.hosts)) for candidate in found.fleets]
+        if best := self._best_whole(ready, demand):
+            return Placed(best[0].fleet, best[1], self._take(best[1], demand))
+        soon = [(candidate, seats + self._coming_seats(candidate)) for candidate, seats in ready]
+        if best := self._best_whole(soon, demand):
+            self._take(best[1], demand)
+            return NoRoom("An instance that fits is starting", Outlook.SOON)
+        possible = [(option[0], launching) for option in soon if (launching := self._launch_in(*option))]
+        if possible and not waiting.is_paused:
+            return self._commit(*min(possible, key=lambda pair: (not pair[1].seats, pair[1].expected.price)))
+        return self._why_none_now(found.fleets, waiting)
+
+    def _best_seats(self, candidate: Candidate, hosts: Iterable[Host]) -> tuple[Seat, ...]:
+        mounts = candidate.demand.mounts
+        seats = [
+            Seat(host, blocks)
+            for host in hosts
+            if host.trouble is None
+            and (blocks := candidate.blocks_on(host, self._free[host.id]))
+            and mounts.can_go_to(host.id, host.offer.place, self._volumes)
+        ]
+        return tuple(sorted(seats, key=self._preference))
+
+    def _coming_seats(self, candidate: Candidate) -> tuple[Seat, ...]:
+        unclaimed = (host for host in self._coming[candidate.fleet.id] if self._free[host.id])
+        return self._best_seats(candidate, (host for host in unclaimed if candidate.mismatch(host) is None))
+
+    def _best_whole(
+        self, options: Sequence[tuple[Candidate, tuple[Seat, ...]]], demand: Demand
+    ) -> tuple[Candidate, tuple[Seat, ...]] | None:
+        whole = [
+            (candidate, seats[: demand.nodes]) for candidate, seats in options if len(seats) >= demand.nodes
+        ]
+        return min(whole, key=lambda option: self._preference(option[1][-1]), default=None)
+
+    def _preference(self, seat: Seat) -> tuple[bool, float, int, int]:
+        """The cheapest; then what ties up the fewest GPUs; then the fullest, so whole hosts stay free."""
+        return seat.host.is_silent, seat.price, len(seat.gpus), len(self._free[seat.host.id])
+
+    def _take(self, seats: Sequence[Seat], demand: Demand) -> Sequence[Sequence[VolumeFacts]]:
+        for seat in seats:
+            free = self._free[seat.host.id]
+            self._free[seat.host.id] = tuple(block for block in free if block not in seat.blocks)
+        mounted = demand.mounts.at(seats[0].host.offer.place, self._volumes) if seats else ()
+        for seat, volumes in zip(seats, mounted, strict=False):
+            self._volumes |= {volume.name: replace(volume, instance_id=seat.host.id) for volume in volumes}
+        return mounted
+
+    def _launch_in(self, candidate: Candidate, seats: tuple[Seat, ...]) -> Launching | None:
+        demand, room = candidate.demand, self._room.get(candidate.fleet.id)
+        # It cannot hold a host that is another's, nor one that this pass has only just decided on.
+        seats = tuple(seat for seat in seats if not seat.host.is_held)
+        if (room is not None and room < demand.nodes - len(seats)) or (
+            cheapest := candidate.cheapest
+        ) is None:
+            return None
+        places = demand.mounts.places(self._volumes, only_free=True)
+        if places != candidate.places:
+            offers = candidate.offers_in(places)
+            if offers is None or (cheapest := next(offers.available(), None)) is None:
+                return None
+        expected = replace(
+            cheapest.offer, availability_zone=cheapest.zones[0], reservation=demand.reservation
+        )
+        return Launching(candidate.fleet, seats, demand.requisition(places), expected)
+
+    def _commit(self, candidate: Candidate, launching: Launching) -> Launching:
+        """Later replicas may wait for the blocks that this one leaves on its new instance."""
+        fleet, demand = candidate.fleet, candidate.demand
+        assert fleet.growth is not None
+        if (room := self._room.get(fleet.id)) is not None:
+            self._room[fleet.id] = room - (demand.nodes - len(launching.seats))
+        total = decide_total_blocks(launching.expected.hardware, fleet.growth.terms.blocks)
+        blocks = tuple(range(total))
+        stand_in = UUID(int=len(self._free))
+        host = Host(stand_in, "", -1, "", launching.expected, total, blocks, runs_images=True, is_held=True)
+        taken = candidate.blocks_on(host, blocks) or blocks
+        self._free[host.id] = tuple(block for block in blocks if block not in taken)
+        self._coming[fleet.id].append(host)
+        self._take(launching.seats, demand)
+        self._volumes |= demand.mounts.promised_to(host.id, self._volumes)
+        return replace(launching, blocks=None if demand.nodes > 1 else len(taken))
+
+    def _why_none_now(self, candidates: Sequence[Candidate], waiting: Waiting) -> NoRoom:
+        demand = waiting.demand
+        if in_use := [volume for name in demand.mounts.names if (volume := self._volumes[name]).instance_id]:
+            if any(volume.is_detaching for volume in in_use):
+                return NoRoom(f"Volume '{in_use[0].name}' is being detached", Outlook.SOON)
+            why = f"Volume '{in_use[0].name}' is in use, on an instance that has no room for this job"
+            return NoRoom(why, Outlook.BUSY, JobReason.VOLUME_ERROR)
+        reasons = [_why_full(candidates, demand.nodes)] if any(each.hosts for each in candidates) else []
+        for candidate in candidates:
+            fleet, offers = candidate.fleet, candidate.offers
+            if fleet.growth is None or not offers:
+                continue
+            if candidate.cheapest is None:
+                reasons.append(f"No offer can be had now: {offers.why_none}")
+            elif waiting.is_paused:
+                reasons.append("The last launch failed")
+            elif (self._room[fleet.id] or 0) + fleet.growth.leaving >= demand.nodes:
+                return NoRoom(f"Fleet {fleet.name} has room once an instance is terminated", Outlook.SOON)
+            else:
+                reasons.append(f"Fleet {fleet.name} is at its `nodes` maximum")
+        return NoRoom(". ".join(dict.fromkeys(reasons)) or "All matching instances are busy", Outlook.BUSY)
 
 
-def _best_seats(candidate: Candidate, free: FreeBlocks) -> tuple[Seat, ...]:
-    seats = [
-        Seat(host, blocks)
-        for host in candidate.hosts
-        if host.trouble is None and (blocks := candidate.blocks_on(host, free[host.id]))
-    ]
-    return tuple(sorted(seats, key=lambda seat: _preference(seat, free)))
-
-
-def _preference(seat: Seat, free: FreeBlocks) -> tuple[bool, float, int, int]:
-    """The cheapest; then the one that ties up the fewest GPUs; then the fullest, so whole hosts stay free."""
-    return seat.host.is_silent, seat.price, len(seat.gpus), len(free[seat.host.id])
-
-
-def _why_full(candidates: Candidates, nodes: int) -> str:
-    hosts = [host for candidate in candidates.fleets for host in candidate.hosts]
+def _why_full(candidates: Sequence[Candidate], nodes: int) -> str:
+    hosts = [host for candidate in candidates for host in candidate.hosts]
     if all(host.trouble for host in hosts):
         return f"No matching instance is usable: {hosts[0].name} {hosts[0].trouble}"
     if nodes > 1:

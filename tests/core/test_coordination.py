@@ -9,6 +9,8 @@ from uuid import uuid4
 
 import pytest
 
+from backends.errors import Throttled
+from backends.pacing import RateLimit
 from dstackd.core.coordination import Unavailable, coordinator
 from dstackd.core.locks import exclusively
 from tests.core.racing import at_once
@@ -218,3 +220,20 @@ def test_losing_redis_during_work_is_no_error(on_redis, subject):
 def test_losing_redis_does_not_hide_the_error_of_the_work(on_redis, subject):
     with pytest.raises(ZeroDivisionError):
         exclusively([subject], lambda: on_redis.stop() or 1 / 0)
+
+
+def test_a_bucket_gives_its_burst_at_once_and_then_turns_at_its_rate(shared, names):
+    def book(holder="", key=names[0]):
+        return round(shared.book_turn(key, holder, every=100, burst=2, within=1), -2)
+
+    assert [book() for _ in range(4)] == [0, 0, 100, 100]  # Without a holder, a distant turn is not kept.
+    assert [book(holder) for holder in ("a", "b", "a", "c", "b")] == [100, 200, 100, 300, 200]
+    assert book(key=names[1]) == 0
+
+
+def test_a_call_whose_turn_is_far_off_is_told_when_to_return(shared, names):
+    limit = RateLimit(burst=1, per_second=0.01)
+    limit.wait_for_turn(names[0])
+    with pytest.raises(Throttled) as refusal:
+        limit.wait_for_turn(names[0], holder=uuid4())
+    assert round(refusal.value.retry_after.total_seconds(), -2) == 100

@@ -81,6 +81,7 @@ class Lab:
         in_place_of=None,
         disk_mib=None,
         python=True,
+        user="lab",
         **software,
     ):
         """Start a host, and wait until it listens. `Host.install` takes the `software`.
@@ -101,7 +102,7 @@ class Lab:
             addresses = {network: network.new_address() for network in networks}
             addresses |= {networks[0]: in_place_of.address} if in_place_of else {}
             hidden = [] if python else [_PYTHON.resolve()]
-            machine = NamespaceMachine(folder, addresses, disk_mib=disk_mib, hidden=hidden)
+            machine = NamespaceMachine(folder, addresses, disk_mib=disk_mib, hidden=hidden, user=user)
             addresses, port = list(addresses.values()), port or 22
         else:
             machine, addresses, port = LoopbackMachine(folder), ["127.0.0.1"], port or free_port()
@@ -155,10 +156,11 @@ class Host:
         }
         (run / "banner").write_text(banner or "")
         (run / "authorized_keys").write_text(f"{self.key.public}\n")
+        key_files = (run / "authorized_keys", self.home / ".ssh/authorized_keys")
         settings = {
             "ListenAddress": f"{'0.0.0.0' if in_namespace() else self.address}:{self.port}",
             "HostKey": inside(self.host_key.path),
-            "AuthorizedKeysFile": inside(run / "authorized_keys"),
+            "AuthorizedKeysFile": " ".join(str(inside(path)) for path in key_files),
             "Banner": inside(run / "banner") if banner else "none",
             "SetEnv": " ".join(f'"{name}={value}"' for name, value in self.environment.items()),
             "AuthenticationMethods": "publickey",

@@ -102,12 +102,12 @@ def _hardware_address(address):
 
 
 class NamespaceMachine:
-    user, uid = "lab", 2000
+    uid = 2000
 
-    def __init__(self, folder, addresses, *, disk_mib=None, hidden=()):
+    def __init__(self, folder, addresses, *, disk_mib=None, hidden=(), user="lab"):
         """`addresses` has one for each `Network` that it is on. The `hidden` files cannot be run."""
         _require_namespace()
-        self.folder, self._addresses, self._hidden = folder, addresses, hidden
+        self.folder, self._addresses, self._hidden, self.user = folder, addresses, hidden, user
         self.home = folder / "home" / self.user
         self._unshare, self._init, self._cables = None, None, []
         if disk_mib is not None:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from backends.matching import hardware_mismatch
 from backends.offers import Offer
 from fleets.decisions.capacity import FleetCapacity, Host
+from runs.decisions.candidates import Supply
 from runs.decisions.demand import Asker, Demand
 from runs.decisions.placement import NoRoom, Placed, Waiting, decide_placements
 from tests.support.estate import hardware
@@ -32,7 +33,7 @@ def waiting(*, admin=True, **fields):
 
 def decide(fleets, *queue):
     """The hosts that each replica got, or why it got none."""
-    decisions = decide_placements(queue, fleets).values()
+    decisions = decide_placements(queue, Supply(fleets)).values()
     return [
         d.why if isinstance(d, NoRoom) else " ".join(seat.host.name for seat in d.seats) for d in decisions
     ]
@@ -110,7 +111,7 @@ def test_no_block_is_given_twice_and_each_replica_gets_all_it_needs_or_nothing(h
     ]
     queue = [waiting(nodes=nodes, resources={"gpu": f"{gpus}.."}) for nodes, gpus in asks]
 
-    decisions = decide_placements(queue, [fleet(*rack, name="a", is_cluster=True)])
+    decisions = decide_placements(queue, Supply([fleet(*rack, name="a", is_cluster=True)]))
 
     given_out = []
     for entry in queue:

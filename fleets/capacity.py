@@ -1,0 +1,110 @@
+"""Loads a project's machines as the plain values that placement decides on."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from uuid import UUID
+
+from django.db.models import Q, QuerySet
+
+from fleets.decisions.blocks import decide_total_blocks
+from fleets.decisions.capacity import FleetCapacity, Growth, Host
+from fleets.models import BlockClaim, Fleet, FleetKind, Instance
+from fleets.statuses import READY_STATUSES, FleetStatus, InstanceStatus
+from fleets.volumes.claims import detaching_instance_ids
+
+
+def load_capacity(project_id: UUID) -> list[FleetCapacity]:
+    taken = taken_blocks(BlockClaim.objects.filter(instance__project_id=project_id))
+    fleets = list(Fleet.objects.filter(project_id=project_id, status=FleetStatus.ACTIVE).order_by("name"))
+    cloud_ids = [fleet.id for fleet in fleets if fleet.kind == FleetKind.CLOUD]
+    detaching = detaching_instance_ids(project_id) if cloud_ids else set()
+    matter = Instance.objects.existing().filter(Q(status__in=READY_STATUSES) | Q(fleet__in=cloud_ids))
+    instances: defaultdict[UUID, list[Instance]] = defaultdict(list)
+    for instance in _without_keys(matter.filter(project_id=project_id)):
+        instances[instance.fleet_id].append(instance)
+    capacities = []
+    for fleet in fleets:
+        members = instances[fleet.id]
+        hosts = [
+            _as_host(row, taken[row.id], is_detaching=row.id in detaching)
+            for row in members
+            if row.status in READY_STATUSES and row.held_for is None
+        ]
+        capacities.append(
+            _as_capacity(fleet, hosts, _growth(fleet, members) if fleet.id in cloud_ids else None)
+        )
+    return capacities
+
+
+def load_held(fleet: Fleet, instance_ids: Collection[UUID]) -> FleetCapacity:
+    """A fleet as its holder sees it: nothing but these instances, which must be idle."""
+    held = _without_keys(Instance.objects.filter(id__in=instance_ids))
+    return _as_capacity(fleet, [_as_host(instance, ()) for instance in held], None)
+
+
+def as_coming_host(instance: Instance) -> Host:
+    """It must have an offer. The blocks that it is held for count as taken."""
+    host = _as_host(instance, ())
+    held = (instance.held_blocks or host.total_blocks) if instance.held_for else 0
+    return replace(host, free_blocks=host.free_blocks[held:])
+
+
+def taken_blocks(claims: QuerySet[BlockClaim]) -> defaultdict[UUID, set[int]]:
+    taken: defaultdict[UUID, set[int]] = defaultdict(set)
+    for instance_id, block in claims.values_list("instance_id", "block"):
+        taken[instance_id].add(block)
+    return taken
+
+
+def _without_keys(instances: QuerySet[Instance]) -> QuerySet[Instance]:
+    return instances.defer("encrypted_route", "encrypted_last_route", "host_keys").order_by("number")
+
+
+def _as_capacity(fleet: Fleet, hosts: Sequence[Host], growth: Growth | None) -> FleetCapacity:
+    return FleetCapacity(
+        fleet.id,
+        fleet.name,
+        tuple(hosts),
+        is_local=fleet.kind == FleetKind.LOCAL,
+        is_cluster=fleet.is_cluster,
+        env=fleet.spec["configuration"].get("env") or {},
+        growth=growth,
+        is_autocreated=fleet.is_autocreated,
+    )
+
+
+def _growth(fleet: Fleet, members: Sequence[Instance]) -> Growth:
+    serving = [row for row in members if not row.termination_reason]
+    launched = (row.offer for row in serving if fleet.is_cluster and row.status != InstanceStatus.PENDING)
+    anchor = next(launched, None)
+    coming = [row for row in serving if row.offer_data and (row.held_for or row.status not in READY_STATUSES)]
+    most = fleet.terms.nodes.max
+    return Growth(
+        fleet.terms,
+        room=None if most is None else max(most - len(members), 0),
+        leaving=len(members) - len(serving),
+        place=anchor.place if anchor else None,
+        coming=tuple(map(as_coming_host, coming)),
+    )
+
+
+def _as_host(instance: Instance, taken: Collection[int], *, is_detaching: bool = False) -> Host:
+    offer = instance.offer
+    assert offer is not None
+    total = instance.total_blocks or decide_total_blocks(offer.hardware, instance.requested_blocks)
+    return Host(
+        id=instance.id,
+        name=instance.name,
+        number=instance.number,
+        hostname=instance.hostname,
+        offer=offer,
+        total_blocks=total,
+        free_blocks=tuple(block for block in range(total) if block not in taken),
+        internal_address=instance.internal_address,
+        user=instance.user,
+        trouble=instance.trouble or ("is still detaching a volume" if is_detaching else None),
+        runs_images=instance.runs_containers or instance.status not in READY_STATUSES,
+        is_silent=instance.silent_for is not None,
+        is_held=instance.held_for is not None,
+    )

@@ -1,0 +1,93 @@
+"""Keeps a cloud cluster's instances together: one goes first, and the others follow it."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from uuid import UUID
+
+from django.db.models import Exists, OuterRef
+
+from backends.calls import calling
+from backends.capabilities import PlacementGroups
+from backends.errors import BackendError
+from backends.models import Account
+from backends.offers import Place
+from dstackd.core.changes import Changes, atomic_changes
+from dstackd.core.nudges import Task
+from fleets.models import Fleet, Instance, Launch, PlacementGroup
+from fleets.statuses import InstanceStatus
+
+DELETION_RETRY = timedelta(seconds=30)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    place: Place | None = None  # Once it has a machine.
+    first_id: UUID | None = None  # Until then, the one instance that may look for one.
+
+    def lets_launch(self, instance: Instance) -> bool:
+        return self.first_id in (None, instance.id)
+
+
+def load_cluster(fleet: Fleet) -> Cluster:
+    if not fleet.is_cluster:
+        return Cluster()
+    members = fleet.instances.in_service().order_by("created_at", "number")
+    for offer_data in members.exclude(status=InstanceStatus.PENDING).values_list("offer_data", flat=True)[:1]:
+        return Cluster(place=Instance.read_offer(offer_data).place)
+    launching = members.filter(Exists(Launch.objects.open().filter(instance=OuterRef("id"))))
+    first = launching.only("id").first() or members.only("id").first()
+    return Cluster(first_id=first and first.id)
+
+
+def waiting_members(fleet: Fleet) -> list[Instance]:
+    """Locked. The fleet's row must be too."""
+    return list(fleet.instances.filter(status=InstanceStatus.PENDING).locked()) if fleet.is_cluster else []
+
+
+def join_placement_group(fleet: Fleet, account: Account, region: str) -> PlacementGroup:
+    """Find the cluster's group in that region, or make it. Raises `BackendError`."""
+    with atomic_changes() as changes:
+        Fleet.objects.locked().get(id=fleet.id)
+        place = {"fleet": fleet, "account": account, "region": region}
+        group = PlacementGroup.objects.filter(**place, due_at=None).first()
+        if group is None:
+            group = PlacementGroup.objects.create(**place)
+            changes.record(f"Placement group {group} is created in {account} {region}", fleet)
+    if not group.launches.exclude(machine_id="").exists():
+        with calling(account) as backend:
+            assert isinstance(backend, PlacementGroups)
+            backend.create_placement_group(region, str(group), group.id)
+    return group
+
+
+def retire_unused_groups(changes: Changes, fleet: Fleet, *, now: datetime) -> None:
+    """The fleet's row must be locked. An instance that has no machine may be about to join a group."""
+    in_use = Exists(Launch.objects.open().filter(placement_group=OuterRef("id")))
+    unused = list(fleet.placement_groups.filter(~in_use, due_at=None).values_list("id", flat=True))
+    unsettled = fleet.instances.filter(status__in=[InstanceStatus.PENDING, InstanceStatus.TERMINATING])
+    if unused and not unsettled.exists():
+        PlacementGroup.objects.filter(id__in=unused).update(due_at=now)
+        for group_id in unused:
+            changes.nudge(Task.PROCESS_PLACEMENT_GROUP, group_id)
+
+
+def due_group_ids(now: datetime) -> list[UUID]:
+    return list(PlacementGroup.objects.filter(due_at__lte=now).values_list("id", flat=True))
+
+
+def reconcile_placement_group(group_id: UUID, *, now: datetime) -> None:
+    retired = PlacementGroup.objects.filter(id=group_id, due_at__isnull=False)
+    for group in retired.select_related("account", "fleet"):
+        try:
+            with calling(group.account) as backend:
+                assert isinstance(backend, PlacementGroups)
+                backend.delete_placement_group(group.region, str(group))
+        except BackendError as error:
+            with atomic_changes() as changes:
+                if retired.exclude(failure=str(error)).exists():
+                    changes.record(f"Placement group {group} is not deleted yet. {error}", group.fleet)
+                retired.update(due_at=now + DELETION_RETRY, failure=str(error))
+        else:
+            with atomic_changes() as changes:
+                if retired.delete()[0]:
+                    changes.record(f"Placement group {group} is deleted", group.fleet)

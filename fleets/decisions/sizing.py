@@ -1,0 +1,56 @@
+"""How a cloud fleet shrinks and grows by itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from uuid import UUID
+
+from fleets.decisions.terminations import Termination
+from fleets.specs.sizes import FleetNodes
+
+TOP_UP_LADDER = tuple(timedelta(seconds=seconds) for seconds in (30, 60, 120, 300, 600))
+
+
+@dataclass(frozen=True)
+class Member:
+    """An instance that is in service."""
+
+    id: UUID
+    number: int
+    idle_since: datetime | None = None  # None while it starts, has a job, or is held for one.
+    idle_limit: timedelta | None = None
+    mismatch: str | None = None
+    has_trouble: bool = False
+
+    @property
+    def retires_at(self) -> datetime | None:
+        return (
+            None if self.idle_since is None or self.idle_limit is None else self.idle_since + self.idle_limit
+        )
+
+
+def decide_retirements(
+    members: Sequence[Member], nodes: FleetNodes, *, now: datetime
+) -> dict[UUID, Termination]:
+    """Only idle instances go: first those that are of no use, then those with the highest numbers."""
+    idle = [member for member in members if member.idle_since]
+    retired = {member.id: Termination.MISMATCH for member in idle if member.mismatch}
+    for member in sorted(idle, key=lambda member: (member.has_trouble, member.number), reverse=True):
+        left = len(members) - len(retired)
+        if member.id in retired:
+            continue
+        if nodes.max is not None and left > nodes.max:
+            retired[member.id] = Termination.OVER_MAX
+        elif left > nodes.min and member.retires_at is not None and member.retires_at <= now:
+            retired[member.id] = Termination.IDLE
+    return retired
+
+
+def decide_missing(wanted: int, nodes: FleetNodes, *, in_service: int, leaving: int) -> int:
+    """Those that are leaving are still billed, so they count towards `max`."""
+    room = wanted if nodes.max is None else nodes.max - in_service - leaving
+    return max(min(wanted - in_service, room), 0)
+
+
+def pause_before_top_up(top_ups_in_a_row: int) -> timedelta:
+    return TOP_UP_LADDER[min(top_ups_in_a_row, len(TOP_UP_LADDER) - 1)]

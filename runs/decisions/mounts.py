@@ -1,0 +1,102 @@
+"""Where a replica's network volumes let it run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from uuid import UUID
+
+from backends.offers import Place
+from fleets.decisions.volumes import VolumeFacts
+from runs.interpolation import fill
+
+Volumes = Mapping[str, VolumeFacts]
+
+
+def volume_name(template: str, job_num: int) -> str:
+    return fill(template, {"dstack.job_num": str(job_num), "dstack.node_rank": str(job_num)})
+
+
+@dataclass(frozen=True)
+class Mounts:
+    """For each node and each of its mounts, the names of the volumes that may go there."""
+
+    by_node: Sequence[Sequence[Sequence[str]]] = ()
+
+    @classmethod
+    def of(cls, templates: Sequence[Sequence[str]], nodes: int) -> "Mounts":
+        return cls(
+            [[[volume_name(name, node) for name in mount] for mount in templates] for node in range(nodes)]
+            if templates
+            else ()
+        )
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [name for mount in self._mounts() for name in mount]
+
+    def places(self, volumes: Volumes, *, only_free: bool = False) -> list[list[Place]]:
+        """A host must be in one of each list. Every name must be known."""
+        usable = (
+            [volumes[name] for name in mount if not (only_free and volumes[name].instance_id)]
+            for mount in self._mounts()
+        )
+        return [list(each) for each in dict.fromkeys(tuple(map(place_of, mount)) for mount in usable)]
+
+    def at(self, place: Place, volumes: Volumes) -> list[list[VolumeFacts]]:
+        """What each node mounts there."""
+        return [
+            [volumes[name] for mount in node for name in mount if place_of(volumes[name]) == place]
+            for node in self.by_node
+        ]
+
+    def can_go_to(self, host_id: UUID, place: Place, volumes: Volumes) -> bool:
+        """Jobs on one instance may share a volume."""
+        return all(
+            volume.instance_id in (None, host_id) and not volume.is_detaching
+            for node in self.at(place, volumes)
+            for volume in node
+        )
+
+    def promised_to(self, host_id: UUID, volumes: Volumes) -> dict[str, VolumeFacts]:
+        """For a host whose place is not certain yet, and which may therefore get any of them."""
+        free = (volumes[name] for name in self.names if name in volumes and not volumes[name].instance_id)
+        return {volume.name: replace(volume, instance_id=host_id) for volume in free}
+
+    def why_impossible(self, volumes: Volumes) -> str | None:
+        """What no amount of waiting would mend."""
+        for name in self.names:
+            if name not in volumes:
+                return f"Volume '{name}' does not exist"
+            if volumes[name].is_failed:
+                return f"Volume '{name}' {volumes[name].trouble}"
+        if len(set(self.names)) < len(self.names):
+            twice = next(name for name in self.names if self.names.count(name) > 1)
+            return (
+                f"Volume '{twice}' can be mounted only once, on one node. "
+                "To give each node its own, put `${{ dstack.node_rank }}` in the name"
+            )
+        regions = [
+            [(volumes[name].backend, volumes[name].region) for name in mount] for mount in self._mounts()
+        ]
+        if any(len(set(mount)) < len(mount) for mount in regions):
+            return "The volumes of one mount must each be in another backend or region"
+        if (
+            self.names
+            and not self.why_not_ready(volumes)
+            and not set.intersection(*map(set, self.places(volumes)))
+        ):
+            return (
+                "The volumes cannot be attached together: no one zone has a volume for every mount and node"
+            )
+        return None
+
+    def why_not_ready(self, volumes: Volumes) -> str | None:
+        troubled = (volumes[name] for name in self.names if volumes[name].trouble)
+        return next((f"Volume '{volume.name}' {volume.trouble}" for volume in troubled), None)
+
+    def _mounts(self) -> Iterator[Sequence[str]]:
+        return (mount for node in self.by_node for mount in node)
+
+
+def place_of(volume: VolumeFacts) -> Place:
+    return volume.backend, volume.region, volume.zone or None

@@ -1,0 +1,116 @@
+"""A replica that waits for cloud instances: from holding them to taking its seats there."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from dstackd.core.changes import Changes
+from dstackd.core.nudges import Task
+from fleets.allocations import allocate
+from fleets.capacity import as_coming_host, load_held
+from fleets.cloud.holds import Hold, hold_instances, let_go
+from fleets.decisions.terminations import Termination
+from fleets.models import Instance
+from fleets.statuses import InstanceStatus
+from fleets.volumes.claims import load_volumes
+from runs.decisions.candidates import Supply
+from runs.decisions.demand import Asker, Demand
+from runs.decisions.placement import Launching, NoRoom, Outlook, Placed, Seat, Waiting, decide_placements
+from runs.decisions.retry import pause_before
+from runs.models import Job
+from runs.seating import Provisions, fail_replica, note_seat, seat_replica
+from runs.statuses import JobReason, JobStatus
+
+LAUNCH_CHECK_INTERVAL = timedelta(
+    seconds=5
+)  # Instances announce their steps. This is for a nudge that is lost.
+
+_REASONS: dict[str, JobReason] = {
+    Termination.NOT_UP_IN_TIME: JobReason.NOT_UP_IN_TIME,
+    Termination.INTERRUPTED: JobReason.INTERRUPTED,
+}
+
+
+def start_launches(
+    changes: Changes, replicas: Sequence[tuple[Sequence[Job], Launching]], *, now: datetime
+) -> None:
+    """Take them off the queue. Their jobs stay `submitted` until the cloud has given every machine."""
+    holds = [_as_hold(jobs, launching) for jobs, launching in replicas]
+    for (jobs, _), instances in zip(replicas, hold_instances(changes, holds, now=now), strict=True):
+        for job, instance in zip(jobs, instances, strict=True):
+            changes.update(job, awaited_id=instance.id, waits_for=f"Instance {instance} is being launched")
+        changes.update(
+            jobs[0].run, fleet_id=instances[0].fleet_id, due_at=now + LAUNCH_CHECK_INTERVAL, processed_at=now
+        )
+
+
+def follow_launches(changes: Changes, jobs: Sequence[Job], *, now: datetime) -> None:
+    """`jobs` are one replica's, and each awaits an instance."""
+    awaited = Instance.objects.select_related("fleet").locked().in_bulk([job.awaited_id for job in jobs])
+    instances = [awaited[job.awaited_id] for job in jobs]
+    if lost := [instance for instance in instances if instance.termination_reason]:
+        cause = min(lost, key=lambda instance: instance.termination_reason == Termination.FIRST_FAILED)
+        _take_loss(changes, jobs, cause, now)
+    elif all(instance.status == InstanceStatus.IDLE for instance in instances):
+        _take_seats(changes, jobs, instances, now)
+    elif jobs[0].status == JobStatus.SUBMITTED and all(
+        it.status != InstanceStatus.PENDING for it in instances
+    ):
+        for job, instance in zip(jobs, instances, strict=True):
+            host = as_coming_host(instance)
+            note_seat(changes, job, Seat(host, host.layout.all_blocks[: instance.held_blocks]), None, now=now)
+
+
+def stop_awaiting(changes: Changes, jobs: Sequence[Job], *, now: datetime) -> None:
+    if awaiting := [job for job in jobs if job.awaited_id]:
+        let_go(changes, [job.awaited_id for job in awaiting if job.awaited_id], jobs[0].run_id, now=now)
+        for job in awaiting:
+            changes.update(job, awaited_id=None)
+
+
+def _as_hold(jobs: Sequence[Job], launching: Launching) -> Hold:
+    run = jobs[0].run
+    profile = run.run_spec.merged_profile
+    extras = {"tags": profile.tags or {}, "idle_duration": profile.idle_duration}
+    return Hold(
+        run,
+        launching.fleet,
+        [seat.host.id for seat in launching.seats],
+        len(jobs) - len(launching.seats),
+        launching.requisition.model_copy(update=extras),
+        launching.expected,
+        launching.blocks,
+    )
+
+
+def _take_loss(changes: Changes, jobs: Sequence[Job], lost: Instance, now: datetime) -> None:
+    master, why = jobs[0], lost.status_message or f"Instance '{lost}' was terminated."
+    reason = _REASONS.get(lost.termination_reason, JobReason.NO_CAPACITY)
+    if (
+        reason is not JobReason.NO_CAPACITY
+        or master.status != JobStatus.SUBMITTED
+        or master.wait_until <= now
+    ):
+        fail_replica(changes, jobs, reason, why, now=now)
+        return
+    # The same submission goes back to its place in the queue, where only its launches are paced.
+    stop_awaiting(changes, jobs, now=now)
+    count = master.failed_launches + 1
+    launch_after = now + pause_before(count)
+    for job in jobs:
+        changes.update(job, failed_launches=count, launch_after=launch_after, waits_for=why)
+    changes.record(f"The next launch is not before {launch_after:%Y-%m-%d %H:%M:%S} UTC. {why}", master)
+    changes.update(master.run, fleet_id=None)
+    changes.nudge(Task.PROCESS_DOMAIN, master.project_id)
+
+
+def _take_seats(changes: Changes, jobs: Sequence[Job], instances: Sequence[Instance], now: datetime) -> None:
+    master, demand = jobs[0], Demand.model_validate(jobs[0].demand)
+    fleet = load_held(instances[0].fleet, [instance.id for instance in instances])
+    supply = Supply([fleet], volumes=load_volumes(master.project_id, demand.mounts.names))
+    waiting = Waiting(master.id, (master.shape, Asker(master.project.name, may_use_local=False)), demand)
+    decision = decide_placements([waiting], supply)[master.id]
+    if isinstance(decision, Placed):
+        provisions = Provisions.load(master.project_id, [(master, decision)])
+        allocate(changes, seat_replica(changes, jobs, decision, provisions, now=now))
+    elif isinstance(decision, NoRoom) and decision.outlook is not Outlook.SOON:
+        fail_replica(changes, jobs, decision.reason, decision.why, now=now)

@@ -1,0 +1,83 @@
+"""From a decision on where a replica goes to its jobs' claims."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from uuid import UUID
+
+from dstackd.core.changes import Changes
+from dstackd.core.errors import Refused
+from dstackd.core.nudges import Task
+from fleets.agent.protocol import Workload
+from fleets.allocations import Claim
+from runs.code import CodeSupplies, load_code_supplies
+from runs.decisions.placement import Placed, Seat
+from runs.jobs import terminate_job
+from runs.models import Job
+from runs.placements import describe_placement
+from runs.statuses import JobReason, JobStatus, RunStatus
+from runs.workloads import build_workload, load_secrets
+
+UNREADABLE = "The server cannot read this job. Its log says why."
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Provisions:
+    """What workloads are built from, loaded for many replicas at once."""
+
+    secrets: Mapping[str, str]
+    code: CodeSupplies
+
+    @classmethod
+    def load(cls, project_id: UUID, placed: Sequence[tuple[Job, Placed]]) -> "Provisions":
+        """Takes each replica's master."""
+        # Searched as text, since parsing a spec may fail, and that must fail only its own job.
+        texts = [str(master.spec) for master, _ in placed] + list({str(it.fleet.env) for _, it in placed})
+        masters = [master for master, _ in placed]
+        return cls(load_secrets(project_id, texts), load_code_supplies(project_id, masters))
+
+
+def seat_replica(
+    changes: Changes, jobs: Sequence[Job], placed: Placed, provisions: Provisions, *, now: datetime
+) -> list[Claim]:
+    """Return the claims to allocate, or none if the jobs have failed instead."""
+    run = jobs[0].run
+    try:
+        workloads = [build_workload(job, placed, provisions.secrets, provisions.code) for job in jobs]
+    except Exception as error:  # One job that cannot be built must not hold up the queue behind it.
+        if not isinstance(error, Refused):
+            logger.exception("The workload of job %s cannot be built", jobs[0].id)
+        why = str(error) if isinstance(error, Refused) else UNREADABLE
+        fail_replica(changes, jobs, JobReason.EXECUTOR_ERROR, why, now=now)
+        return []
+    claims = []
+    for job, seat, workload in zip(jobs, placed.seats, workloads, strict=True):
+        starts_late = job.job_spec.starts_late and len(jobs) > 1
+        volume_ids = [volume.id for volume in placed.volumes_of(job.job_num)]
+        claims.append(Claim(job, run.id, seat.host, seat.blocks, workload, starts_late, volume_ids))
+        note_seat(changes, job, seat, workload, now=now)
+        changes.update(job, allocation_id=job.id, awaited_id=None)
+    changes.update(run, fleet_id=placed.fleet.id, processed_at=now)
+    if run.status == RunStatus.SUBMITTED:
+        changes.transition(run, RunStatus.PROVISIONING)
+    return claims
+
+
+def note_seat(changes: Changes, job: Job, seat: Seat, workload: Workload | None, *, now: datetime) -> None:
+    """From now on the job costs money."""
+    placement = describe_placement(seat, workload)
+    changes.update(job, placement=placement, price=seat.price, on_spot=seat.host.offer.spot)
+    if job.status == JobStatus.SUBMITTED:
+        changes.transition(job, JobStatus.PROVISIONING, why=f"on {seat.host.name}", placed_at=now)
+
+
+def fail_replica(
+    changes: Changes, jobs: Sequence[Job], reason: JobReason, message: str, *, now: datetime
+) -> None:
+    for job in jobs:
+        terminate_job(changes, job, reason, message)
+    changes.update(jobs[0].run, due_at=now)
+    changes.nudge(Task.PROCESS_RUN, jobs[0].run_id)

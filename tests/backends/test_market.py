@@ -1,0 +1,149 @@
+from dataclasses import replace
+from uuid import UUID
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from backends.market import Market, Shelf, Slot, Stall, Wish
+from backends.matching import OfferFilter, offer_mismatch
+from backends.offers import Availability, Listing, Offer
+from backends.protocol import Reservation
+from backends.resources import Range
+from tests.support.estate import hardware
+
+MINE, THEIRS = UUID(int=1), UUID(int=2)
+
+
+def listing(name, price, *, backend="aws", region="east", spot=False, gpus=0, **fields):
+    offer = Offer(backend, region, name, hardware(disk_gb=0, gpus=gpus), price, spot)
+    return Listing(offer, (f"{region}-a", f"{region}-b"), (100, 1000), **fields)
+
+
+AWS = [
+    listing("big", 9, gpus=8),
+    listing("small", 1),
+    listing("small", 0.3, spot=True),
+    listing("small", 1.5, region="west"),
+    listing("capped", 0.1, availability=Availability.NO_QUOTA),
+    listing("block", 5, needs_reservation=True),
+]
+RESERVATIONS = {
+    "ours": [Reservation("r", "east", "east-b", "block", has_room=True)],
+    "full": [Reservation("r", "east", "east-b", "big", has_room=False)],
+}
+STALLS = [
+    Stall(MINE, "aws", Shelf(AWS), RESERVATIONS),
+    Stall(UUID(int=3), "gcp", Shelf([listing("n2", 1.2, backend="gcp", region="north")])),
+]
+
+
+def search(*filters, shortages=(), **fields):
+    return Market(STALLS, shortages).search(Wish([OfferFilter(**each) for each in filters], **fields))
+
+
+def prices(matches):
+    return [match.offer.price for match in matches]
+
+
+CASES = {
+    "available first, then cheapest": ([], [0.3, 1, 1.2, 1.5, 9, 0.1]),
+    "backends": ([{"backends": ["gcp"]}], [1.2]),
+    "regions, in any case": ([{"regions": ["WEST"]}], [1.5]),
+    "zones": ([{"availability_zones": ["north-b"]}], [1.2]),
+    "instance types": ([{"instance_types": ["BIG"]}], [9]),
+    "spot": ([{"spot": True}], [0.3]),
+    "the price itself is allowed": ([{"max_price": 1}], [0.3, 1, 0.1]),
+    "run and fleet both hold": (
+        [{"max_price": 2, "spot": False}, {"max_price": 9, "regions": ["west"]}],
+        [1.5],
+    ),
+    "run and fleet disagree": ([{"spot": True}, {"spot": False}], []),
+    "a reservation": ([{"reservation": "ours"}], [5]),
+    "a reservation in another zone": ([{"reservation": "ours", "availability_zones": ["east-a"]}], []),
+    "two reservations": ([{"reservation": "ours"}, {"reservation": "full"}], []),
+}
+
+
+@pytest.mark.parametrize(("filters", "expected"), CASES.values(), ids=CASES.keys())
+def test_filters(filters, expected):
+    matches = search(*filters)
+    assert (prices(matches), len(matches), matches.max_price) == (
+        expected,
+        len(expected),
+        max(expected, default=None),
+    )
+    assert prices(reversed(matches)) == expected[::-1]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "chosen"),
+    [
+        ([], 100),
+        (["250.5.."], 251),
+        (["200..", "300..400"], 300),
+        (["10..20"], 100),
+        (["200..", "..150"], None),
+        (["2000"], None),
+    ],
+)
+def test_the_disk_is_the_least_that_all_ask_for_and_the_provider_has(sizes, chosen):
+    found = search({"backends": ["gcp"]}, disks=[Range[float].model_validate(size) for size in sizes])
+    assert [match.hardware.disk_mib / 1024 for match in found] == ([chosen] if chosen else [])
+
+
+def test_a_shortage_takes_out_a_zone_for_all_and_a_quota_the_region_for_one_account():
+    small, wanted = AWS[1].offer, {"instance_types": ["small"], "regions": ["east"], "spot": False}
+
+    def left(*shortages):
+        (match,) = search(wanted, shortages=shortages)
+        return match.zones if match.availability is Availability.AVAILABLE else match.availability
+
+    assert left((None, Slot.of(small, "east-a"))) == ("east-b",)
+    assert left((None, Slot.of(small, "east-a")), (None, Slot.of(small, "east-b"))) == "not_available"
+    assert left((MINE, Slot.of(small, None))) == "not_available"
+    assert left((THEIRS, Slot.of(small, None))) == ("east-a", "east-b")
+
+
+def test_each_reason_for_having_none_is_its_own():
+    wishes = [
+        {"regions": ["moon"]},
+        {"instance_types": ["huge"]},
+        {"max_price": 0.01},
+        {"instance_types": ["capped"]},
+        {"reservation": "full"},
+        {"reservation": "unknown"},
+        {"backends": ["gcp"], "regions": ["east"]},
+    ]
+    found = [search(wish) for wish in wishes]
+    assert not any(list(matches.available()) for matches in found)
+    assert len({matches.why_none.partition(";")[0] for matches in found}) == len(wishes)
+    assert Market().search(Wish([])).why_none == "the project has no backend"
+
+
+_NAMES, _REGIONS = st.sampled_from("abc"), st.sampled_from(["east", "west"])
+_LISTINGS = st.builds(
+    listing, _NAMES, st.integers(1, 5), region=_REGIONS, spot=st.booleans(), gpus=st.integers(0, 1)
+)
+_FILTERS = st.builds(
+    OfferFilter,
+    regions=st.none() | st.lists(_REGIONS),
+    availability_zones=st.none() | st.lists(st.sampled_from(["east-a", "west-b"])),
+    instance_types=st.none() | st.lists(_NAMES),
+    spot=st.none() | st.booleans(),
+    max_price=st.none() | st.integers(1, 5),
+)
+
+
+@given(st.lists(_LISTINGS, max_size=12), _FILTERS)
+def test_the_index_finds_what_judging_each_offer_as_an_instance_would(listings, wanted):
+    wish = Wish([wanted], why_not=lambda hardware: None if hardware.gpus else "has no GPU")
+    found = Market([Stall(MINE, "aws", Shelf(listings))]).search(wish)
+    expected = [
+        (each, zone)
+        for each in sorted(listings, key=lambda each: each.offer.price)
+        for zone in each.zones
+        if each.offer.hardware.gpus
+        and not offer_mismatch(wanted, replace(each.offer, availability_zone=zone))
+    ]
+    assert [(match.listing, zone) for match in found for zone in match.zones] == expected

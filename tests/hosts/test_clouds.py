@@ -1,0 +1,110 @@
+"""From no machines to `done` and back to none: a real client, server, SDK and sshd, and a stand-in cloud."""
+
+import re
+import threading
+from contextlib import ExitStack
+
+import pytest
+import yaml
+
+from tests.hosts.marks import needs_namespace
+from tests.support.api import latest
+from tests.support.clients import Client, version_for
+from tests.support.cloud_estate import cloud_fleet
+from tests.support.cloud_hosts import LabHosts, point_at
+from tests.support.clouds import new_cloud
+from tests.support.deployments import Deployment
+from tests.support.services import Redis
+from tests.support.waiting import wait_until
+
+pytestmark = needs_namespace
+
+
+@pytest.fixture
+def start(request, lab, tmp_path):
+    """Starts a cloud, and a server that has it as a backend."""
+
+    def start(kind, mode):
+        cloud = stack.enter_context(new_cloud(kind, hosts=LabHosts(lab)))
+        if mode == "embedded":
+            server = Deployment.embedded(tmp_path, local_blocks=0)
+            (tmp_path / "config.yml").write_text(
+                yaml.dump({"projects": [{"name": "main", "backends": [cloud.config]}]})
+            )
+            server.commands["up"] += ["--config", "config.yml"]
+        else:
+            postgres, redis = request.getfixturevalue("postgres"), stack.enter_context(Redis())
+            server = Deployment.production(tmp_path, postgres, redis, local_blocks=0)
+        stack.enter_context(point_at(server, cloud))
+        stack.callback(lambda: pytest.fail(server.log()) if "Traceback" in server.log() else None)
+        if mode == "production":
+            server.api.post("backends/create", cloud.config)
+        return cloud, server
+
+    with ExitStack() as stack:
+        yield start
+
+
+def wait_for_none(cloud, api):
+    wait_until(lambda: not api.post("/api/instances/list", {"only_active": True}), what="no instance")
+    assert cloud.machines() == []
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("gcp", "embedded"), ("aws", "production")])
+def test_tasks_launch_machines_keep_their_data_on_a_volume_and_leave_nothing(start, kind, mode, tmp_path):
+    cloud, server = start(kind, mode)
+    api, region = server.api, cloud.REGIONS[1]
+    (tmp_path / "home").mkdir()
+    client = Client(version_for(server), tmp_path / "home").sign_in(server.url, api.token)
+    client.apply(
+        {"type": "fleet", "name": "pool", "nodes": "0..2", "spot_policy": "auto", "idle_duration": 0}
+    )
+    assert re.search(rf"{kind} \({cloud.REGIONS[0]}\).*H100", client.cli("offer", "--gpu", "H100"))
+    client.apply({"type": "volume", "name": "data", "backend": kind, "region": region, "size": "20GB"})
+
+    task = {"image": "busybox", "volumes": ["data:/data"]}
+    shown = client.apply(task | {"name": "write", "commands": ["echo kept >/data/note"]})
+    assert re.search(rf"{kind} \({region}\).*{cloud.SMALL}", shown)
+    assert api.wait(api.post("runs/get", {"run_name": "write"}))["status"] == "done"
+    wait_for_none(cloud, api)
+
+    retry = {"on_events": ["interruption"]}
+    run = api.submit("cat /data/note", "sleep 600", **task, spot_policy="spot", retry=retry)
+    api.wait_for_output(run, b"kept")
+    assert re.search(rf"0 .*{kind} \({region}\).* busy", client.cli("fleet"))
+    cloud.interrupt(cloud.vms[1])
+    assert latest(api.wait(run, "pending"))["termination_reason"] == "interrupted_by_no_capacity"
+    api.stop(run)
+    api.wait(run)
+    wait_for_none(cloud, api)
+    api.post("volumes/delete", {"names": ["data"]})
+    wait_until(lambda: not cloud.disks(), what="the disk's deletion")
+    assert len(cloud.vms) == 2
+
+
+def test_a_server_killed_in_mid_call_has_one_machine_and_a_call_that_hangs_holds_up_nobody(start):
+    cloud, server = start("aws", "embedded")
+    api, reached, released = server.api, threading.Semaphore(0), threading.Event()
+
+    def hang():
+        reached.release()
+        released.wait(120)
+
+    try:
+        api.post("fleets/apply", {"plan": {"spec": cloud_fleet(idle_duration=0)}, "force": True})
+        cloud.hook("after", "launch", hang)
+        run = api.submit("echo once", image="busybox")
+        assert reached.acquire(timeout=60)
+        cloud.hook("before", "terminate", hang)
+        server.kill()
+        server.start()
+        assert (api.wait(run)["status"], api.logs(run), len(cloud.vms)) == ("done", b"once\n", 1)
+
+        assert reached.acquire(timeout=60)
+        assert api.wait(api.submit(image="busybox"))["status"] == "done"
+        wait_until(lambda: cloud.machines() == cloud.vms[:1], what="the second machine's end")
+        server.kill()
+        server.start()
+        wait_for_none(cloud, api)
+    finally:
+        released.set()
