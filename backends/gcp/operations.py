@@ -10,6 +10,7 @@ from backends.errors import Throttled, Unsure
 from backends.gcp.api import Api
 from backends.gcp.failures import failure_of
 from backends.gcp.names import name_in
+from backends.protocol import Json
 
 
 def is_done(operation: Any) -> bool:
@@ -21,13 +22,14 @@ def raise_if_failed(operation: Any) -> None:
         raise failure
 
 
-def finish(api: Api, operation: Any, **project: str) -> None:
+def finish(api: Api, operation: Any, **project: Any) -> None:
     raise_if_failed(when_done(api, operation, **project))
 
 
-def when_done(api: Api, operation: Any, **project: str) -> Any:
+def when_done(api: Api, operation: Any, **project: Any) -> Any:
     """For those that take seconds. Raises `Throttled` if it outlasts one call."""
     if not is_done(operation):
+        place: Json
         if operation.zone:
             service, place = "ZoneOperations", {"zone": name_in(operation.zone)}
         elif operation.region:
