@@ -26,15 +26,21 @@ _READS = (
 
 
 def diagnose(api: Api, server_id: UUID) -> Iterator[Finding]:
-    for subject, step in (("credentials", _try_credentials), ("regions", _try_regions)):
-        yield (finding := _attempt(subject, partial(step, api)))
-        if not finding.is_ok:
-            return
+    yield (signed_in := _attempt("credentials", lambda: _try_credentials(api)))
+    if not signed_in.is_ok:
+        return
+    try:
+        check_regions(api)
+        regions = used_regions(api)
+    except BackendError as error:
+        yield Finding("regions", False, str(error))
+        return
+    yield Finding("regions", True, f"Using {', '.join(regions)}.")
     if api.config.tags:
         yield _attempt("tags", lambda: check_tags(api.config.tags or {}))
     if api.config.iam_instance_profile:
         yield _attempt("instance profile", lambda: check_instance_profile(api))
-    answers = ask_each(used_regions(api), lambda region: list(_diagnose_region(api, server_id, region)))
+    answers = ask_each(regions, lambda region: list(_diagnose_region(api, server_id, region)))
     for findings in answers.results.values():
         yield from findings
 
@@ -48,11 +54,6 @@ def _attempt(subject: str, step: Callable[[], str | None]) -> Finding:
 
 def _try_credentials(api: Api) -> str:
     return f"Signed in as {api.identify(home_region(api.config))['Arn']}."
-
-
-def _try_regions(api: Api) -> str:
-    check_regions(api)
-    return f"Using {', '.join(used_regions(api))}."
 
 
 def _diagnose_region(api: Api, server_id: UUID, region: str) -> Iterator[Finding]:

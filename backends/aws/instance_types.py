@@ -47,11 +47,11 @@ def efa_cards(api: Api, region: str, instance_type: str) -> list[int]:
     def fetch() -> list[int]:
         found = api.items(region, "ec2:DescribeInstanceTypes", "InstanceTypes", InstanceTypes=[instance_type])
         network = next(found)["NetworkInfo"]
-        cards = [
-            card["NetworkCardIndex"]
-            for card in network.get("NetworkCards", ())
-            if "efa" in card.get("InterfaceTypes", ["efa"])
-        ]
-        return sorted(cards)[: network.get("EfaInfo", {}).get("MaximumEfaInterfaces", 0)]
+        count = network.get("EfaInfo", {}).get("MaximumEfaInterfaces", 0)
+        cards = {it["NetworkCardIndex"]: it.get("InterfaceTypes") for it in network.get("NetworkCards", ())}
+        # Older SDKs drop `InterfaceTypes`. On p6-b300, the one card too many is the first.
+        first = 1 if 1 < count < len(cards) else 0
+        capable = [index for index, kinds in cards.items() if ("efa" in kinds if kinds else index >= first)]
+        return sorted(capable)[:count]
 
     return api.memo.get(("efa", region, instance_type), fetch)

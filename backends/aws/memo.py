@@ -30,7 +30,8 @@ class Memo:
                 mine.set_result(fetch())
             except BaseException as error:  # noqa: BLE001 - Every thread that waits raises it.
                 mine.set_exception(error)
-        return outcome.result()
+        value: T = outcome.result()
+        return value
 
     def clear(self) -> None:
         with self._guard:

@@ -1,10 +1,11 @@
 """EFA interfaces, and the Elastic IP that a machine with several needs."""
 
 import pytest
+from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from backends.errors import NotAllowed, OverQuota, Unsure
 from backends.protocol import MachineState, ResourceKind
-from tests.backends.aws.accounts import REGION, ZONE, add_vpc, calls, launch, make_backend
+from tests.backends.aws.accounts import REGION, ZONE, add_vpc, calls, launch, make_backend, order
 
 
 def test_a_clustered_machine_gets_every_efa_interface_that_its_type_has(cloud, backend):
@@ -19,6 +20,17 @@ def test_a_clustered_machine_gets_every_efa_interface_that_its_type_has(cloud, b
         ticket = launch(backend, instance_type, is_clustered=is_clustered)
         assert [it.get("InterfaceType") for it in cloud.vms[-1].request["NetworkInterfaces"]] == kinds
         assert (backend.find(ticket).hostname is None) == (len(kinds) > 1)
+
+
+def test_the_cards_are_the_same_with_an_sdk_that_does_not_describe_them(cloud, backend, monkeypatch):
+    for instance_type, first, last in ((cloud.BIG, 0, 31), ("p6-b300.48xlarge", 1, 16)):
+        for card in INSTANCE_TYPES[instance_type]["NetworkInfo"]["NetworkCards"]:
+            monkeypatch.delitem(card, "InterfaceTypes")
+        interfaces = backend.prepare(order(instance_type, is_clustered=True)).request["run"][
+            "NetworkInterfaces"
+        ]
+        cards = [it.get("NetworkCardIndex", 0) for it in interfaces if "InterfaceType" in it]
+        assert cards == list(range(first, last + 1))
 
 
 def test_a_private_cluster_needs_no_elastic_ip(cloud):
