@@ -12,6 +12,7 @@ from backends.protocol import Order
 from backends.stock import load_stalls
 from dstackd.core.actions.projects import create_project
 from dstackd.core.models import Event, User
+from dstackd.core.nudges import Task, accept_nudge
 from dstackd.core.ssh_keys import generate_key_pair
 from fleets.audit.reconciler import audit_account
 from fleets.models import Fleet, Instance, Launch
@@ -50,6 +51,7 @@ class Auditor:
 
     def audit(self, *, minutes_later=1):
         self.now += timedelta(minutes=minutes_later)
+        accept_nudge(Task.AUDIT_BACKEND, self.account.id)  # Else an earlier nudge would hide the next.
         audit_account(self.account.id, now=self.now)
 
     def offer(self, instance_type=None, region=0):

@@ -9,6 +9,12 @@ from tests.fleets.audit.auditor import Auditor
 
 
 @pytest.fixture
+def cloud(request, start_cloud):
+    """Unless the test says otherwise, the stand-in that costs least to start."""
+    return start_cloud(getattr(request, "param", "gcp"))
+
+
+@pytest.fixture
 def auditor(api, cloud):
     return Auditor(api, cloud)
 

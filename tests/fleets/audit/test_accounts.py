@@ -88,7 +88,7 @@ def test_audits_call_outside_transactions_and_two_at_once_report_once(auditor, c
 
 
 def test_one_broken_backend_stops_no_others_audit(auditor, cloud, start_cloud, nudges):
-    lab = auditor.neighbour(start_cloud("gcp"))
+    lab = auditor.neighbour(start_cloud("aws"))
     vm = lab.stray()
     cloud.fail("any", "auth", times=100)
 
@@ -98,7 +98,7 @@ def test_one_broken_backend_stops_no_others_audit(auditor, cloud, start_cloud, n
         audit_backend.run(str(account_id))
 
     assert states() == {vm.id: "found"}
-    assert {it.account.name: bool(it.error) for it in Audit.objects.all()} == {"aws": True, "gcp": False}
+    assert {it.account.name: bool(it.error) for it in Audit.objects.all()} == {"gcp": True, "aws": False}
 
 
 def test_a_listing_made_with_a_configuration_that_has_since_changed_is_dropped(auditor):

@@ -48,14 +48,11 @@ def test_a_volume_is_reported_and_never_deleted(auditor, cloud):
 
 
 def test_a_volume_whose_disk_is_missing_is_reported_once(auditor, cloud):
-    def volume_without_disk(name, **fields):
-        disk = auditor.backend.find_volume(cloud.REGIONS[0], disk_id=auditor.add_disk(uuid4()))
-        auditor.backend.delete_volume(disk)
-        return auditor.add_volume(name, disk_id=disk.id, **fields)
-
-    lost = volume_without_disk("lost")
-    volume_without_disk("leaving", is_deleting=True)
+    lost = auditor.add_volume("lost", disk_id=auditor.add_disk(uuid4()))
+    leaving = auditor.add_volume("leaving", disk_id=auditor.add_disk(uuid4()), is_deleting=True)
     auditor.add_volume("untagged", disk_id=auditor.add_disk(None), is_external=True)
+    for volume in (lost, leaving):
+        auditor.backend.delete_volume(auditor.backend.find_volume(volume.region, disk_id=volume.disk_id))
 
     auditor.audit()
     cloud.fail("other", "throttled", times=100)

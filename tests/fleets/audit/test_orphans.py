@@ -15,6 +15,8 @@ from tests.support.clouds import on_every_cloud
 
 GRACE = 30  # In minutes.
 
+on_aws = pytest.mark.parametrize("cloud", ["aws"], indirect=True)
+
 
 @on_every_cloud
 def test_only_this_servers_unowned_machines_go_and_only_after_the_grace(auditor, cloud, nudges):
@@ -83,10 +85,20 @@ def test_a_removal_is_repeated_until_the_machine_is_unlisted_and_stops_no_other(
     assert len(events("failed, and is tried again")) == 1
 
     auditor.audit()
-    stubborn.state = "running"  # The provider said yes, and did nothing.
+    assert cloud.machines() == []
+
+
+@on_aws
+def test_a_removal_that_was_accepted_in_vain_is_repeated_but_not_in_a_loop(auditor, cloud, nudges):
+    vm = auditor.stray()
+    auditor.audit()
+    auditor.audit(minutes_later=GRACE)
+    vm.state = "running"
+
     with nudges(Task.AUDIT_BACKEND) as confirmations:
         auditor.audit()
-    assert confirmations == []
+
+    assert (cloud.count("terminate"), confirmations) == (2, [])
 
 
 @on_every_cloud
@@ -168,6 +180,7 @@ def test_a_failed_listing_concludes_nothing_and_is_shown(auditor, cloud):
     assert events("The audit is") == [f"The audit is incomplete: {audit.error}", "The audit is whole again"]
 
 
+@on_aws
 def test_a_region_that_fails_hides_only_its_own(auditor, cloud):
     vms = [auditor.leak(region=0), auditor.leak(region=1)]
     auditor.audit()
@@ -184,6 +197,7 @@ def test_a_region_that_fails_hides_only_its_own(auditor, cloud):
     assert audit.whole_at == whole_at
 
 
+@on_aws
 def test_an_address_shares_its_machines_fate(auditor, cloud, admin):
     launches = [auditor.launch(cloud.BIG, is_clustered=True) for _ in range(3)]
     for launch in launches:
