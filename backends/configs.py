@@ -12,7 +12,7 @@ from backends.protocol import BackendConfig, Json
 from backends.registry import backend_class, backend_types
 from dstackd.core.documents import load_yaml
 from dstackd.core.errors import Refused
-from dstackd.core.specs.problems import describe_problems
+from dstackd.core.specs.problems import describe_error, describe_problems
 
 # Shown for each secret, since the client insists on `creds`. Sent back, it keeps the secret.
 HIDDEN = "(hidden)"
@@ -47,11 +47,6 @@ def parse_config(entry: Json, *, stored: Account | None = None) -> BackendConfig
         return backend_class(kind).CONFIG.model_validate(entry)
     except ValidationError as error:
         raise InvalidConfig(kind, error) from None
-
-
-def describe_error(error: ValidationError) -> str:
-    problems = ([".".join(map(str, problem["loc"])), problem["msg"]] for problem in describe_problems(error))
-    return "; ".join(": ".join(filter(None, parts)).rstrip(".") for parts in problems)
 
 
 def dump_config(config: BackendConfig) -> str:

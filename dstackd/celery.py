@@ -4,7 +4,8 @@ import logging
 from typing import Any
 
 from celery import Celery, Task
-from django.db import InterfaceError, OperationalError, close_old_connections
+from django.conf import settings
+from django.db import InterfaceError, OperationalError, close_old_connections, connection
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,11 @@ class DatabaseTask(Task):  # type: ignore[type-arg]  # Only its stubs are generi
         except (OperationalError, InterfaceError) as error:
             cause = str(error).partition("\n")[0]
             logger.warning("%s failed on the database, so the work waits for a sweep: %s", self.name, cause)
+        finally:
+            if (
+                self.name in settings.CELERY_TASK_ROUTES
+            ):  # The slow queue has too many threads to keep one each.
+                connection.close()
 
 
 def create_app() -> Celery:

@@ -73,6 +73,7 @@ def _as_hold(jobs: Sequence[Job], launching: Launching) -> Hold:
     extras = {"tags": profile.tags or {}, "idle_duration": profile.idle_duration}
     return Hold(
         run,
+        run.project_id,
         launching.fleet,
         [seat.host.id for seat in launching.seats],
         len(jobs) - len(launching.seats),

@@ -15,8 +15,8 @@ from botocore.loaders import create_loader
 
 from backends.aws.config import REGION_NAME, AccessKeyCreds, AwsConfig
 from backends.aws.failures import SDK_ERRORS, translate
-from backends.aws.memo import Memo
 from backends.errors import Fatal
+from backends.memo import Memo
 from backends.pacing import RateLimit
 from backends.protocol import CALL_TIMEOUT, Json
 

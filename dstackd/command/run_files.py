@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.specs.env import EnvSentinel
-from dstackd.core.specs.problems import describe_problems
+from dstackd.core.specs.problems import describe_error
 from fleets.output import read_output
 from runs.actions import apply_run
 from runs.models import Job, Run
@@ -42,7 +42,7 @@ def read_run_files(paths: Sequence[Path]) -> list[RunSpec]:
         except Refused as error:
             raise Refused(f"{path}: {error}") from None
         except ValidationError as error:
-            raise Refused(f"{path}: {_describe(error)}") from None
+            raise Refused(f"{path}: {describe_error(error)}.") from None
         for earlier in specs:
             if spec.run_name is not None and earlier.run_name == spec.run_name:
                 raise Refused(
@@ -80,11 +80,6 @@ def _resolve(value: str | EnvSentinel) -> str | EnvSentinel:
         return os.environb[value.key.encode()].decode()
     except UnicodeDecodeError:
         raise Refused(f"the variable {value.key} is not UTF-8 text.") from None
-
-
-def _describe(error: ValidationError) -> str:
-    problems = ([".".join(map(str, problem["loc"])), problem["msg"]] for problem in describe_problems(error))
-    return "; ".join(": ".join(filter(None, parts)) for parts in problems)
 
 
 @transaction.atomic

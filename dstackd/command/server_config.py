@@ -12,7 +12,7 @@ from django.conf import settings
 from pydantic import ConfigDict, ValidationError
 
 from backends.actions import find_account, save_backend
-from backends.configs import describe_error, dump_config, parse_config, type_of
+from backends.configs import dump_config, parse_config, type_of
 from backends.models import Account
 from backends.protocol import BackendConfig, Json
 from dstackd.core.actions.projects import create_project
@@ -20,6 +20,7 @@ from dstackd.core.documents import load_yaml
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.specs.base import Spec
+from dstackd.core.specs.problems import describe_error
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,13 @@ from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from backends.matching import MIB_PER_GB
+from backends.offers import Offer
 from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
 from dstackd.core.admin.sections import Section, spec_section
 from dstackd.core.text import quoted
 from fleets.actions import delete_fleets
-from fleets.models import Fleet, Instance
+from fleets.decisions.tries import describe
+from fleets.models import Fleet, Instance, Launch
 from fleets.statuses import FleetStatus, InstanceStatus
 
 
@@ -24,7 +26,7 @@ class FleetAdmin(ReadOnlyAdmin[Fleet]):
     search_fields = ("name", "project__name")
     ordering = ("-created_at", "-id")
     actions = ("delete",)
-    fields = ("project", "status", "kind", "is_cluster", "created_at", "id")
+    fields = ("project", "status", "kind", "is_cluster", "is_autocreated", "created_at", "id")
     big_columns = ("spec",)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Fleet]:
@@ -93,6 +95,7 @@ class InstanceAdmin(ReadOnlyAdmin[Instance]):
         "host_keys",
         "blocks",
         "hardware",
+        "machine",
         "gpu_driver",
         "runs_containers",
         "created_at",
@@ -110,6 +113,15 @@ class InstanceAdmin(ReadOnlyAdmin[Instance]):
     def blocks(self, instance: Any) -> str:
         return f"{instance.busy_blocks}/{instance.total_blocks}" if instance.total_blocks else "-"
 
+    def sections(self, request: HttpRequest, row: Instance) -> list[Section]:
+        launches = [self.table_of(Launch, request, row)] if row.is_cloud else []
+        return [*launches, *super().sections(request, row)]
+
+    def machine(self, instance: Instance) -> str:
+        return (
+            _priced(instance.offer) if instance.is_cloud and instance.offer and instance.total_blocks else "-"
+        )
+
     def hardware(self, instance: Instance) -> str:
         if (offer := instance.offer) is None:
             return "-"
@@ -122,6 +134,27 @@ class InstanceAdmin(ReadOnlyAdmin[Instance]):
             f"{_gigabytes(hardware.disk_mib)} disk",
         ]
         return ", ".join(parts)
+
+
+@admin.register(Launch)
+class LaunchAdmin(ReadOnlyAdmin[Launch]):
+    list_display = ("offer_tried", "instance", "machine_id", "failure", "created_at", "closed_at")
+    list_select_related = ("instance",)
+    list_filter = ("failure_kind",)
+    search_fields = ("instance__name", "machine_id", "failure")
+    ordering = ("-created_at", "-id")
+    fields = (*list_display, "account", "unsettled_calls", "shunned_until", "id")
+    id_fields = ("id", "instance_id")
+    table_columns = ("offer_tried", "machine_id", "failure", "created_at", "closed_at")
+    big_columns = ("ticket_data", "encrypted_key")
+
+    @admin.display(description="offer")
+    def offer_tried(self, launch: Launch) -> str:
+        return _priced(launch.offer)
+
+
+def _priced(offer: Offer) -> str:
+    return f"{describe(offer)}, ${offer.price:g} an hour"
 
 
 def _gigabytes(mib: int) -> str:

@@ -36,7 +36,7 @@ def load_cluster(fleet: Fleet) -> Cluster:
         return Cluster(place=Instance.read_offer(offer_data).place)
     launching = members.filter(Exists(Launch.objects.open().filter(instance=OuterRef("id"))))
     first = launching.only("id").first() or members.only("id").first()
-    return Cluster(first_id=first and first.id)
+    return Cluster(first_id=first.id if first else None)
 
 
 def waiting_members(fleet: Fleet) -> list[Instance]:

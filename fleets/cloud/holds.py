@@ -23,6 +23,7 @@ from fleets.statuses import FleetStatus, InstanceStatus
 @dataclass(frozen=True)
 class Hold:
     owner: Subject
+    project_id: UUID
     fleet: FleetCapacity
     existing_ids: Sequence[UUID]
     new_count: int
@@ -88,7 +89,7 @@ def _check_room(fleet: Fleet, seen: FleetCapacity, count: int) -> None:
 def _create_fleet(changes: Changes, hold: Hold, now: datetime) -> Fleet:
     is_cluster = hold.new_count > 1
     fleet = Fleet(
-        project_id=hold.owner.event_project_id,
+        project_id=hold.project_id,
         kind=FleetKind.CLOUD,
         is_cluster=is_cluster,
         is_autocreated=True,

@@ -77,14 +77,17 @@ class _Pass:
             except BackendError as error:
                 self._note_error(error)
                 pause = self._poll_interval() if isinstance(error, Unsure) else CHECK_INTERVAL
-        return pause and self.now + pause
+        return None if pause is None else self.now + pause
 
     def _step(self) -> timedelta | None:
         self.instance = Instance.objects.select_related("fleet").get(id=self._instance_id)
         status = self.instance.status
         launch = self.instance.launches.open().select_related("account").first()
+        if launch is None and status == InstanceStatus.PENDING:
+            return self._choose()
         if launch is None:
-            return self._choose() if status == InstanceStatus.PENDING else self._finish()
+            self._finish()
+            return None
         self.launch = launch
         self._count_wait()
         if status in (InstanceStatus.PENDING, InstanceStatus.PROVISIONING) and self._is_late():
@@ -267,9 +270,9 @@ class _Pass:
         return self.instance.status in READY_STATUSES and self.instance.silent_for is None
 
     def _is_late(self) -> bool:
-        return self.launch.waited >= settings.BOOT_TIME_LIMIT and (
-            self.launch.waited >= backend_of(self.launch.account).LEAST_BOOT_TIME_LIMIT
-        )
+        limit: timedelta = settings.BOOT_TIME_LIMIT
+        waited = self.launch.waited
+        return waited >= limit and waited >= backend_of(self.launch.account).LEAST_BOOT_TIME_LIMIT
 
     def _may_be_unlisted(self) -> bool:
         """Reads lag, and a call that got no answer may still be at work."""

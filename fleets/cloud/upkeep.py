@@ -70,7 +70,9 @@ def _grow(changes: Changes, fleet: Fleet, instances: Sequence[Instance], size: i
     if missing:
         wish = fleet.terms.wish(Requisition(), near=load_cluster(fleet).place)
         cheapest = next(load_market(fleet.project_id, now=now).search(wish).available(), None)
-        add_cloud_instances(changes, fleet, [(Requisition(), cheapest and cheapest.offer)] * missing, now=now)
+        add_cloud_instances(
+            changes, fleet, [(Requisition(), cheapest.offer if cheapest else None)] * missing, now=now
+        )
     return missing > 0
 
 

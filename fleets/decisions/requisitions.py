@@ -8,7 +8,7 @@ from datetime import timedelta
 from backends.market import Wish
 from backends.matching import MIB_PER_GB, OfferFilter, hardware_mismatch, offer_mismatch
 from backends.offers import Hardware, Offer, Place
-from backends.resources import DEFAULT_RESOURCES, ResourcesSpec
+from backends.resources import DEFAULT_RESOURCES, CpuArch, ResourcesSpec
 from dstackd.core.specs.base import Spec
 from dstackd.core.specs.durations import NEVER
 from fleets.decisions.blocks import Layout, decide_total_blocks
@@ -63,13 +63,21 @@ class Terms:
     def wish(self, requisition: Requisition, *, near: Place | None = None) -> Wish:
         """`near` is where a cluster's other instances are."""
         own = self.resources or (None if requisition.is_for_a_run else DEFAULT_RESOURCES)
+        filters = [self.wanted, *filter(None, [requisition.wanted])]
+        resources = [each for each in (own, requisition.resources) if each]
+        # Most images are for x86 only, so ARM must be asked for: as such, or by a name that implies it.
+        takes_arm = any(each.instance_types or each.reservation for each in filters) or any(
+            each.cpu.arch or (each.gpu and each.gpu.name) for each in resources
+        )
 
         def why_not(hardware: Hardware) -> str | None:
+            if hardware.arch is CpuArch.ARM and not takes_arm:
+                return "has an ARM CPU"
             return self._why_not(own, hardware) or self._why_no_room(requisition, hardware)
 
         return Wish(
-            filters=[self.wanted, *filter(None, [requisition.wanted])],
-            disks=[each.disk.size for each in (own, requisition.resources) if each and each.disk],
+            filters=filters,
+            disks=[each.disk.size for each in resources if each.disk],
             why_not=why_not,
             places=[*requisition.places, *([[near]] if near else [])],
         )

@@ -105,7 +105,7 @@ class InstanceQuerySet(models.QuerySet["Instance"]):
 
     def addressable(self) -> "InstanceQuerySet":
         """A cloud instance has a route only between its machine's start and the start of its end."""
-        return self.existing().exclude(local_machine_id=None, encrypted_route="")
+        return self.existing().exclude(requisition__isnull=False, encrypted_route="")
 
     def hide_failed(self) -> None:
         self.filter(status=InstanceStatus.TERMINATED, is_shown=True).update(is_shown=False)

@@ -109,7 +109,7 @@ class Candidate:
 
     @property
     def _is_too_small(self) -> bool:
-        most = self.fleet.growth and self.fleet.growth.terms.nodes.max
+        most = self.fleet.growth.terms.nodes.max if self.fleet.growth else None
         return most is not None and most < self.demand.nodes
 
     @cached_property

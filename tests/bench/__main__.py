@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import attach, local_fleet, scale, ssh_hosts
+from tests.bench import attach, clouds, local_fleet, scale, ssh_hosts
 
 SUITES = {
     "production": local_fleet.production,
@@ -15,6 +15,7 @@ SUITES = {
     "scale": scale.scale,
     "attach": attach.attach,
     "attach-embedded": attach.attach_embedded,
+    "clouds": clouds.clouds,
 }
 
 

@@ -74,7 +74,6 @@ def test_private_keys_are_neither_shown_nor_stored_in_the_clear(api):
 
 
 REFUSED = {
-    "a cloud fleet": ({"configuration": {"nodes": 1}, "profile": {}}, "Cloud fleets are not supported"),
     "a cloud's field": (fleet_spec("a", idle_duration="1h"), "`idle_duration` is for cloud fleets"),
     "resources": (fleet_spec("a", resources={"gpu": 1}), "`resources` is for cloud fleets"),
     "a bad name": (fleet_spec("a", name="Rack"), "cannot be the name of a fleet"),

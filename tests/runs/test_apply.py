@@ -150,7 +150,7 @@ REFUSED = {
     "a date that never comes": (task(schedule={"cron": "0 0 31 2 *"}), "never comes"),
     "an unknown dstackd tag": (task(tags={"dstackd-x": "1"}), "The tag `dstackd-x` is not supported"),
     "node groups": ({"configuration": {"type": "task", "groups": [{"commands": ["a"]}]}}, "`groups` is not"),
-    "a network volume": (task(volumes=["data:/data"]), "`volumes` is not supported"),
+    "a network volume": (task(volumes=["data:/data"]), "Volume 'data' does not exist"),
     "a service": ({"configuration": {"type": "service", "commands": ["a"], "port": 80}}, "`type: service`"),
 }
 

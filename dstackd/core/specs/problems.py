@@ -33,3 +33,9 @@ def describe_problems(error: ValidationError) -> list[dict[str, Any]]:
 def _word(details: ErrorDetails) -> str:
     template = _MESSAGES.get(details["type"])
     return template.format_map(details.get("ctx", {})) if template else details["msg"]
+
+
+def describe_error(error: ValidationError) -> str:
+    """All of its problems, in one line."""
+    problems = ([".".join(map(str, problem["loc"])), problem["msg"]] for problem in describe_problems(error))
+    return "; ".join(": ".join(filter(None, parts)).rstrip(".") for parts in problems)

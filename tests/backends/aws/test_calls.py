@@ -8,8 +8,8 @@ import pytest
 from botocore import exceptions
 
 from backends.aws.failures import translate
-from backends.aws.memo import Memo
 from backends.errors import Fatal, NoCapacity, NotAllowed, OverQuota, Throttled, Unsure
+from backends.memo import Memo
 from tests.backends.aws.accounts import OTHER_REGION, ROWS, calls, launch, make_backend, order
 
 

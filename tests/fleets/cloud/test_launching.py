@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 from django.db import connection
+from django.utils.html import escape
 
 from backends.calls import backend_of
 from dstackd.core.changes import Conflict
@@ -102,7 +103,7 @@ def test_calls_that_take_effect_and_then_fail_give_one_machine_and_take_it_back(
         for action in ("launch", "terminate"):
             cloud.fail(action, how)
         cloud.fail("find", "drop_after", times=how != "refusal_after")
-        sky.work(seconds=20)
+        sky.work(seconds=30)
         assert (fresh(instance).status, len(cloud.machines()), len(cloud.vms)) == ("provisioning", 1, number)
         sky.api.post("fleets/delete", {"names": [f"pool-{number}"]})
         sky.work(seconds=30)
@@ -291,3 +292,15 @@ def test_a_silent_machine_is_kept_while_it_may_return_and_marked_once_it_has_van
     sky.work(seconds=20)
     assert (fresh(dead).termination_reason, fresh(returning).trouble) == ("unreachable", None)
     assert [vm.address for vm in cloud.machines()] == [returning.hostname]
+
+
+def test_the_admin_shows_an_instances_machine_and_each_try(sky, cloud, admin, client):
+    cloud.fail("launch", "no_capacity")
+    instance = launch_one(sky)
+    sky.work()
+    client.force_login(admin)
+    page = client.get(f"/admin/fleets/instance/{instance.id}/change/").text
+    refused, launched = instance.launches.order_by("created_at")
+    assert all(text in page for text in (escape(refused.failure), launched.machine_id, "an hour"))
+    assert launched.machine_id in client.get("/admin/fleets/launch/").text
+    assert launched.encrypted_key not in client.get(f"/admin/fleets/launch/{launched.id}/change/").text

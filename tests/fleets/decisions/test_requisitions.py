@@ -1,3 +1,4 @@
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -5,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.matching import OfferFilter
-from backends.resources import ResourcesSpec
+from backends.resources import CpuArch, ResourcesSpec
 from fleets.decisions.blocks import Layout, decide_total_blocks
 from fleets.decisions.requisitions import Requisition, Terms
 from fleets.specs.fleet import FleetSpec
@@ -53,3 +54,9 @@ def test_an_offer_fits_exactly_if_the_job_would_get_blocks_on_its_instance(block
 
 def test_a_machine_that_does_not_split_evenly_is_no_offer():
     assert "3 equal `blocks`" in terms(blocks=3).wish(Requisition()).why_not(hardware(cpus=48, gpus=4))
+
+
+def test_an_arm_machine_is_launched_only_when_asked_for():
+    arm = replace(hardware(), arch=CpuArch.ARM)
+    fleets = [terms(), terms(resources={"cpu": "arm"}), terms(instance_types=["m7g.large"])]
+    assert [fleet.wish(Requisition()).why_not(arm) for fleet in fleets] == ["has an ARM CPU", None, None]
