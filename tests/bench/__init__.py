@@ -1,0 +1,7 @@
+import os
+
+import django
+
+# The tests' support imports models. Only `stock` opens a database: that of the server whose variables it gets.
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dstackd.settings")
+django.setup()

@@ -1,13 +1,12 @@
 """Replaces a server's surveyed offers with made-up ones: so many types, in each of so many regions."""
 
-import os
 import random
 import sys
 from datetime import timedelta
 
-import django
 from django.utils import timezone
 
+from backends.models import Stock
 from backends.offers import Gpu, Hardware, Listing, Offer
 from backends.packing import pack
 
@@ -25,9 +24,7 @@ def listings(types, regions):
                 yield Listing(offer, tuple(region + letter for letter in "abc"), (100, 16384))
 
 
-os.environ["DJANGO_SETTINGS_MODULE"] = "dstackd.settings"
-django.setup()
 packed = pack(listings(*map(int, sys.argv[1:])))
-django.apps.apps.get_model("backends.Stock").objects.update(
+Stock.objects.update(
     packed_listings=packed.data, digest=packed.digest, due_at=timezone.now() + timedelta(days=1)
 )
