@@ -15,7 +15,7 @@ from django.db import Error as DatabaseError
 from django.db import connection
 from pydantic import ValidationError
 
-from backends.errors import BackendError, Fatal, Throttled, Unsure
+from backends.errors import BackendError, Fatal, OutOfTurn, Unsure
 from backends.models import Account
 from backends.protocol import Backend
 from backends.registry import BackendNotAvailable, backend_class
@@ -60,7 +60,7 @@ def _one_of_few_callers(account: Account) -> Iterator[None]:
     """A provider that hangs must leave threads for the others."""
     with _guard:
         if _callers[account.id] >= settings.SLOW_THREADS // 2:
-            raise Throttled(f"Too many calls to {account} are under way.", retry_after=timedelta(seconds=0.5))
+            raise OutOfTurn(f"Too many calls to {account} are under way.", retry_after=timedelta(seconds=0.5))
         _callers[account.id] += 1
     try:
         yield

@@ -25,6 +25,10 @@ class Throttled(BackendError):
         self.retry_after = retry_after
 
 
+class OutOfTurn(Throttled):
+    """This server held the call back by itself, which says nothing of the provider."""
+
+
 class Fatal(BackendError):
     """Repeating the call will not help soon: the request is wrong, or the provider cannot be reached."""
 

@@ -93,7 +93,7 @@ class Stall:
 @dataclass(frozen=True)
 class Market:
     stalls: Sequence[Stall] = ()
-    # Slots that have just been refused: to any account (None), or to one. No zone means all of them.
+    # Slots that have just been refused: to any account (None), or to one. No zone means the quota.
     shortages: Collection[tuple[UUID | None, Slot]] = frozenset()
 
     @property
@@ -170,7 +170,7 @@ class _Search:
         if not self._allows("backends", self.stall.backend):
             return "is ruled out by `backends`"
         if self.rows:
-            quota = all(shelf.listings[row].availability is Availability.NO_QUOTA for row in self.rows)
+            quota = all(self._match(row).availability is Availability.NO_QUOTA for row in self.rows)
             why = "has no quota for the offers that match" if quota else "is out of the offers that match"
         elif not shelf.listings:
             why = "lists no offers"
@@ -205,9 +205,9 @@ class _Search:
             zones, availability = tuple(it.zone for it in reservations), Availability.AVAILABLE
             stocked: tuple[str | None, ...] = tuple(it.zone for it in reservations if it.has_room)
         else:
-            stocked = tuple(
-                zone for zone in zones if self._short.isdisjoint([Slot.of(offer, zone), Slot.of(offer, None)])
-            )
+            stocked = tuple(zone for zone in zones if Slot.of(offer, zone) not in self._short)
+            if any(zones) and Slot.of(offer, None) in self._short:
+                availability = Availability.NO_QUOTA
         if not stocked and availability is Availability.AVAILABLE:
             availability = Availability.NOT_AVAILABLE
         return Match(self.stall.account_id, listing, hardware, stocked or zones, availability, reservations)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from uuid import UUID
 
-from backends.errors import Throttled
+from backends.errors import OutOfTurn
 from dstackd.core.coordination import Unavailable, coordinator
 
 LONGEST_WAIT_SECONDS = 1.0  # For a turn that is further off, the thread is given back.
@@ -21,7 +21,7 @@ class RateLimit:
     def wait_for_turn(self, key: str, *, holder: UUID | None = None) -> None:
         """Call before each request. `key` names what the provider counts by, such as account and action.
 
-        Raises `Throttled` rather than wait long. A `holder` who returns when that says keeps its place.
+        Raises `OutOfTurn` rather than wait long. A `holder` who returns when that says keeps its place.
         """
         try:
             wait = coordinator().book_turn(
@@ -34,7 +34,7 @@ class RateLimit:
         except Unavailable:  # The provider's own throttling is the backstop.
             return
         if wait > LONGEST_WAIT_SECONDS:
-            raise Throttled(
+            raise OutOfTurn(
                 "The call waits for its turn under the provider's rate limit.",
                 retry_after=timedelta(seconds=wait - LONGEST_WAIT_SECONDS * 0.9),
             )

@@ -85,7 +85,7 @@ def check_tags(project_id: UUID, tags: Mapping[str, str], backends: Collection[s
             backend.check_tags(tags)
         except BackendError as error:
             raise Refused(
-                f"The backend '{account}' forbids these `tags`. {error} "
+                f"The backend '{account}' cannot take these `tags`. {error} "
                 "Change them, or leave it out with `backends`."
             ) from None
 

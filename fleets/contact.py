@@ -103,6 +103,8 @@ def _shortfalls(instance: Instance, facts: HostFacts) -> Iterator[str]:
         yield "Its Docker engine does not answer. The machine's console shows why the boot script failed."
     if len(facts.gpus) < (promised := len(instance.offer.hardware.gpus)):
         yield f"It shows {len(facts.gpus)} of its {promised} GPUs. Its image needs their driver."
+    if facts.health is Health.FAILURE:
+        yield f"It is unhealthy: {'; '.join(facts.problems[:3])}"
 
 
 def _note_facts(changes: Changes, instance: Instance, facts: HostFacts, now: datetime) -> None:

@@ -11,10 +11,19 @@ from fleets.cloud.holds import Hold, hold_instances, let_go
 from fleets.decisions.terminations import Termination
 from fleets.models import Instance
 from fleets.statuses import InstanceStatus
-from fleets.volumes.claims import load_volumes
+from fleets.volumes.claims import keep_volumes, load_volumes
 from runs.decisions.candidates import Supply
 from runs.decisions.demand import Asker, Demand
-from runs.decisions.placement import Launching, NoRoom, Outlook, Placed, Seat, Waiting, decide_placements
+from runs.decisions.placement import (
+    SOON_WITHIN,
+    Launching,
+    NoRoom,
+    Outlook,
+    Placed,
+    Seat,
+    Waiting,
+    decide_placements,
+)
 from runs.decisions.retry import pause_before
 from runs.models import Job
 from runs.seating import Provisions, fail_replica, note_seat, seat_replica
@@ -38,6 +47,7 @@ def start_launches(
     for (jobs, _), instances in zip(replicas, hold_instances(changes, holds, now=now), strict=True):
         for job, instance in zip(jobs, instances, strict=True):
             changes.update(job, awaited_id=instance.id, waits_for=f"Instance {instance} is being launched")
+        _keep_volumes(changes, jobs[0], now)
         changes.update(
             jobs[0].run, fleet_id=instances[0].fleet_id, due_at=now + LAUNCH_CHECK_INTERVAL, processed_at=now
         )
@@ -52,12 +62,9 @@ def follow_launches(changes: Changes, jobs: Sequence[Job], *, now: datetime) -> 
         _take_loss(changes, jobs, cause, now)
     elif all(instance.status == InstanceStatus.IDLE for instance in instances):
         _take_seats(changes, jobs, instances, now)
-    elif jobs[0].status == JobStatus.SUBMITTED and all(
-        it.status != InstanceStatus.PENDING for it in instances
-    ):
-        for job, instance in zip(jobs, instances, strict=True):
-            host = as_coming_host(instance)
-            note_seat(changes, job, Seat(host, host.layout.all_blocks[: instance.held_blocks]), None, now=now)
+    else:
+        _keep_volumes(changes, jobs[0], now)
+        _follow_boot(changes, jobs, instances, now)
 
 
 def stop_awaiting(changes: Changes, jobs: Sequence[Job], *, now: datetime) -> None:
@@ -65,6 +72,18 @@ def stop_awaiting(changes: Changes, jobs: Sequence[Job], *, now: datetime) -> No
         let_go(changes, [job.awaited_id for job in awaiting if job.awaited_id], jobs[0].run_id, now=now)
         for job in awaiting:
             changes.update(job, awaited_id=None)
+
+
+def _follow_boot(changes: Changes, jobs: Sequence[Job], instances: Sequence[Instance], now: datetime) -> None:
+    if jobs[0].status == JobStatus.SUBMITTED and all(it.status != InstanceStatus.PENDING for it in instances):
+        for job, instance in zip(jobs, instances, strict=True):
+            host = as_coming_host(instance)
+            note_seat(changes, job, Seat(host, host.layout.all_blocks[: instance.held_blocks]), None, now=now)
+
+
+def _keep_volumes(changes: Changes, master: Job, now: datetime) -> None:
+    if master.has_volumes:
+        keep_volumes(changes, master.project_id, Demand.model_validate(master.demand).mounts.names, now=now)
 
 
 def _as_hold(jobs: Sequence[Job], launching: Launching) -> Hold:
@@ -113,5 +132,8 @@ def _take_seats(changes: Changes, jobs: Sequence[Job], instances: Sequence[Insta
     if isinstance(decision, Placed):
         provisions = Provisions.load(master.project_id, [(master, decision)])
         allocate(changes, seat_replica(changes, jobs, decision, provisions, now=now))
-    elif isinstance(decision, NoRoom) and decision.outlook is not Outlook.SOON:
+    elif isinstance(decision, NoRoom) and (
+        decision.outlook is not Outlook.SOON
+        or now - (master.placed_at or master.submitted_at) > 2 * SOON_WITHIN
+    ):
         fail_replica(changes, jobs, decision.reason, decision.why, now=now)

@@ -251,5 +251,5 @@ class Job(Stateful):
         return self.started_at and max(self.started_at, self.attached_until or self.started_at)
 
     def next_window_from(self, now: datetime) -> datetime:
-        """Where the retry window starts once this submission has ended."""
-        return (self.finished_at or now) if self.placed_at else self.retry_window_from
+        """Where the retry window starts once it has ended. A machine that never came up does not move it."""
+        return (self.finished_at or now) if self.allocation_id else self.retry_window_from

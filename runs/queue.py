@@ -18,8 +18,9 @@ MAX_HEAD = 200  # Of each shape in one pass. It bounds the pass's transaction.
 
 # Plain SQL, the same on both databases: the ORM takes longer to compile a filter on a window than to run it.
 _HEAD = """
-SELECT id, run_id, shape, demand, project_name, by_admin, is_last_chance, is_paused FROM (
-    SELECT job.id, job.run_id, job.shape, job.demand, job.replica_num, run.priority, run.triggered_at,
+SELECT id, run_id, shape, demand, project_name, by_admin, wait_until, is_paused FROM (
+    SELECT job.id, job.run_id, job.shape, job.demand, job.replica_num, job.wait_until,
+        run.priority, run.triggered_at,
         project.name AS project_name,
         owner.global_role = 'admin' AS by_admin,
         job.wait_until <= %(now)s AS is_last_chance,
@@ -49,7 +50,7 @@ class Entry:
     run_id: UUID
     shape: Shape
     demand: object
-    is_last_chance: bool
+    wait_until: datetime
     is_paused: bool
 
 
@@ -72,7 +73,7 @@ def load_head(project_id: UUID, *, room: int, now: datetime) -> list[Entry]:
             row.run_id,
             (row.shape, Asker(row.project_name, bool(row.by_admin))),
             row.demand,
-            bool(row.is_last_chance),
+            row.wait_until,
             bool(row.is_paused),
         )
         for row in rows

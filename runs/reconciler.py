@@ -181,7 +181,7 @@ class _Pass:
         )
 
     def _wait_to_retry(self, failed: Job) -> None:
-        ran_for = self.now - (failed.started_at or self.now) if failed.placed_at else None
+        ran_for = self.now - (failed.started_at or self.now) if failed.allocation_id else None
         count = decide_retry_count(self.run.retry_count, JobReason(failed.reason), ran_for=ran_for)
         self._wait(self.now + pause_before(count), why=f"retry {count}", retry_count=count)
 

@@ -15,7 +15,16 @@ from fleets.allocations import allocate
 from fleets.capacity import load_capacity
 from fleets.decisions.capacity import FleetCapacity
 from runs.decisions.demand import Demand
-from runs.decisions.placement import Decision, Launching, NoRoom, Outlook, Placed, Waiting, decide_placements
+from runs.decisions.placement import (
+    SOON_WITHIN,
+    Decision,
+    Launching,
+    NoRoom,
+    Outlook,
+    Placed,
+    Waiting,
+    decide_placements,
+)
 from runs.launches import start_launches
 from runs.models import Job
 from runs.queue import MAX_HEAD, Entry, explain_waits, load_head
@@ -41,7 +50,7 @@ def schedule_project(project_id: UUID, *, now: datetime) -> None:
     waits = {}
     for entry in head:
         decision = decisions.get(entry.job_id, _UNREADABLE)
-        if not isinstance(decision, NoRoom) or _must_fail(entry, decision):
+        if not isinstance(decision, NoRoom) or _must_fail(entry, decision, now):
             settled[entry] = decision
         elif not entry.is_paused:
             waits[entry.shape] = decision.why
@@ -58,10 +67,10 @@ def _most_replicas(fleets: Sequence[FleetCapacity]) -> int:
     return sum(len(host.free_blocks) for fleet in fleets for host in fleet.hosts)
 
 
-def _must_fail(entry: Entry, decision: NoRoom) -> bool:
-    return decision.outlook is Outlook.HOPELESS or (
-        entry.is_last_chance and decision.outlook is not Outlook.SOON
-    )
+def _must_fail(entry: Entry, decision: NoRoom, now: datetime) -> bool:
+    if decision.outlook in (Outlook.HOPELESS, Outlook.STARTING):
+        return decision.outlook is Outlook.HOPELESS
+    return entry.wait_until <= (now - SOON_WITHIN if decision.outlook is Outlook.SOON else now)
 
 
 def _readable(head: Sequence[Entry]) -> list[Waiting]:

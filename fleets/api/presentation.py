@@ -50,7 +50,7 @@ def present_spec(spec: FleetSpec, version: ClientVersion) -> Json:
 
 
 def present_instance(instance: Instance) -> Json:
-    offer = instance.offer if instance.total_blocks else None  # Before that, it is only expected.
+    offer = instance.offer  # While it is pending, the one that it is trying.
     error = _error(instance)
     gpus = offer.hardware.gpus if offer else ()
     if offer is not None and instance.total_blocks:
@@ -75,7 +75,9 @@ def present_instance(instance: Instance) -> Json:
         "instance_type": offer and present_instance_type(offer),
         # The only free text that `dstack fleet` prints of an instance, so that is where its error goes.
         "region": without_markup(error) if error else offer and offer.region,
-        "availability_zone": offer and offer.availability_zone,
+        "availability_zone": offer.availability_zone
+        if offer and not error
+        else None,  # It would be printed instead.
         "price": offer and offer.price,
         "gpu_driver": {"vendor": gpus[0].vendor, "version": without_markup(instance.gpu_driver)}
         if gpus and instance.told_at
@@ -86,7 +88,9 @@ def present_instance(instance: Instance) -> Json:
 
 
 def _backend_without_offer(instance: Instance) -> BackendType | None:
-    return None if instance.is_cloud else BackendType.REMOTE
+    if not instance.is_cloud:
+        return BackendType.REMOTE
+    return BackendType.DSTACK if instance.status_message else None  # Without a backend, no region is printed.
 
 
 def _error(instance: Instance) -> str:

@@ -8,7 +8,7 @@ from django.conf import settings
 
 from backends.calls import backend_of, calling
 from backends.capabilities import PlacementGroups
-from backends.errors import BackendError, Throttled
+from backends.errors import BackendError, OutOfTurn
 from backends.market import Match
 from backends.models import Account
 from backends.offers import Offer
@@ -17,7 +17,7 @@ from dstackd.core.changes import Conflict, atomic_changes
 from dstackd.core.encryption import encrypt
 from dstackd.core.ssh_keys import generate_key_pair
 from fleets.cloud.clusters import Cluster, join_placement_group, load_cluster, waiting_members
-from fleets.cloud.failures import kind_of, note_failure
+from fleets.cloud.failures import is_worth_repeating, kind_of, note_failure
 from fleets.cloud.market import load_market
 from fleets.decisions.terminations import Termination
 from fleets.decisions.tries import Failed, FailureKind, decide_next_try, describe, explain_failures
@@ -34,7 +34,7 @@ def open_next_launch(instance: Instance, cluster: Cluster, *, now: datetime) -> 
     ]
     wish = instance.fleet.terms.wish(instance.requested, near=cluster.place)
     matches = load_market(instance.project_id, now=now).search(wish)
-    choice = decide_next_try(matches.available(), failed, limit=settings.MAX_OFFERS_TRIED)
+    choice = decide_next_try(matches, failed, limit=settings.MAX_OFFERS_TRIED)
     if choice is None:
         why = explain_failures(failed) if failed else f"No offer fits: {matches.why_none}."
         _give_up(instance, why, is_first=cluster.first_id == instance.id, now=now)
@@ -52,7 +52,7 @@ def open_next_launch(instance: Instance, cluster: Cluster, *, now: datetime) -> 
     refusal = None
     try:
         _prepare(launch, match, offer)
-    except Throttled:
+    except OutOfTurn:
         raise
     except BackendError as error:  # Even if it is unsure: preparing makes nothing that costs money.
         refusal = error
@@ -61,10 +61,14 @@ def open_next_launch(instance: Instance, cluster: Cluster, *, now: datetime) -> 
         if refusal is None:
             changes.update(instance, offer_data=launch.offer_data)
             changes.record(f"Launching {describe(offer)}, at ${offer.price:g} an hour", instance)
-        else:
+            launch.save()
+            return
+        if not is_worth_repeating(changes, instance, refusal):
             note_failure(changes, instance, launch, kind_of(refusal), str(refusal), now=now)
             launch.closed_at = now
-        launch.save()
+            launch.save()
+            return
+    raise refusal
 
 
 def _prepare(launch: Launch, match: Match, offer: Offer) -> None:
@@ -119,5 +123,6 @@ def _give_up(seen: Instance, why: str, *, is_first: bool, now: datetime) -> None
         for instance in Instance.objects.filter(id=seen.id, status=InstanceStatus.PENDING).locked():
             begin_termination(changes, instance, Termination.NO_OFFERS, why, now=now)
             followed = f"The cluster's first instance, {instance}, got no machine. {why}"
-            for follower in (each for each in waiting if each != instance):
+            # One that wants something else may yet find it.
+            for follower in (it for it in waiting if it != instance and it.requested == instance.requested):
                 begin_termination(changes, follower, Termination.FIRST_FAILED, followed, now=now)

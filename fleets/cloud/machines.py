@@ -21,7 +21,7 @@ from dstackd.core.nudges import Task
 from dstackd.core.text import storable
 from fleets.cloud.choosing import open_next_launch
 from fleets.cloud.clusters import load_cluster
-from fleets.cloud.failures import kind_of, note_failure
+from fleets.cloud.failures import is_worth_repeating, kind_of, note_failure
 from fleets.cloud.steps import lose_machine, note_address, wake_followers
 from fleets.decisions.silence import decide_silence
 from fleets.decisions.terminations import Termination
@@ -31,6 +31,8 @@ from fleets.statuses import READY_STATUSES, InstanceStatus
 
 AT_ONCE = timedelta()
 CHECK_INTERVAL = timedelta(seconds=10)
+LONGEST_GAP = 4 * CALL_TIMEOUT  # Between two steps, with the server up and the provider hanging.
+LOOKS_PER_SECOND = 10
 MAX_UNSETTLED_CALLS = 3
 UNREACHABLE_LIMIT = timedelta(minutes=20)  # For a machine that its provider says is running.
 
@@ -102,12 +104,7 @@ class _Pass:
         cluster = load_cluster(self.instance.fleet)
         if not cluster.lets_launch(self.instance):
             return CHECK_INTERVAL
-        try:
-            open_next_launch(self.instance, cluster, now=self.now)
-        except Throttled as error:
-            if self.now - self.instance.created_at < settings.BOOT_TIME_LIMIT:
-                raise
-            self._terminate(Termination.NO_OFFERS, f"The provider keeps throttling. {error}")
+        open_next_launch(self.instance, cluster, now=self.now)
         return AT_ONCE
 
     def _call_launch(self) -> timedelta | None:
@@ -130,20 +127,24 @@ class _Pass:
         return self._adopt(machine)
 
     def _take_refusal(self, refusal: BackendError) -> timedelta | None:
-        is_final = not isinstance(refusal, Throttled)
+        machine, doubt = None, None
         try:
-            # Clouds have been known to refuse, and make it anyway.
-            machine = self._find() if is_final else None
-        except BackendError:  # Then the refusal says nothing of an earlier call.
-            machine, is_final = None, self.launch.unsettled_calls == 1
+            if not isinstance(refusal, Throttled):  # Clouds have been known to refuse, and make it anyway.
+                machine = self._find()
+        except BackendError as error:
+            doubt = error
         if machine is not None:
             return self._adopt(machine)
-        with self._writing() as changes:
-            self.launch.unsettled_calls = max(self.launch.unsettled_calls - 1, 0)
-            if is_final:
-                note_failure(
-                    changes, self.instance, self.launch, kind_of(refusal), str(refusal), now=self.now
-                )
+        with self._writing_if_unchanged() as changes:
+            launch = self.launch
+            launch.unsettled_calls -= 1
+            # A refusal that cannot be checked says nothing of an earlier call.
+            if not (doubt and launch.unsettled_calls) and not is_worth_repeating(
+                changes, self.instance, refusal
+            ):
+                if isinstance(doubt, Throttled | Unsure):  # It closes after one look that gets an answer.
+                    launch.unsettled_calls, launch.called_at = 1, None
+                note_failure(changes, self.instance, launch, kind_of(refusal), str(refusal), now=self.now)
                 return AT_ONCE
         raise refusal
 
@@ -164,6 +165,8 @@ class _Pass:
 
     def _follow(self, machine: Machine | None) -> timedelta | None:
         if machine is None:
+            if self._is_answering():  # The provider's list lags, or its link is about to fall silent.
+                return None
             if self._may_be_unlisted():
                 return self._poll_interval()
             return self._lose(None, "The provider no longer has the machine.")
@@ -171,7 +174,8 @@ class _Pass:
             return self._follow_running(machine)
         if machine.state is MachineState.STARTING:
             return self._poll_interval()
-        return self._lose(machine.loss, f"The machine is {machine.state}. {machine.message}".strip())
+        state = "" if machine.loss and machine.message else f"The machine is {machine.state}."
+        return self._lose(machine.loss, f"{state} {machine.message}".strip())
 
     def _follow_running(self, machine: Machine) -> timedelta | None:
         is_pending = self.instance.status == InstanceStatus.PENDING
@@ -204,20 +208,18 @@ class _Pass:
         return AT_ONCE
 
     def _fail(self, cause: BackendError | Loss | None, why: str) -> timedelta:
-        with self._writing() as changes:
+        with self._writing_if_unchanged() as changes:
             note_failure(changes, self.instance, self.launch, kind_of(cause), why, now=self.now)
         return AT_ONCE
 
     def _give_back(self) -> timedelta:
-        seen = (self.launch.called_at, self.launch.machine_id)
         if self.launch.machine_id or self.launch.unsettled_calls:
             with calling(self.launch.account) as backend:
                 machine = backend.terminate(self.launch.ticket)
             if machine.state is not MachineState.GONE if machine else self._may_be_unlisted():
                 return self._poll_interval()
-        with self._writing():
-            if seen == (self.launch.called_at, self.launch.machine_id):
-                self.launch.closed_at, self.launch.encrypted_key = self.now, ""
+        with self._writing_if_unchanged():
+            self.launch.closed_at, self.launch.encrypted_key = self.now, ""
         return AT_ONCE
 
     def _finish(self) -> None:
@@ -240,9 +242,8 @@ class _Pass:
 
     def _terminate(self, reason: Termination, why: str) -> None:
         with atomic_changes() as changes:
-            for instance in Instance.objects.filter(
-                id=self._instance_id, status=self.instance.status
-            ).locked():
+            as_seen = {"status": self.instance.status, "unreachable": self.instance.unreachable}
+            for instance in Instance.objects.filter(id=self._instance_id, **as_seen).locked():
                 begin_termination(changes, instance, reason, why, now=self.now)
 
     def _note_error(self, error: BackendError) -> None:
@@ -262,7 +263,7 @@ class _Pass:
 
     def _count_wait(self) -> None:
         launch, now = self.launch, self.now
-        waited = decide_silence(launch.waited, checked_at=launch.checked_at, now=now)
+        waited = decide_silence(launch.waited, checked_at=launch.checked_at, now=now, longest_gap=LONGEST_GAP)
         launch.waited, launch.checked_at = timedelta() if self._is_answering() else waited, now
         launch.save(update_fields=["waited", "checked_at"])
 
@@ -281,10 +282,12 @@ class _Pass:
         return launch.called_at is not None and self.now < launch.called_at + lag
 
     def _poll_interval(self) -> timedelta:
-        """Short at first, as somebody waits."""
-        if self.instance.status == InstanceStatus.PENDING:
-            return min(timedelta(seconds=0.5) + self.launch.waited / 30, CHECK_INTERVAL)
-        return CHECK_INTERVAL / 5
+        """Short at first, as somebody waits. Longer in a crowd, whose looks would hold up its launches."""
+        crowd = Instance.objects.filter(machine_due_at__isnull=False, status=self.instance.status).count()
+        usual = timedelta(seconds=0.5) + self.launch.waited / 30
+        if self.instance.status != InstanceStatus.PENDING:
+            usual = CHECK_INTERVAL / 5
+        return min(max(usual, timedelta(seconds=crowd / LOOKS_PER_SECOND)), CHECK_INTERVAL)
 
     @contextmanager
     def _writing(self) -> Iterator[Changes]:
@@ -297,3 +300,17 @@ class _Pass:
             self.launch = launch
             yield changes
             launch.save()
+
+    @contextmanager
+    def _writing_if_unchanged(self) -> Iterator[Changes]:
+        """For a conclusion that another worker, let in by a lapsed lock, may have overtaken."""
+
+        def progress() -> tuple[object, ...]:
+            launch = self.launch
+            return self.instance.hostname, launch.called_at, launch.unsettled_calls, launch.machine_id
+
+        seen = progress()
+        with self._writing() as changes:
+            if progress() != seen:
+                raise Conflict(f"launch {self.launch.id}")
+            yield changes

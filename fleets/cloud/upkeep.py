@@ -78,13 +78,15 @@ def _grow(changes: Changes, fleet: Fleet, instances: Sequence[Instance], size: i
 
 def _as_member(terms: Terms, instance: Instance) -> Member:
     if instance.status != InstanceStatus.IDLE or instance.held_for:
-        return Member(instance.id, instance.number)
+        return Member(
+            instance.id, instance.number, instance.status in READY_STATUSES, bool(instance.held_for)
+        )
     return Member(
         instance.id,
         instance.number,
-        instance.idle_since,
-        terms.idle_limit(instance.requested),
-        _mismatch(terms, instance),
+        idle_since=instance.idle_since,
+        idle_limit=terms.idle_limit(instance.requested),
+        mismatch=_mismatch(terms, instance),
         has_trouble=instance.trouble is not None,
     )
 

@@ -8,7 +8,9 @@ LONGEST_GAP = timedelta(seconds=20)
 UNREACHABLE_AT = 1 / 8  # Of the time after which it loses its jobs.
 
 
-def decide_silence(so_far: timedelta, *, checked_at: datetime, now: datetime) -> timedelta:
+def decide_silence(
+    so_far: timedelta, *, checked_at: datetime, now: datetime, longest_gap: timedelta = LONGEST_GAP
+) -> timedelta:
     """Add the time since the last check, as far as the server was there to hear the host."""
     gap = now - checked_at
-    return so_far + (gap if timedelta() < gap <= LONGEST_GAP else CHECK_INTERVAL)
+    return so_far + (gap if timedelta() < gap <= longest_gap else CHECK_INTERVAL)

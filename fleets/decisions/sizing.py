@@ -17,6 +17,8 @@ class Member:
 
     id: UUID
     number: int
+    is_ready: bool = True
+    is_held: bool = False
     idle_since: datetime | None = None  # None while it starts, has a job, or is held for one.
     idle_limit: timedelta | None = None
     mismatch: str | None = None
@@ -32,16 +34,16 @@ class Member:
 def decide_retirements(
     members: Sequence[Member], nodes: FleetNodes, *, now: datetime
 ) -> dict[UUID, Termination]:
-    """Only idle instances go: first those that are of no use, then those with the highest numbers."""
-    idle = [member for member in members if member.idle_since]
-    retired = {member.id: Termination.MISMATCH for member in idle if member.mismatch}
-    for member in sorted(idle, key=lambda member: (member.has_trouble, member.number), reverse=True):
-        left = len(members) - len(retired)
-        if member.id in retired:
-            continue
-        if nodes.max is not None and left > nodes.max:
+    """None goes that has a job or is held. The first are those of least use, then the highest numbers."""
+    spare = [member for member in members if member.idle_since or not (member.is_ready or member.is_held)]
+    spare.sort(key=lambda member: (not member.is_ready, member.has_trouble, member.number), reverse=True)
+    retired = {member.id: Termination.MISMATCH for member in spare if member.mismatch}
+    for member in (member for member in spare if member.id not in retired):
+        left = [each for each in members if each.id not in retired]
+        if nodes.max is not None and len(left) > nodes.max:
             retired[member.id] = Termination.OVER_MAX
-        elif left > nodes.min and member.retires_at is not None and member.retires_at <= now:
+        # One that is still starting may never come up, so it does not count towards the minimum.
+        elif member.retires_at and member.retires_at <= now and sum(it.is_ready for it in left) > nodes.min:
             retired[member.id] = Termination.IDLE
     return retired
 

@@ -1,20 +1,23 @@
 """Falling through offers: what an instance tries next."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from uuid import UUID
 
-from backends.market import Match, Slot
+from backends.market import Match, Matches, Slot
 from backends.offers import Offer
 
 MAX_FAILURES_SHOWN = 3
+SUSPECT_AFTER = 3  # Failures without a known cause. They may well be the account's, and not the offers'.
 
 
 class FailureKind(StrEnum):
     NO_CAPACITY = "no_capacity"  # Others skip the zone too.
     OVER_QUOTA = "over_quota"  # The account skips the whole region.
     NOT_ALLOWED = "not_allowed"  # This instance skips the account.
+    THROTTLED = "throttled"  # It tries other accounts first.
     OTHER = "other"
 
 
@@ -26,16 +29,24 @@ class Failed:
     why: str
 
 
-def decide_next_try(
-    matches: Iterable[Match], failed: Sequence[Failed], *, limit: int
-) -> tuple[Match, Offer] | None:
+def decide_next_try(matches: Matches, failed: Sequence[Failed], *, limit: int) -> tuple[Match, Offer] | None:
     """The cheapest offer and zone that is left, of `limit` offers in all. Each may have several zones."""
     shut_out = {each.account_id for each in failed if each.kind is FailureKind.NOT_ALLOWED}
+    unexplained = Counter(each.account_id for each in failed if each.kind is FailureKind.OTHER)
+    suspect = {each.account_id for each in failed if each.kind is FailureKind.THROTTLED}
+    suspect |= {account_id for account_id, count in unexplained.items() if count >= SUSPECT_AFTER}
+    best = _first_left(matches, failed, shut_out | suspect, limit)
+    return best or (_first_left(matches, failed, shut_out, limit) if suspect else None)
+
+
+def _first_left(
+    matches: Matches, failed: Sequence[Failed], skipped: Collection[UUID], limit: int
+) -> tuple[Match, Offer] | None:
     slots = {Slot.of(each.offer, each.offer.availability_zone) for each in failed}
     offers = {Slot.of(each.offer, None) for each in failed}
-    for match in matches:
+    for match in matches.available():
         listed = match.listing.offer
-        if match.account_id in shut_out or (len(offers) >= limit and Slot.of(listed, None) not in offers):
+        if match.account_id in skipped or (len(offers) >= limit and Slot.of(listed, None) not in offers):
             continue
         for zone in match.zones:
             if Slot.of(listed, zone) not in slots:

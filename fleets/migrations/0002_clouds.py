@@ -292,6 +292,11 @@ class Migration(migrations.Migration):
             name="requisition",
             field=models.JSONField(help_text="What its machine has to be.", null=True),
         ),
+        migrations.AddField(
+            model_name="instance",
+            name="throttled_calls",
+            field=models.PositiveSmallIntegerField(default=0, help_text="For the offer that it is trying."),
+        ),
         migrations.AlterField(
             model_name="allocation",
             name="ending",

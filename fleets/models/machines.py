@@ -150,6 +150,9 @@ class Instance(Stateful):
     # Of a cloud instance. Until it is launched, its offer is the one that it is expected to get.
     requisition = models.JSONField(null=True, help_text="What its machine has to be.")
     machine_due_at = models.DateTimeField(null=True, help_text="When to call its provider next.")
+    throttled_calls = models.PositiveSmallIntegerField(
+        default=0, help_text="For the offer that it is trying."
+    )
     held_for = models.UUIDField(null=True, help_text="Who waits for it, and gets it first.")
     held_blocks = models.PositiveIntegerField(null=True, help_text="That its holder will take. Empty: all.")
     idle_since = models.DateTimeField(null=True)

@@ -26,6 +26,13 @@ def detaching_instance_ids(project_id: UUID) -> set[UUID]:
     return set(detaching.values_list("instance_id", flat=True))
 
 
+def keep_volumes(changes: Changes, project_id: UUID, names: Collection[str], *, now: datetime) -> None:
+    """Count this moment as use, so that no clean-up deletes what a machine is being started for."""
+    idle = Volume.objects.existing().filter(project_id=project_id, name__in=names, idle_since__isnull=False)
+    for volume in idle.filter(is_deleting=False).locked(skip_held=True):
+        changes.update(volume, idle_since=now)
+
+
 def claim_volumes(changes: Changes, allocation: Allocation, volume_ids: Collection[UUID]) -> None:
     """Raise `Conflict` unless each is active, and free or in use on the allocation's own instance.
 

@@ -9,6 +9,7 @@ from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import Moment, page_of
 from dstackd.core.api.routes import Call, ProjectCall, Routes
 from dstackd.core.api.wire import Body, Json, Names
+from dstackd.core.errors import Refused
 from runs import actions
 from runs.api.presentation import present_run, present_runs
 from runs.decisions.updates import changed_fields
@@ -120,6 +121,8 @@ def get_run(call: ProjectCall, body: GetRunBody) -> Json:
 @routes.project("runs/get_plan")
 def get_plan(call: ProjectCall, body: PlanRunBody) -> Json:
     plan = plan_run(call.project, body.spec_to_plan(), call.user, offers_only=body.is_for_offers)
+    if body.is_for_offers and plan.backend_problems and not plan.offers:  # The CLI prints only refusals.
+        raise Refused(f"No offer matches, but some may be missing. {' '.join(plan.backend_problems)}")
     version, ordered = call.client_version, reversed(plan.offers) if body.reverse_offers else plan.offers
     offers = {
         "offers": [

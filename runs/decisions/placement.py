@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from enum import Enum, auto
 from uuid import UUID
 
@@ -14,6 +15,8 @@ from fleets.decisions.volumes import VolumeFacts
 from runs.decisions.candidates import Candidate, Candidates, Supply, find_candidates
 from runs.decisions.demand import Asker, Demand
 from runs.statuses import JobReason
+
+SOON_WITHIN = timedelta(minutes=10)
 
 Shape = tuple[str, Asker]
 
@@ -71,7 +74,9 @@ class Outlook(Enum):
     HOPELESS = auto()  # It fails even if it may wait.
     NOTHING_FITS = auto()
     BUSY = auto()
-    SOON = auto()  # It waits even if it may not: what it needs is on its way.
+    # With these two it waits even if it may not: what it needs is on its way.
+    SOON = auto()  # For up to `SOON_WITHIN`, as a provider may be stuck.
+    STARTING = auto()  # Instances have a time limit of their own.
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,7 @@ class _Board:
     def place(self, waiting: Waiting) -> Decision:
         alike = (waiting.shape, waiting.is_paused)
         decision = self._blocked.get(alike) or self._check_volumes(waiting.demand) or self._find_room(waiting)
-        if isinstance(decision, NoRoom) and decision.outlook is not Outlook.SOON:
+        if isinstance(decision, NoRoom) and decision.outlook is not Outlook.STARTING:
             self._blocked[alike] = decision
         return decision
 
@@ -129,7 +134,7 @@ class _Board:
         soon = [(candidate, seats + self._coming_seats(candidate)) for candidate, seats in ready]
         if best := self._best_whole(soon, demand):
             self._take(best[1], demand)
-            return NoRoom("An instance that fits is starting", Outlook.SOON)
+            return NoRoom("An instance that fits is starting", Outlook.STARTING)
         possible = [(option[0], launching) for option in soon if (launching := self._launch_in(*option))]
         if possible and not waiting.is_paused:
             return self._commit(*min(possible, key=lambda pair: (not pair[1].seats, pair[1].expected.price)))

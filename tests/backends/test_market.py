@@ -101,7 +101,7 @@ def test_a_shortage_takes_out_a_zone_for_all_and_a_quota_the_region_for_one_acco
 
     assert left((None, Slot.of(small, "east-a"))) == ("east-b",)
     assert left((None, Slot.of(small, "east-a")), (None, Slot.of(small, "east-b"))) == "not_available"
-    assert left((MINE, Slot.of(small, None))) == "not_available"
+    assert left((MINE, Slot.of(small, None))) == "no_quota"
     assert left((THEIRS, Slot.of(small, None))) == ("east-a", "east-b")
 
 

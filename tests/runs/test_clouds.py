@@ -278,3 +278,38 @@ def test_a_backend_whose_credentials_were_revoked_is_named_in_the_plan_and_hides
     plan = api.plan()["job_plans"][0]
     assert {it["backend"] for it in plan["offers"]} == {"aws"}
     assert [problem[:4] for problem in plan["backend_problems"]] == ["gcp:"]
+    assert "gcp:" in api.refused("runs/get_plan", {"run_spec": task(":", backends=["gcp"])}).message
+
+
+def test_machines_that_never_come_up_well_do_not_renew_the_retry_window(sky, api, cloud, settings):
+    settings.BOOT_TIME_LIMIT = timedelta(seconds=20)
+    sky.apply()
+    run = api.submit(retry={"duration": "1m"})
+    sky.work()
+    assert not sky.answer(sky.instances()[0], runs_containers=True, health="failure", problems=["GPU 0 fell"])
+    sky.work(seconds=150)
+    assert (api.get(run)["termination_reason"], len(cloud.vms), cloud.machines()) == (
+        "retry_limit_exceeded",
+        3,
+        [],
+    )
+
+
+def test_a_run_waits_for_the_room_of_a_terminating_instance_but_not_for_ever(sky, api, cloud):
+    sky.apply(nodes={"min": 0, "target": 1, "max": 1})
+    sky.boot()
+    cloud.is_slow = True
+    api.post("fleets/delete_instances", {"name": "pool", "instance_nums": [0]})
+    run = api.submit()
+    sky.jump(minutes=9)
+    assert "has room once an instance is terminated" in api.get(run)["status_message"]
+    sky.jump(minutes=2)
+    assert state(api, run) == ("failed", "failed_to_start_due_to_no_capacity")
+
+
+def test_a_cluster_that_cannot_serve_one_run_still_serves_another(sky, api, cloud):
+    sky.apply(placement="cluster")
+    cloud.sold_out = {(zone, cloud.BIG) for region in cloud.REGIONS for zone in cloud.zones(region)}
+    big, small = api.submit(resources={"gpu": 8}), api.submit()
+    sky.work(seconds=20)
+    assert (state(api, big)[0], state(api, small)[0]) == ("failed", "provisioning")

@@ -5,7 +5,7 @@ from tests.support.api import latest, task
 from tests.support.clouds import on_every_cloud
 
 
-def add_volumes(sky, *names, region=0, zone=1):
+def add_volumes(sky, *names, region=0, zone=1, **fields):
     region = sky.cloud.REGIONS[region]
     place = {
         "backend": sky.cloud.TYPE,
@@ -14,7 +14,8 @@ def add_volumes(sky, *names, region=0, zone=1):
     }
     for name in names:
         sky.api.post(
-            "volumes/create", {"configuration": {"type": "volume", "name": name, "size": 20, **place}}
+            "volumes/create",
+            {"configuration": {"type": "volume", "name": name, "size": 20, **place, **fields}},
         )
     return place["availability_zone"]
 
@@ -99,6 +100,30 @@ def test_a_waiting_run_fails_when_its_volume_is_deleted(sky, api):
     api.post("volumes/delete", {"names": ["data"]})
     sky.work(seconds=20)
     assert (api.get(run)["status"], latest(api.get(run))["termination_reason"]) == ("failed", "volume_error")
+
+
+def test_no_clean_up_takes_the_volume_that_a_machine_is_starting_for(sky, api, cloud):
+    add_volumes(sky, "data", auto_cleanup_duration="1m")
+    sky.apply()
+    sky.work(seconds=50)
+    run = api.submit(volumes=["data:/data"])
+    sky.work(seconds=100)
+    sky.boot()
+    assert (mounted(sky, run), len(cloud.disks())) == ({"/data": "data"}, 1)
+
+
+def test_an_instance_that_is_still_detaching_a_volume_gets_no_job(sky, api, cloud):
+    add_volumes(sky, "data")
+    sky.apply(nodes="0..1", blocks=2, resources={"gpu": 8})
+    run = api.submit(volumes=["data:/data"])
+    sky.work(seconds=10)
+    sky.boot()
+    sky.work(seconds=10)
+    cloud.is_slow = True
+    sky.end(run)
+    other = api.submit(retry=True)
+    sky.work(seconds=10)
+    assert "is still detaching a volume" in api.get(other)["status_message"]
 
 
 REFUSALS = {

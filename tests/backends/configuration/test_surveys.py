@@ -203,5 +203,5 @@ def test_tags_are_checked_only_by_the_backends_that_may_get_them(api, account, s
     check_tags(account.project_id, {"team": "vision"}, None)
     check_tags(account.project_id, {"Team": "Vision"}, ["aws"])
     for backends in (None, ["aws", "gcp"]):
-        with pytest.raises(Refused, match=r"'gcp' forbids these `tags`.*Team"):
+        with pytest.raises(Refused, match=r"'gcp' cannot take these `tags`.*Team"):
             check_tags(account.project_id, {"Team": "Vision"}, backends)

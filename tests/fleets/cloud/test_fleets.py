@@ -67,6 +67,8 @@ def test_it_is_topped_up_ever_more_slowly_until_it_is_updated(sky, api):
     assert pauses == [3, 6, 12]
     (shown,) = api.post("fleets/get", {"name": "pool"})["instances"]
     assert (shown["name"], shown["termination_reason"]) == ("pool-0", "no_offers")
+    assert shown["backend"]  # The CLI prints the region, and so the cause, only beside one.
+    assert shown["region"].startswith("No offer fits")
     assert (
         "aws has no offer for those `resources` and `instance_types`" in shown["termination_reason_message"]
     )
@@ -146,3 +148,20 @@ def test_those_who_wait_for_a_clusters_first_instance_fail_with_it_and_its_group
     ]
     assert (cloud.count("launch"), list(cloud.placement_groups())) == (4, [])
     assert sum("is deleted" in message for message in sky.api.events()) == len(cloud.REGIONS)
+
+
+def test_lowering_the_maximum_calls_off_launches_before_it_ends_a_machine(sky, cloud):
+    sky.apply(nodes=1)
+    sky.boot()
+    sky.apply(nodes=4)
+    sky.apply(nodes=1)
+    sky.work()
+    assert (sky.statuses(), len(cloud.vms)) == (["idle"], 1)
+
+
+def test_an_instance_that_is_starting_does_not_let_the_last_ready_one_retire(sky, api):
+    sky.apply(nodes="1..2", idle_duration=0)
+    sky.boot()
+    api.submit(resources={"gpu": 1})
+    sky.work(seconds=10)
+    assert sky.statuses() == ["idle", "provisioning"]

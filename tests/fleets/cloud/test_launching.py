@@ -8,7 +8,8 @@ import pytest
 from django.db import connection
 from django.utils.html import escape
 
-from backends.calls import backend_of
+from backends.calls import backend_of, calling
+from backends.errors import OutOfTurn
 from dstackd.core.changes import Conflict
 from fleets.cloud.machines import reconcile_machine
 from fleets.models import Instance, Launch
@@ -260,9 +261,9 @@ def test_the_time_to_come_up_does_not_run_while_the_server_is_down(sky, cloud, s
     sky.work(seconds=20)
     sky.jump(hours=1)
     assert not sky.answer(instance, runs_containers=False)
-    sky.work(seconds=20)
+    sky.work(seconds=30, every=30)  # As far apart as a provider that hangs keeps its checks.
     assert fresh(instance).status == "provisioning"
-    sky.work(seconds=40)
+    sky.work(seconds=60, every=30)
     assert (fresh(instance).termination_reason, cloud.machines()) == ("provisioning_timeout", [])
     assert "Its Docker engine does not answer" in fresh(instance).status_message
 
@@ -304,3 +305,55 @@ def test_the_admin_shows_an_instances_machine_and_each_try(sky, cloud, admin, cl
     assert all(text in page for text in (escape(refused.failure), launched.machine_id, "an hour"))
     assert launched.machine_id in client.get("/admin/fleets/launch/").text
     assert launched.encrypted_key not in client.get(f"/admin/fleets/launch/{launched.id}/change/").text
+
+
+def test_a_machine_that_a_refusal_made_is_taken_back_even_if_the_first_look_is_throttled(sky, cloud):
+    launch_one(sky)
+    cloud.fail("launch", "refusal_after")
+    cloud.fail("find", "throttled")
+    sky.work(seconds=20)
+    assert (sky.statuses(), cloud.machines()) == (["provisioning"], cloud.vms[1:])
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_refusal_that_another_worker_has_overtaken_ends_no_machine(sky, cloud):
+    def overtake():
+        reconcile_machine(instance.id, now=sky.now)
+        connection.close()
+        cloud.fail("any", "fatal", times=2)
+
+    instance = launch_one(sky)
+    cloud.hook("before", "launch", overtake)
+    with pytest.raises(Conflict):
+        reconcile_machine(instance.id, now=sky.now)
+    sky.work(seconds=20)
+    assert (sky.statuses(), len(cloud.vms), len(cloud.machines())) == (["provisioning"], 1, 1)
+
+
+def test_a_machine_whose_agent_answers_outlives_a_list_that_misses_it(sky, cloud, monkeypatch):
+    instance = launch_one(sky)
+    sky.boot()
+    monkeypatch.setattr(backend_of(sky.account), "find", lambda ticket: None)
+    sky.jump(minutes=10)
+    assert fresh(instance).status == "idle"
+
+
+@pytest.mark.parametrize(("how", "tries"), [("fatal", 3), ("throttled", 1)])
+def test_a_backend_that_keeps_failing_does_not_use_up_the_tries(sky, cloud, start_cloud, how, tries):
+    clouds = {"aws": cloud, "gcp": start_cloud("gcp")}
+    connect(sky.api, clouds["gcp"])
+    instance = launch_one(sky)
+    broken = instance.offer.backend
+    clouds[broken].fail("launch", how, times=1000)
+    sky.work(seconds=150)
+    backends = [launch.offer.backend for launch in instance.launches.order_by("created_at")]
+    assert (backends[:-1], fresh(instance).status) == ([broken] * tries, "provisioning")
+    assert backends[-1] != broken
+
+
+def test_a_provider_that_hangs_gets_only_half_of_the_threads(sky, settings):
+    settings.SLOW_THREADS = 4
+    with calling(sky.account), calling(sky.account), pytest.raises(OutOfTurn), calling(sky.account):
+        pass
+    with calling(sky.account) as backend:
+        assert backend.check()

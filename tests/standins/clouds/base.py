@@ -7,6 +7,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -247,6 +248,10 @@ def _handler_for(cloud):
         protocol_version = "HTTP/1.1"
         disable_nagle_algorithm = True
 
+        def handle(self):
+            with suppress(ConnectionError):  # The caller was killed, or has given up.
+                super().handle()
+
         def respond(self):
             body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
             headers = {name.lower(): value for name, value in self.headers.items()}
@@ -254,14 +259,11 @@ def _handler_for(cloud):
             if response is None:
                 self.close_connection = True
                 return
-            try:
-                self.send_response(response.status)
-                for name, value in {**response.headers, "Content-Length": len(response.body)}.items():
-                    self.send_header(name, str(value))
-                self.end_headers()
-                self.wfile.write(response.body)
-            except ConnectionError:  # The caller was killed, or has given up.
-                self.close_connection = True
+            self.send_response(response.status)
+            for name, value in {**response.headers, "Content-Length": len(response.body)}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(response.body)
 
         do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = respond  # noqa: N815
 
