@@ -113,3 +113,28 @@ class Gateways(ABC):
     @abstractmethod
     def prepare_gateway(self, token: UUID, name: str, region: str, public_key: str) -> Ticket:
         """A small machine without Docker, with ports 80 and 443 open. It launches and ends as any other."""
+
+
+@dataclass(frozen=True)
+class BalancerOrder:
+    token: UUID
+    region: str
+    certificate: str  # The provider's name for one that it manages.
+    is_public: bool
+    tags: Mapping[str, str] = field(default_factory=dict)
+
+
+class Balancers(ABC):
+    """A load balancer before a gateway. It ends TLS, and passes requests on to port 80 of the machine."""
+
+    @abstractmethod
+    def check_certificate(self, region: str, certificate: str, domain: str | None) -> None:
+        """Raise `Fatal` unless it is issued, and covers `*.domain`."""
+
+    @abstractmethod
+    def provide_balancer(self, order: BalancerOrder, machine: Ticket) -> str | None:
+        """Take the next steps towards one that leads to this machine alone. Once there, return its name."""
+
+    @abstractmethod
+    def delete_balancer(self, region: str, token: UUID) -> bool:
+        """Take the next steps towards its end. Say whether nothing of it is left."""

@@ -11,6 +11,7 @@ from dstackd.core.errors import CannotStart
 MAX_LOCAL_BLOCKS = 1024
 MIN_SECRET_KEY_LENGTH = 32
 PUBLIC_CATALOGUE = "https://dstack-gpu-pricing.s3.eu-west-1.amazonaws.com/v3"
+LETS_ENCRYPT = "https://acme-v02.api.letsencrypt.org/directory"
 NETWORK_MODES = ("host-when-possible", "host-for-multinode", "bridge")
 
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -45,6 +46,11 @@ class Environment:
     max_offers_tried: int
     boot_seconds: int
     orphan_grace_seconds: int
+    wake_seconds: int
+    drain_seconds: int
+    rollout_seconds: int
+    acme_directory: str
+    acme_email: str | None
     slow_threads: int
     web_threads: int
     worker_threads: int
@@ -81,6 +87,11 @@ def read_environment(variables: Mapping[str, str]) -> Environment:
         max_offers_tried=read.number("MAX_OFFERS_TRIED", 1, 1000) or 25,
         boot_seconds=read.number("BOOT_SECONDS", 1, 86400) or 600,
         orphan_grace_seconds=read.number("ORPHAN_GRACE_SECONDS", 1, 30 * 86400) or 1800,
+        wake_seconds=read.number("WAKE_SECONDS", 1, 86400) or 300,
+        drain_seconds=read.number("DRAIN_SECONDS", 1, 86400) or 300,
+        rollout_seconds=read.number("ROLLOUT_SECONDS", 1, 7 * 86400) or 3600,
+        acme_directory=read.text("ACME_DIRECTORY") or LETS_ENCRYPT,
+        acme_email=read.text("ACME_EMAIL"),
         slow_threads=read.number("SLOW_THREADS", 2, 1024) or 32,
         web_threads=read.number("WEB_THREADS", 1, 256) or 8,
         worker_threads=read.number("WORKER_THREADS", 1, 256) or 4,

@@ -38,6 +38,11 @@ AUTOCREATE_FLEETS = _environment.autocreate_fleets
 MAX_OFFERS_TRIED = _environment.max_offers_tried
 BOOT_TIME_LIMIT = timedelta(seconds=_environment.boot_seconds)
 ORPHAN_GRACE = timedelta(seconds=_environment.orphan_grace_seconds)
+WAKE_TIME_LIMIT = timedelta(seconds=_environment.wake_seconds)
+DRAIN_TIME_LIMIT = timedelta(seconds=_environment.drain_seconds)
+ROLLOUT_TIME_LIMIT = timedelta(seconds=_environment.rollout_seconds)
+ACME_DIRECTORY = _environment.acme_directory
+ACME_EMAIL = _environment.acme_email
 SLOW_THREADS = _environment.slow_threads
 WEB_THREADS = _environment.web_threads
 WORKER_THREADS = _environment.worker_threads
@@ -142,6 +147,7 @@ _SLOW_TASKS = (
     "process_machine",
     "process_placement_group",
     "process_volume",
+    "process_gateway",
     "refresh_backend",
     "audit_backend",
     "prune_metrics",

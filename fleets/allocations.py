@@ -30,6 +30,7 @@ class Claim:
     workload: Workload
     starts_late: bool = False
     volume_ids: Collection[UUID] = ()
+    port: int | None = None
 
 
 def allocate(changes: Changes, claims: Sequence[Claim]) -> None:
@@ -47,11 +48,14 @@ def allocate(changes: Changes, claims: Sequence[Claim]) -> None:
             or not taken[instance.id].isdisjoint(claim.blocks)
         ):
             raise Conflict(f"instance {instance.id}")
+        container = claim.workload["container"]
         allocation = Allocation(
             id=claim.holder.id,
             instance=instance,
             owner_id=claim.owner_id,
             blocks=claim.blocks,
+            port=claim.port,
+            is_on_host_network=container is None or container["network"] == "host",
             encrypted_workload=encrypt(json.dumps(claim.workload)),
             desired=Desired.HOLD if claim.starts_late else Desired.RUN,
         )

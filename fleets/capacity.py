@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import cast
 from uuid import UUID
 
 from django.db.models import Q, QuerySet
 
 from fleets.decisions.blocks import decide_total_blocks
 from fleets.decisions.capacity import FleetCapacity, Growth, Host
-from fleets.models import BlockClaim, Fleet, FleetKind, Instance
+from fleets.models import Allocation, BlockClaim, Fleet, FleetKind, Instance
 from fleets.statuses import READY_STATUSES, FleetStatus, InstanceStatus
 from fleets.volumes.claims import detaching_instance_ids
 
@@ -54,6 +55,15 @@ def taken_blocks(claims: QuerySet[BlockClaim]) -> defaultdict[UUID, set[int]]:
     taken: defaultdict[UUID, set[int]] = defaultdict(set)
     for instance_id, block in claims.values_list("instance_id", "block"):
         taken[instance_id].add(block)
+    return taken
+
+
+def load_taken_ports(project_id: UUID) -> dict[UUID, set[int]]:
+    """By instance: those of the services that share its network."""
+    held = Allocation.objects.filter(released_at=None, is_on_host_network=True, port__isnull=False)
+    taken: defaultdict[UUID, set[int]] = defaultdict(set)
+    for instance_id, port in held.filter(instance__project_id=project_id).values_list("instance_id", "port"):
+        taken[instance_id].add(cast(int, port))
     return taken
 
 

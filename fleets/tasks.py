@@ -7,6 +7,7 @@ from dstackd.core.nudges import Task
 from fleets.cloud.clusters import due_group_ids, reconcile_placement_group
 from fleets.cloud.machines import due_machine_ids, reconcile_machine
 from fleets.reconcilers import due_fleet_ids, due_instance_ids, reconcile_fleet, reconcile_instance
+from fleets.traffic import prune_request_counts
 from fleets.usage import prune_samples
 
 
@@ -44,4 +45,8 @@ def process_placement_group(group_id: str) -> None:
 
 @shared_task(name="prune_metrics")
 def prune_metrics() -> None:
-    exclusively([("prune", "metrics")], lambda: prune_samples(now=timezone.now()))
+    def prune() -> None:
+        prune_samples(now=timezone.now())
+        prune_request_counts(now=timezone.now())
+
+    exclusively([("prune", "metrics")], prune)

@@ -1,6 +1,6 @@
 """What users do to runs. Each records intent and returns; the loops do the rest."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from datetime import datetime
 from uuid import UUID
 
@@ -17,7 +17,9 @@ from runs.admission import admit
 from runs.code import check_login
 from runs.decisions.updates import changed_fields, frozen_changes
 from runs.jobs import submit_jobs
-from runs.models import Run
+from runs.models import Run, Upload
+from runs.services.deployments import create_service, find_rollback, keep_deployment
+from runs.services.replicas import Replicas
 from runs.specs.run import RunSpec
 from runs.statuses import RunReason, RunStatus
 from runs.uploads import claim_uploads
@@ -47,10 +49,20 @@ def apply_run(project: Project, spec: RunSpec, *, was_planned: Callable[[Run], b
                     f"Run '{current}' is active, and is not as the plan saw it. "
                     "Plan again, or use another name."
                 )
-            return _update(changes, current, spec)
+            return _update(changes, current, spec, actor, now)
         if current is not None:
             _delete(changes, current, now)
         return _create(changes, project, spec, actor, now)
+
+
+def roll_back(project: Project, name: str, deployment_num: int | None = None, *, actor: User) -> Run:
+    """Deploy an earlier spec of a service again, under a new number."""
+    with atomic_changes(actor) as changes:
+        for run in project.runs.existing().filter(name=name).locked():
+            earlier = find_rollback(run, deployment_num)
+            changes.record(f"Rolling back to the spec of {earlier}", run)
+            return _deploy(changes, run, earlier.run_spec, actor, timezone.now())
+    raise NotFound(f"Run '{name}' does not exist in project '{project}'.")
 
 
 def stop_runs(project: Project, names: Collection[str], *, abort: bool, actor: User) -> None:
@@ -106,30 +118,52 @@ def _create(changes: Changes, project: Project, spec: RunSpec, user: User, now: 
     )
     run.run_spec = spec
     changes.create(run)
-    for upload in uploads:
-        changes.create(Run.uploads.through(run_id=run.id, upload_id=upload.id))
+    _give_uploads(changes, run, uploads)
     changes.record(f"Run created with the status {run.status}", run)
-    if trigger is None:
+    if run.is_service:
+        service = create_service(changes, run, now=now)
+        if trigger is None:
+            Replicas(changes, run, [], now).start_afresh(service)
+            changes.update(run, due_at=now)
+            changes.nudge(Task.PROCESS_RUN, run.id)
+    elif trigger is None:
         submit_jobs(changes, run, now=now)
     return run
 
 
-def _update(changes: Changes, run: Run, spec: RunSpec) -> Run:
+def _give_uploads(changes: Changes, run: Run, uploads: Iterable[Upload]) -> None:
+    for upload in uploads:
+        changes.create(Run.uploads.through(run_id=run.id, upload_id=upload.id))
+
+
+def _update(changes: Changes, run: Run, spec: RunSpec, user: User, now: datetime) -> Run:
+    """Only a service's code can change, and only to what this user has uploaded."""
+    if {"file_archives", "repo_code_hash"} & set(changed_fields(run.run_spec, spec)) and run.is_service:
+        had = set(run.uploads.values_list("id", flat=True))
+        _give_uploads(changes, run, (it for it in claim_uploads(spec, user, now=now) if it.id not in had))
+    return _deploy(changes, run, spec, user, now)
+
+
+def _deploy(changes: Changes, run: Run, spec: RunSpec, user: User, now: datetime) -> Run:
     if frozen := frozen_changes(run.run_spec, spec):
         raise Refused(
             f"Run '{run}' is active, so {quoted(frozen)} cannot change. Stop it first, or use another name."
         )
     if run.status == RunStatus.TERMINATING:
         raise Refused(f"Run '{run}' is terminating. Wait until it has finished, or use another name.")
-    fields = ", ".join(changed_fields(run.run_spec, spec)) or "nothing"
+    fields = changed_fields(run.run_spec, spec)
     changes.update(
         run,
         spec=spec.model_dump(mode="json"),
         priority=spec.configuration.priority,
         deployment_num=run.deployment_num + 1,
-        due_at=timezone.now(),
+        due_at=now,
     )
-    changes.record(f"Run updated to deployment {run.deployment_num}, changing {fields}", run)
+    if run.is_service:
+        keep_deployment(changes, run, fields, user, now=now)
+    changes.record(
+        f"Run updated to deployment {run.deployment_num}, changing {', '.join(fields) or 'nothing'}", run
+    )
     changes.nudge(Task.PROCESS_RUN, run.id)
     return run
 

@@ -1,22 +1,24 @@
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 from uuid import UUID
 
 from django.contrib import admin, messages
 from django.db import transaction
 from django.db.models import QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import pluralize
 from django.utils import timezone
 
 from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
 from dstackd.core.admin.sections import Section, Text, link, spec_section
+from dstackd.core.errors import Refused
 from dstackd.core.models import Project
 from fleets.models import Instance
 from fleets.output import read_output
-from runs.actions import stop_runs
-from runs.models import Job, Run
+from runs.actions import roll_back, stop_runs
+from runs.models import Deployment, Job, Run
 from runs.statuses import JobStatus
 
 TAIL_BYTES = 32 * 1024
@@ -32,7 +34,7 @@ class RunAdmin(ReadOnlyAdmin[Run]):
     list_filter = ("status", ("project", ProjectFilter), "submitted_at", "reason")
     search_fields = ("name", "project__name", "user__name")
     ordering = ("-submitted_at", "-id")
-    actions = ("stop", "abort")
+    actions = ("stop", "abort", "roll_back")
     fields = (
         "project",
         "user",
@@ -50,10 +52,15 @@ class RunAdmin(ReadOnlyAdmin[Run]):
     big_columns = ("spec",)
 
     def buttons(self, row: Run) -> Collection[str]:
-        return self.actions if row.finished_at is None else ()
+        if row.finished_at is not None:
+            return ()
+        return self.actions if row.is_service and row.deployment_num else ("stop", "abort")
 
     def sections(self, request: HttpRequest, row: Run) -> list[Section]:
-        return [self.table_of(Job, request, row), spec_section(row.spec), *super().sections(request, row)]
+        tables = [
+            self.table_of(model, request, row) for model in ([Job, Deployment] if row.is_service else [Job])
+        ]
+        return [*tables, spec_section(row.spec), *super().sections(request, row)]
 
     def cost(self, run: Run) -> str:
         now, jobs = timezone.now(), Job.objects.current().filter(run=run).defer("spec", "demand", "placement")
@@ -66,6 +73,10 @@ class RunAdmin(ReadOnlyAdmin[Run]):
     @admin.action(description="Abort")
     def abort(self, request: HttpRequest, selected: QuerySet[Run]) -> None:
         self._end(request, selected, abort=True)
+
+    @admin.action(description="Roll back")
+    def roll_back(self, request: HttpRequest, selected: QuerySet[Run]) -> HttpResponse | None:
+        return _roll_back(self, request, selected, [(run, None) for run in selected])
 
     def _end(self, request: HttpRequest, selected: QuerySet[Run], *, abort: bool) -> None:
         names: defaultdict[UUID, list[str]] = defaultdict(list)
@@ -127,6 +138,42 @@ class JobAdmin(ReadOnlyAdmin[Job]):
         if job.allocation is None:
             return "-"
         return link(Instance, job.allocation.instance_id, job.allocation.instance)
+
+
+@admin.register(Deployment)
+class DeploymentAdmin(ReadOnlyAdmin[Deployment]):
+    list_display = ("num", "run", "changes", "is_completed", "user", "created_at")
+    list_select_related = ("run", "user")
+    search_fields = ("run__name",)
+    ordering = ("-created_at", "-id")
+    actions = ("roll_back",)
+    fields = list_display
+    id_fields = ("run_id",)
+    table_columns = ("num", "changes", "is_completed", "user", "created_at")
+    big_columns = ("spec", "run__spec")
+
+    def sections(self, request: HttpRequest, row: Deployment) -> list[Section]:
+        return [spec_section(row.spec)]
+
+    @admin.action(description="Roll back to this")
+    def roll_back(self, request: HttpRequest, selected: QuerySet[Deployment]) -> HttpResponse | None:
+        return _roll_back(self, request, selected, [(each.run, each.num) for each in selected])
+
+
+def _roll_back(
+    page: ReadOnlyAdmin[Any],
+    request: HttpRequest,
+    selected: QuerySet[Any],
+    targets: Sequence[tuple[Run, int | None]],
+) -> HttpResponse | None:
+    if len(targets) != 1 or targets[0][0].finished_at is not None:  # Its name may be another run's by now.
+        raise Refused("Select one, of a service that is active.")
+    if question := page.ask_first(request, selected, "Its replicas are replaced one by one."):
+        return question
+    ((run, num),) = targets
+    run = roll_back(run.project, run.name, num, actor=actor_of(request))
+    page.message_user(request, f"Rolling '{run}' back, as deployment {run.deployment_num}.")
+    return None
 
 
 def _tail(allocation_id: UUID) -> str:

@@ -18,6 +18,8 @@ from runs.containers import registry_login
 from runs.interpolation import MAX_VALUE_BYTES, as_env_templates, references
 from runs.job_specs import JobSpec, as_task, build_demand, build_job_specs
 from runs.models import DEFAULT_REPO_NAME
+from runs.services.deployments import check_service
+from runs.services.groups import parts_of
 from runs.specs.code import VirtualRepoData
 from runs.specs.run import RunSpec
 from runs.specs.service import ServiceConfiguration
@@ -30,9 +32,18 @@ def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
     if spec.run_name is not None:
         RESOURCE_NAME.check("run", spec.run_name)
     check_code(spec, project)
-    if isinstance(spec.configuration, ServiceConfiguration):
-        raise Refused("`type: service` is not supported. This server runs tasks and dev environments.")
     spec = _with_defaults(spec, user)
+    if isinstance(spec.configuration, ServiceConfiguration):
+        check_service(spec, project)
+    for part in parts_of(spec):
+        _check_jobs(part, project)
+    schedule = spec.merged_profile.schedule
+    if schedule is not None and schedule.next_after(timezone.now()) is None:
+        raise Refused("`schedule` names a date that never comes.")
+    return spec
+
+
+def _check_jobs(spec: RunSpec, project: Project) -> None:
     task = as_task(spec)
     if unsupported := next(_unsupported_fields(spec, task), None):
         raise Refused(f"{unsupported} is not supported by this server. Remove it.")
@@ -43,10 +54,6 @@ def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
     _check_utilization_policy(job)
     _check_volumes(spec, project)
     admit_provisioning(spec.merged_profile, project)
-    schedule = spec.merged_profile.schedule
-    if schedule is not None and schedule.next_after(timezone.now()) is None:
-        raise Refused("`schedule` names a date that never comes.")
-    return spec
 
 
 def _with_defaults(spec: RunSpec, user: User) -> RunSpec:

@@ -11,8 +11,9 @@ from dstackd.core.errors import Refused
 from dstackd.core.specs.base import Spec
 from fleets.specs.mounts import Mount, VolumeMount
 from fleets.specs.profile import Profile, StartupOrder, UtilizationPolicy
-from runs.decisions.demand import Demand
+from runs.decisions.demand import PORT_VARIABLE, Demand
 from runs.decisions.mounts import volume_name
+from runs.decisions.probes import ProbeSpec, resolve_probes
 from runs.decisions.retry import RetryRule
 from runs.dev_environments import dev_commands
 from runs.interpolation import fill
@@ -20,7 +21,9 @@ from runs.shells import ACTIVATE_VENV, VENV
 from runs.specs.base import BaseRunConfiguration, RegistryAuth, UnixUser
 from runs.specs.code import ExistingRepoAction, FileArchiveMapping, RemoteRepoData, RepoData
 from runs.specs.dev_environment import DevEnvironmentConfiguration
+from runs.specs.groups import DEFAULT_GROUP_NAME
 from runs.specs.run import RunSpec
+from runs.specs.service import ServiceConfiguration
 from runs.specs.task import TaskConfiguration
 
 DEFAULT_REPO_DIR = "/workflow"  # For a repo that came without `repos`, as in dstack.
@@ -75,6 +78,9 @@ class JobSpec(Spec):
     repo_exists_action: ExistingRepoAction | None = None  # None: the configuration has no `repos`.
     single_branch: bool = True
     file_archives: list[FileArchiveMapping] = []
+    replica_group: str = DEFAULT_GROUP_NAME
+    service_port: int | None = None
+    probes: list[ProbeSpec] = []
     starts_late: bool = False  # Once the other kind of node runs: by `startup_order`.
 
     @property
@@ -85,13 +91,15 @@ class JobSpec(Spec):
         return [*shell, f"{shell_script(self.image_set_up)}\n{_STOP_ON_FAILURE}\n{script}"]
 
 
-def build_job_specs(spec: RunSpec) -> list[JobSpec]:
-    """One for each node."""
+def build_job_specs(spec: RunSpec, replica_num: int = 0) -> list[JobSpec]:
+    """One for each node. A service must have been narrowed to one of its groups."""
+    service = spec.configuration if isinstance(spec.configuration, ServiceConfiguration) else None
     task, profile = as_task(spec), spec.merged_profile
     name = spec.run_name or UNNAMED
     has_repo = isinstance(spec.repo_data, RemoteRepoData) or spec.repo_code_hash is not None
     master = JobSpec(
-        job_name=f"{name}-0-0",
+        job_name=name,
+        replica_num=replica_num,
         job_num=0,
         jobs_per_replica=task.node_count,
         requirements=Requirements(
@@ -126,12 +134,14 @@ def build_job_specs(spec: RunSpec) -> list[JobSpec]:
         repo_exists_action=task.repos[0].if_exists if task.repos else None,
         single_branch=task.single_branch is not False,
         file_archives=spec.file_archives,
+        service_port=service.port.container_port if service else None,
+        probes=resolve_probes(service) if service else [],
     )
     return [
         master.model_copy(
             update={
                 "job_num": num,
-                "job_name": f"{name}-{num}-0",
+                "job_name": f"{name}-{num}-{replica_num}",
                 "starts_late": _starts_late(num, profile),
                 "volumes": _node_mounts(task.volumes, num),
             }
@@ -142,7 +152,10 @@ def build_job_specs(spec: RunSpec) -> list[JobSpec]:
 
 def build_demand(spec: RunSpec) -> Demand:
     task, profile = as_task(spec), spec.merged_profile
+    port = spec.configuration.port if isinstance(spec.configuration, ServiceConfiguration) else None
     return Demand(
+        port=port.container_port if port else None,
+        takes_any_port=port is not None and PORT_VARIABLE in f"{task.commands} {task.env} {task.entrypoint}",
         resources=task.resources,
         nodes=task.node_count,
         container_fields=_container_fields(task),
@@ -155,15 +168,17 @@ def build_demand(spec: RunSpec) -> Demand:
 
 
 def as_task(spec: RunSpec) -> TaskConfiguration:
-    """A dev environment is a task that gets ready, and then waits."""
+    """A dev environment is a task that gets ready, and then waits. A replica is one that listens."""
     configuration = spec.configuration
+    if isinstance(configuration, TaskConfiguration):
+        return configuration
+    fields = {name: getattr(configuration, name) for name in BaseRunConfiguration.model_fields}
     if isinstance(configuration, DevEnvironmentConfiguration):
-        fields = {name: getattr(configuration, name) for name in BaseRunConfiguration.model_fields}
-        fields.update(type="task", setup=[], single_branch=bool(configuration.single_branch))
-        commands, ports = dev_commands(configuration), configuration.ports
-        return TaskConfiguration.model_construct(**fields, commands=commands, ports=ports)
-    assert isinstance(configuration, TaskConfiguration), "services are not admitted"
-    return configuration
+        fields.update(setup=[], single_branch=bool(configuration.single_branch))
+        fields.update(commands=dev_commands(configuration), ports=configuration.ports)
+    else:
+        fields.update(commands=configuration.commands)
+    return TaskConfiguration.model_construct(**fields | {"type": "task"})
 
 
 def shell_script(commands: Sequence[str]) -> str:

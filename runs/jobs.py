@@ -6,8 +6,9 @@ from datetime import datetime
 from dstackd.core.changes import Changes
 from dstackd.core.nudges import Task
 from dstackd.core.text import storable
+from runs.decisions.demand import Demand
 from runs.decisions.retry import decide_wait_until
-from runs.job_specs import build_demand, build_job_specs
+from runs.job_specs import JobSpec, build_demand, build_job_specs
 from runs.models import Job, Run
 from runs.statuses import JobReason, JobStatus
 
@@ -17,34 +18,51 @@ def submit_jobs(
 ) -> list[Job]:
     """Queue a new submission of each of the run's jobs, in place of the `previous` ones, which have ended."""
     demand = build_demand(run.run_spec)
-    shared = {"demand": demand.model_dump(mode="json"), "shape": demand.shape, "submitted_at": now}
     earlier = {job.job_num: job for job in previous}
     # The replica waits as one, so all of its jobs count from the last of them to end.
     window_from = max(job.next_window_from(now) for job in previous) if is_retry else run.triggered_at
-    jobs = []
-    for spec in build_job_specs(run.run_spec):
-        before = earlier.get(spec.job_num)
-        job = Job(
-            project_id=run.project_id,
-            run=run,
-            name=spec.job_name,
-            replica_num=spec.replica_num,
-            job_num=spec.job_num,
-            submission_num=before.submission_num + 1 if before else 0,
-            deployment_num=run.deployment_num,
-            spec=spec.model_dump(mode="json"),
-            retry_window_from=window_from,
-            wait_until=decide_wait_until(spec.retry, window_from=window_from),
-            earlier_cost=before.total_cost(now) if before else 0,
-            has_volumes=bool(demand.volumes),
-            **shared,
-        )
-        jobs.append(changes.create(job))
-        changes.record(f"Job created, submission {job.submission_num}", job)
-    for job in previous:
-        changes.update(job, superseded=True)
+    return [
+        submit_job(changes, run, spec, demand, earlier.get(spec.job_num), window_from, now=now)
+        for spec in build_job_specs(run.run_spec)
+    ]
+
+
+def submit_job(
+    changes: Changes,
+    run: Run,
+    spec: JobSpec,
+    demand: Demand,
+    before: Job | None,
+    window_from: datetime,
+    *,
+    now: datetime,
+    **fields: object,
+) -> Job:
+    usual = {
+        "deployment_num": run.deployment_num,
+        "wait_until": decide_wait_until(spec.retry, window_from=window_from),
+    }
+    job = Job(
+        project_id=run.project_id,
+        run=run,
+        name=spec.job_name,
+        replica_num=spec.replica_num,
+        job_num=spec.job_num,
+        submission_num=before.submission_num + 1 if before else 0,
+        spec=spec.model_dump(mode="json"),
+        demand=demand.model_dump(mode="json"),
+        shape=demand.shape,
+        has_volumes=bool(demand.volumes),
+        retry_window_from=window_from,
+        earlier_cost=before.total_cost(now) if before else 0,
+        submitted_at=now,
+        **usual | fields,
+    )
+    changes.record(f"Job created, submission {job.submission_num}", changes.create(job))
+    if before is not None:
+        changes.update(before, superseded=True)
     changes.nudge(Task.PROCESS_DOMAIN, run.project_id)
-    return jobs
+    return job
 
 
 def terminate_job(changes: Changes, job: Job, reason: JobReason, message: str = "") -> None:

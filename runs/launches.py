@@ -119,7 +119,6 @@ def _take_loss(changes: Changes, jobs: Sequence[Job], lost: Instance, now: datet
     for job in jobs:
         changes.update(job, failed_launches=count, launch_after=launch_after, waits_for=why)
     changes.record(f"The next launch is not before {launch_after:%Y-%m-%d %H:%M:%S} UTC. {why}", master)
-    changes.update(master.run, fleet_id=None)
     changes.nudge(Task.PROCESS_DOMAIN, master.project_id)
 
 

@@ -18,9 +18,11 @@ from runs.code import check_login
 from runs.decisions.candidates import Candidate, Candidates, Supply, find_candidates
 from runs.decisions.demand import Asker, Demand
 from runs.decisions.updates import frozen_changes
-from runs.job_specs import build_demand
+from runs.job_specs import JobSpec, build_demand, build_job_specs
 from runs.models import Run
+from runs.services.groups import groups_of
 from runs.specs.run import RunSpec
+from runs.specs.service import ServiceConfiguration
 from runs.supply import load_supply
 from runs.uploads import check_archives
 
@@ -63,13 +65,21 @@ class PlanOffers:
 
 
 @dataclass(frozen=True)
+class PartPlan:
+    """For a task's jobs, or for one group of a service."""
+
+    job_specs: Sequence[JobSpec]
+    offers: PlanOffers
+    why_no_offers: str
+    backend_problems: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Plan:
     effective_spec: RunSpec
     current: Run | None
     is_update: bool
-    offers: PlanOffers
-    why_no_offers: str
-    backend_problems: Sequence[str]
+    parts: Sequence[PartPlan]
 
 
 def plan_run(project: Project, spec: RunSpec, user: User, *, offers_only: bool = False) -> Plan:
@@ -82,13 +92,25 @@ def plan_run(project: Project, spec: RunSpec, user: User, *, offers_only: bool =
     if not is_update:  # The client uploads a repo's code only after the plan, so that is checked at apply.
         check_login(spec, project, user)
         check_archives(spec, user)
-    demand, now = build_demand(spec), timezone.now()
-    supply = load_supply(project.id, load_capacity(project.id), [demand], now=now)
-    asker = Asker(project.name, may_use_local=user.is_global_admin)
+    if isinstance(spec.configuration, ServiceConfiguration):
+        parts = [([group.job_spec(0)], group.demand) for group in groups_of(spec).values()]
+    else:
+        parts = [(build_job_specs(spec), build_demand(spec))]
+    now = timezone.now()
+    supply = load_supply(project.id, load_capacity(project.id), [demand for _, demand in parts], now=now)
+    if offers_only:
+        supply = replace(supply, market=load_market(project.id, now=now))
+    asker = Asker(project.name, user.is_global_admin, current.fleet_id if current and is_update else None)
+    return Plan(spec, current, is_update, [_plan_part(*part, asker, supply, offers_only) for part in parts])
+
+
+def _plan_part(
+    job_specs: Sequence[JobSpec], demand: Demand, asker: Asker, supply: Supply, offers_only: bool
+) -> PartPlan:
     if offers_only and not demand.fleets:
         as_they_are = [replace(fleet, growth=None) for fleet in supply.fleets]
         candidates = _candidates(demand, asker, replace(supply, fleets=as_they_are, may_create_fleets=False))
-        supply = Supply([imagined_fleet()], load_market(project.id, now=now), supply.volumes)
+        supply = Supply([imagined_fleet()], supply.market, supply.volumes)
         launchers = _candidates(demand, asker, supply)
     else:
         launchers = candidates = _candidates(demand, asker, supply)
@@ -96,7 +118,7 @@ def plan_run(project: Project, spec: RunSpec, user: User, *, offers_only: bool =
     existing.sort(key=lambda each: (_BEST_FIRST.index(each.availability), each.offer.price))
     offers = PlanOffers(existing, _cloud_offers(launchers.fleets))
     why_none = (launchers if supply.market.stalls else candidates).why_none
-    return Plan(spec, current, is_update, offers, "" if offers else why_none, supply.market.troubles)
+    return PartPlan(job_specs, offers, "" if offers else why_none, supply.market.troubles)
 
 
 def _candidates(demand: Demand, asker: Asker, supply: Supply) -> Candidates:

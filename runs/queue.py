@@ -18,15 +18,15 @@ MAX_HEAD = 200  # Of each shape in one pass. It bounds the pass's transaction.
 
 # Plain SQL, the same on both databases: the ORM takes longer to compile a filter on a window than to run it.
 _HEAD = """
-SELECT id, run_id, shape, demand, project_name, by_admin, wait_until, is_paused FROM (
+SELECT id, run_id, shape, demand, project_name, by_admin, run_fleet, wait_until, is_paused FROM (
     SELECT job.id, job.run_id, job.shape, job.demand, job.replica_num, job.wait_until,
-        run.priority, run.triggered_at,
+        run.priority, run.triggered_at, run.fleet_id AS run_fleet,
         project.name AS project_name,
         owner.global_role = 'admin' AS by_admin,
         job.wait_until <= %(now)s AS is_last_chance,
         COALESCE(job.launch_after > %(now)s, FALSE) AS is_paused,
         ROW_NUMBER() OVER (
-            PARTITION BY job.shape, owner.global_role, job.wait_until <= %(now)s,
+            PARTITION BY job.shape, run.fleet_id, owner.global_role, job.wait_until <= %(now)s,
                 COALESCE(job.launch_after > %(now)s, FALSE)
             ORDER BY run.priority DESC, run.triggered_at, job.run_id, job.replica_num
         ) AS place
@@ -71,7 +71,10 @@ def load_head(project_id: UUID, *, room: int, now: datetime) -> list[Entry]:
         Entry(
             row.id,
             row.run_id,
-            (row.shape, Asker(row.project_name, bool(row.by_admin))),
+            (
+                row.shape,
+                Asker(row.project_name, bool(row.by_admin), row.run_fleet and UUID(str(row.run_fleet))),
+            ),
             row.demand,
             row.wait_until,
             bool(row.is_paused),
@@ -82,15 +85,17 @@ def load_head(project_id: UUID, *, room: int, now: datetime) -> list[Entry]:
 
 def explain_waits(project_id: UUID, reasons: Mapping[Shape, str], *, now: datetime) -> None:
     """Tell every job of these shapes what it waits for. One whose launch has just failed says that."""
-    shapes: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    shapes: defaultdict[tuple[str, Asker], list[str]] = defaultdict(list)
     for (shape, asker), why in reasons.items():
-        shapes[why, GlobalRole.ADMIN if asker.may_use_local else GlobalRole.USER].append(shape)
-    for (why, role), digests in shapes.items():
+        shapes[why, asker].append(shape)
+    for (why, asker), digests in shapes.items():
+        role = GlobalRole.ADMIN if asker.may_use_local else GlobalRole.USER
         jobs = (
             Job.objects.waiting()
-            .filter(project_id=project_id, shape__in=digests, run__user__global_role=role)
+            .filter(project_id=project_id, shape__in=digests)
             .exclude(launch_after__gt=now)
         )
+        jobs = jobs.filter(run__user__global_role=role, run__fleet=asker.fleet_id)
         # A row that is locked is about to stop waiting, and waiting for it could deadlock.
         untold = jobs.exclude(waits_for=why).select_for_update(no_key=True, skip_locked=True, of=["self"])
         with transaction.atomic():

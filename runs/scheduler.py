@@ -81,7 +81,7 @@ def _readable(head: Sequence[Entry]) -> list[Waiting]:
         except ValidationError:
             logger.exception("The demand of job %s is unreadable", entry.job_id)
     return [
-        Waiting(entry.job_id, entry.shape, demands[entry.shape], entry.is_paused)
+        Waiting(entry.job_id, entry.shape, demands[entry.shape], entry.is_paused, entry.run_id)
         for entry in head
         if entry.shape in demands
     ]

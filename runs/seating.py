@@ -57,7 +57,9 @@ def seat_replica(
     for job, seat, workload in zip(jobs, placed.seats, workloads, strict=True):
         starts_late = job.job_spec.starts_late and len(jobs) > 1
         volume_ids = [volume.id for volume in placed.volumes_of(job.job_num)]
-        claims.append(Claim(job, run.id, seat.host, seat.blocks, workload, starts_late, volume_ids))
+        claims.append(
+            Claim(job, run.id, seat.host, seat.blocks, workload, starts_late, volume_ids, seat.port)
+        )
         note_seat(changes, job, seat, workload, now=now)
         changes.update(job, allocation_id=job.id, awaited_id=None)
     changes.update(run, fleet_id=placed.fleet.id, processed_at=now)

@@ -34,6 +34,7 @@ class JobReason(StrEnum):
     ABORTED_BY_USER = "aborted_by_user"
     TERMINATED_BY_USER = "terminated_by_user"
     TERMINATED_BY_SERVER = "terminated_by_server"
+    SCALED_DOWN = "scaled_down"
     MAX_DURATION_EXCEEDED = "max_duration_exceeded"
     INACTIVE = "inactivity_duration_exceeded"
     UNDERUSED = "terminated_due_to_utilization_policy"
@@ -45,6 +46,7 @@ class JobReason(StrEnum):
     EXECUTOR_ERROR = "executor_error"
     INSTANCE_UNREACHABLE = "instance_unreachable"
     NOT_UP_IN_TIME = "waiting_instance_limit_exceeded"
+    GATEWAY_ERROR = "gateway_error"
     VOLUME_ERROR = "volume_error"
     LOG_QUOTA_EXCEEDED = "log_quota_exceeded"
 
@@ -86,6 +88,7 @@ _JOB_ENDINGS = {
     JobReason.TERMINATED_BY_USER: JobStatus.TERMINATED,
     JobReason.TERMINATED_BY_SERVER: JobStatus.TERMINATED,
     JobReason.MAX_DURATION_EXCEEDED: JobStatus.TERMINATED,
+    JobReason.SCALED_DOWN: JobStatus.TERMINATED,
     JobReason.INACTIVE: JobStatus.TERMINATED,
     JobReason.UNDERUSED: JobStatus.TERMINATED,
 }

@@ -1,12 +1,13 @@
 """Loads what a project could give, as far as the demands at hand can use it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from uuid import UUID
 
 from django.conf import settings
 
 from backends.market import Market
+from fleets.capacity import load_taken_ports
 from fleets.cloud.market import load_market
 from fleets.decisions.capacity import FleetCapacity
 from fleets.decisions.volumes import VolumeFacts
@@ -17,7 +18,7 @@ from runs.models import Job
 
 
 def load_supply(
-    project_id: UUID, fleets: Sequence[FleetCapacity], demands: Iterable[Demand], *, now: datetime
+    project_id: UUID, fleets: Sequence[FleetCapacity], demands: Collection[Demand], *, now: datetime
 ) -> Supply:
     can_launch = settings.AUTOCREATE_FLEETS or any(fleet.growth for fleet in fleets)
     return Supply(
@@ -25,6 +26,7 @@ def load_supply(
         load_market(project_id, now=now) if can_launch else Market(),
         _load_volumes(project_id, {name for demand in demands for name in demand.mounts.names}),
         settings.AUTOCREATE_FLEETS,
+        load_taken_ports(project_id) if any(demand.port for demand in demands) else {},
     )
 
 

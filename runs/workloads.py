@@ -11,6 +11,7 @@ from dstackd.core.ssh_keys import generate_key_pair
 from fleets.agent.protocol import Peers, Workload
 from runs.code import CodeSupplies, build_code
 from runs.containers import build_container
+from runs.decisions.demand import PORT_VARIABLE
 from runs.decisions.placement import Placed, Seat
 from runs.interpolation import as_env_templates, literal, secret_names
 from runs.models import Job
@@ -30,9 +31,9 @@ def load_secrets(project_id: UUID, texts: Iterable[str]) -> dict[str, str]:
 def build_workload(job: Job, placed: Placed, secrets: Mapping[str, str], supplies: CodeSupplies) -> Workload:
     """Raises `Refused` if a secret or the repo's credentials have been deleted."""
     spec, seat = job.job_spec, placed.seats[job.job_num]
-    # The local fleet is for a quick start, which a pull of the default image would spoil.
-    in_container = seat.host.runs_images and (spec.needs_container or not placed.fleet.is_local)
+    in_container = placed.fleet.runs_in_container(seat.host, needs_container=spec.needs_container)
     given_env = _dstack_variables(job, placed.seats) | ({VENV_VARIABLE: VENV} if in_container else {})
+    given_env |= {PORT_VARIABLE: seat.port} if seat.port else {}
     own_env = as_env_templates({**placed.fleet.env, **spec.env}, secrets)
     host_gpus = seat.host.offer.hardware.gpus
     return {

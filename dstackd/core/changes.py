@@ -90,6 +90,12 @@ class Changes:
     def wake_followers(self, allocation_id: UUID) -> None:
         self._calls[Channel.OUTPUT].add(allocation_id)
 
+    def wake_proxies(self, run_id: UUID) -> None:
+        self._calls[Channel.ROUTES].add(run_id)
+
+    def wake_probers(self, job_id: UUID) -> None:
+        self._calls[Channel.PROBES].add(job_id)
+
     def write(self) -> None:
         # Updates go first, since they may vacate a unique key. One order of tables and rows avoids deadlocks.
         groups: defaultdict[str, list[Stateful]] = defaultdict(list)

@@ -28,6 +28,7 @@ class Task(StrEnum):
     PROCESS_MACHINE = "process_machine"
     PROCESS_PLACEMENT_GROUP = "process_placement_group"
     PROCESS_VOLUME = "process_volume"
+    PROCESS_GATEWAY = "process_gateway"
     REFRESH_BACKEND = "refresh_backend"
     AUDIT_BACKEND = "audit_backend"
 
@@ -37,6 +38,8 @@ class Channel(StrEnum):
 
     LINK = "link"  # Instances whose intent has changed.
     OUTPUT = "output"  # Allocations that have more output, or have ended.
+    ROUTES = "routes"  # Services that have come or gone, or whose registered replicas have changed.
+    PROBES = "probes"  # Jobs whose first probes are due.
 
 
 Nudge = tuple[Task, UUID]

@@ -64,6 +64,10 @@ class FleetCapacity:
     growth: Growth | None = None
     is_autocreated: bool = False  # Others may use its idle instances, but it launches none for them.
 
+    def runs_in_container(self, host: Host, *, needs_container: bool) -> bool:
+        """The local fleet is for a quick start, which a pull of the default image would spoil."""
+        return host.runs_images and (needs_container or not self.is_local)
+
     @property
     def is_imagined(self) -> bool:
         return self.id == _IMAGINED

@@ -1,8 +1,9 @@
-from fleets.models import audit, volumes
+from fleets.models import audit, gateways, volumes
 from fleets.models.allocations import Allocation, BlockClaim, OutputChunk, UsageSample
 from fleets.models.blobs import Blob, BlobPiece
 from fleets.models.launches import Launch, PlacementGroup
 from fleets.models.machines import Fleet, FleetKind, Instance, Link
+from fleets.models.traffic import RequestCount
 
 __all__ = [
     "Allocation",
@@ -16,7 +17,9 @@ __all__ = [
     "Link",
     "OutputChunk",
     "PlacementGroup",
+    "RequestCount",
     "UsageSample",
     "audit",
+    "gateways",
     "volumes",
 ]

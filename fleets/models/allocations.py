@@ -17,6 +17,8 @@ class Allocation(models.Model):
     instance = models.ForeignKey(Instance, models.PROTECT, related_name="allocations")
     owner_id = models.UUIDField(help_text="What to nudge when the host reports.")
     blocks = models.JSONField()
+    port = models.PositiveIntegerField(null=True, help_text="Where the workload serves, as it sees it.")
+    is_on_host_network = models.BooleanField(default=False, help_text="Then that port is the host's too.")
 
     encrypted_workload = models.TextField(help_text="It holds secrets, so it is erased on release.")
     desired = models.CharField(max_length=8, choices=choices_of(Desired), default=Desired.RUN.value)
@@ -33,6 +35,13 @@ class Allocation(models.Model):
 
     class Meta:
         indexes = [models.Index(fields=["instance"], condition=Q(released_at=None), name="allocations_held")]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["instance", "port"],
+                condition=Q(released_at=None, is_on_host_network=True, port__isnull=False),
+                name="one_owner_per_port",
+            )
+        ]
 
     def __str__(self) -> str:
         return f"allocation {self.id}"

@@ -39,7 +39,7 @@ def list_gpus(call: ProjectCall, body: ListGpusBody) -> Json:
     if "region" in by and "backend" not in by:
         raise Refused("Grouping by 'region' needs 'backend' too. Add it to `--group-by`.")
     spec = PlanRunBody(run_spec=body.run_spec, for_offers_only=True).spec_to_plan()
-    plan = plan_run(call.project, spec, call.user, offers_only=True)
+    plan = plan_run(call.project, spec, call.user, offers_only=True).parts[0]
     offers = ((each.offer, each.availability) for each in plan.offers)
     gpu = spec.configuration.resources.gpu
     wants_cpus = gpu is not None and gpu.count.max == 0

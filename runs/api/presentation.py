@@ -15,9 +15,9 @@ from dstackd.core.api.wire import ClientVersion, Json
 from runs.api.quick_endings import show_quick_endings
 from runs.api.status_texts import job_error, job_status_message, printable, run_error, run_status_message
 from runs.attach.address import EndpointAddress, endpoint_address
-from runs.models import Job, Run
+from runs.models import Job, Run, Service
 from runs.specs.older_clients import patch_run_spec
-from runs.statuses import RunStatus
+from runs.statuses import JobStatus, RunStatus
 
 MAX_SUBMISSIONS_SHOWN = 100
 
@@ -46,13 +46,14 @@ def present_runs(runs: Sequence[Run], call: Call, *, submissions: int | None) ->
     retried = {run_id for run_id, jobs in current.items() if any(job.submission_num for job in jobs)}
     earlier = _load_earlier(retried, (submissions or 1) - 1)
 
+    services = Service.objects.in_bulk([run.id for run in runs if run.is_service])
     viewer, presented = _Viewer(call.client_version, endpoint_address(call.request), timezone.now()), []
     for run in runs:
         jobs = [] if submissions is None else current[run.id]
         shown = [
             _present_job(run, job, [*earlier[_key(job)], job] if submissions else [], viewer) for job in jobs
         ]
-        presented.append(_present_run(run, current[run.id], shown, viewer))
+        presented.append(_present_run(run, services.get(run.id), current[run.id], shown, viewer))
     return presented
 
 
@@ -72,8 +73,16 @@ def _key(job: Job) -> JobKey:
     return job.run_id, job.replica_num, job.job_num
 
 
-def _present_run(run: Run, jobs: list[Job], shown: list[Json], viewer: _Viewer) -> Json:
-    master_submissions = shown[0]["job_submissions"] if shown else []
+def _present_run(
+    run: Run, service: Service | None, jobs: list[Job], shown: list[Json], viewer: _Viewer
+) -> Json:
+    # Of a service, the replica that says most: one that has failed it, else one that still counts.
+    telling = (
+        min(jobs, key=lambda job: (job.is_dismissed, job.status != JobStatus.FAILED), default=None)
+        if service
+        else None
+    )
+    master_submissions = shown[jobs.index(telling) if telling else 0]["job_submissions"] if shown else []
     awaits_trigger = run.status == RunStatus.PENDING and not run.retry_count
     return {
         "id": run.id,
@@ -83,18 +92,23 @@ def _present_run(run: Run, jobs: list[Job], shown: list[Json], viewer: _Viewer) 
         "submitted_at": run.submitted_at,
         "last_processed_at": run.processed_at,
         "status": run.status,
-        "status_message": run_status_message(run, jobs),
+        "status_message": run_status_message(run, [job for job in jobs if not job.is_dismissed], service),
         "termination_reason": run.reason or None,
         "error": run_error(run),
         "run_spec": patch_run_spec(run.spec, viewer.version),
         "jobs": shown,
         "latest_job_submission": master_submissions[-1] if master_submissions else None,
         "cost": round(sum(job.total_cost(viewer.now) for job in jobs), 4),
-        "service": None,
+        "service": service and _present_service(service),
         "deployment_num": run.deployment_num,
         "deleted": run.deleted_at is not None,
         "next_triggered_at": run.resume_at if awaits_trigger else None,
     }
+
+
+def _present_service(service: Service) -> Json:
+    model = {"name": service.model_name, "base_url": service.model_url, "type": "chat"}
+    return {"url": service.url, "model": model if service.model_name else None, "options": {}}
 
 
 def _present_job(run: Run, job: Job, submissions: Sequence[Job], viewer: _Viewer) -> Json:
@@ -116,7 +130,7 @@ def _present_submission(run: Run, job: Job, viewer: _Viewer) -> Json:
         "termination_reason_message": printable(job.message, viewer.version),
         "error": job_error(job),
         "exit_status": job.exit_status,
-        "probes": [],
+        "probes": [{"success_streak": result["successes"]} for result in job.probe_results],
         "inactivity_secs": _inactivity_seconds(run, job, viewer.now),
         **_present_placement(job, viewer.endpoint),
     }

@@ -10,16 +10,17 @@ from dstackd.core.api.paging import Moment, page_of
 from dstackd.core.api.routes import Call, ProjectCall, Routes
 from dstackd.core.api.wire import Body, Json, Names
 from dstackd.core.errors import Refused
+from dstackd.core.specs.scalars import Count
 from runs import actions
 from runs.api.presentation import present_run, present_runs
 from runs.decisions.updates import changed_fields
-from runs.job_specs import build_job_specs
 from runs.models import Run
-from runs.planning import plan_run
+from runs.planning import PartPlan, plan_run
 from runs.specs.older_clients import patch_run_spec
 from runs.specs.run import RunSpec
 
 MAX_LISTED_SUBMISSIONS = 10
+MAX_LISTED_DEPLOYMENTS = 100
 
 routes = Routes()
 
@@ -84,6 +85,14 @@ class ApplyRunBody(Body):
     force: bool = False
 
 
+class ServiceBody(Body):
+    run_name: str
+
+
+class RollBackBody(ServiceBody):
+    deployment_num: Count | None = None
+
+
 class RunNamesBody(Body):
     runs_names: Names
 
@@ -121,24 +130,15 @@ def get_run(call: ProjectCall, body: GetRunBody) -> Json:
 @routes.project("runs/get_plan")
 def get_plan(call: ProjectCall, body: PlanRunBody) -> Json:
     plan = plan_run(call.project, body.spec_to_plan(), call.user, offers_only=body.is_for_offers)
-    if body.is_for_offers and plan.backend_problems and not plan.offers:  # The CLI prints only refusals.
-        raise Refused(f"No offer matches, but some may be missing. {' '.join(plan.backend_problems)}")
-    version, ordered = call.client_version, reversed(plan.offers) if body.reverse_offers else plan.offers
-    offers = {
-        "offers": [
-            present_offer(**vars(each)) for each in islice(ordered, body.max_offers or DEFAULT_MAX_OFFERS)
-        ],
-        "total_offers": len(plan.offers),
-        "max_price": plan.offers.max_price,
-        "backend_problems": plan.backend_problems,
-        "no_offers_reason": plan.why_no_offers or None,
-    }
+    first, version = plan.parts[0], call.client_version
+    if body.is_for_offers and first.backend_problems and not first.offers:  # The CLI prints only refusals.
+        raise Refused(f"No offer matches, but some may be missing. {' '.join(first.backend_problems)}")
     return {
         "project_name": call.project.name,
         "user": call.user.name,
         "run_spec": patch_run_spec(body.run_spec.model_dump(mode="json"), version),
         "effective_run_spec": patch_run_spec(plan.effective_spec.model_dump(mode="json"), version),
-        "job_plans": [{"job_spec": spec, **offers} for spec in build_job_specs(plan.effective_spec)],
+        "job_plans": [job_plan for part in plan.parts for job_plan in _present_part(part, body)],
         "current_resource": plan.current and present_run(plan.current, call),
         "action": "update" if plan.is_update else "create",
     }
@@ -158,6 +158,29 @@ def apply_run(call: ProjectCall, body: ApplyRunBody) -> Json:
     return present_run(run, call)
 
 
+@routes.project("runs/list_deployments")
+def list_deployments(call: ProjectCall, body: ServiceBody) -> list[Json]:
+    deployments = actions.get_run(call.project, name=body.run_name).deployments.select_related("user")
+    return [
+        {
+            "deployment_num": deployment.num,
+            "created_at": deployment.created_at,
+            "user": deployment.user.name,
+            "changes": deployment.changes,
+            "completed": deployment.is_completed,
+            "run_spec": deployment.spec,
+        }
+        for deployment in deployments.order_by("-num")[:MAX_LISTED_DEPLOYMENTS]
+    ]
+
+
+@routes.project("runs/rollback")
+def roll_back(call: ProjectCall, body: RollBackBody) -> Json:
+    return present_run(
+        actions.roll_back(call.project, body.run_name, body.deployment_num, actor=call.user), call
+    )
+
+
 @routes.project("runs/stop")
 def stop_runs(call: ProjectCall, body: StopRunsBody) -> None:
     actions.stop_runs(call.project, body.runs_names, abort=body.abort, actor=call.user)
@@ -166,3 +189,17 @@ def stop_runs(call: ProjectCall, body: StopRunsBody) -> None:
 @routes.project("runs/delete")
 def delete_runs(call: ProjectCall, body: RunNamesBody) -> None:
     actions.delete_runs(call.project, body.runs_names, actor=call.user)
+
+
+def _present_part(part: PartPlan, body: PlanRunBody) -> list[Json]:
+    ordered = reversed(part.offers) if body.reverse_offers else part.offers
+    offers = {
+        "offers": [
+            present_offer(**vars(each)) for each in islice(ordered, body.max_offers or DEFAULT_MAX_OFFERS)
+        ],
+        "total_offers": len(part.offers),
+        "max_price": part.offers.max_price,
+        "backend_problems": part.backend_problems,
+        "no_offers_reason": part.why_no_offers or None,
+    }
+    return [{"job_spec": spec, **offers} for spec in part.job_specs]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dstackd.core.api.wire import ClientVersion
 from dstackd.core.text import without_markup
-from runs.models import Job, Run
+from runs.models import Job, Run, Service
 from runs.specs.older_clients import is_older
 from runs.statuses import JobReason, JobStatus, RunReason, RunStatus
 
@@ -20,12 +20,13 @@ _SELF_EXPLANATORY = (
     JobReason.ABORTED_BY_USER,
     JobReason.TERMINATED_BY_USER,
     JobReason.TERMINATED_BY_SERVER,
+    JobReason.SCALED_DOWN,
 )
 
 
 def job_status_message(job: Job) -> str:
     if job.status == JobStatus.SUBMITTED and job.waits_for:
-        return f"waiting: {without_markup(job.waits_for[0].lower() + job.waits_for[1:])}"
+        return f"waiting: {_mid_sentence(job.waits_for)}"
     if not job.is_finished:
         return job.status
     if job.reason in (JobReason.DONE_BY_RUNNER, JobReason.EXITED_WITH_ERROR):
@@ -34,7 +35,7 @@ def job_status_message(job: Job) -> str:
 
 
 def job_error(job: Job) -> str | None:
-    if job.reason in _SELF_EXPLANATORY:
+    if job.reason in _SELF_EXPLANATORY and not (job.is_dismissed and job.message):
         return None
     return without_markup(job.message) or job.reason.replace("_", " ")
 
@@ -44,7 +45,9 @@ def printable(message: str, version: ClientVersion) -> str | None:
     return (without_markup(message) if is_older(version) else message) or None
 
 
-def run_status_message(run: Run, jobs: Sequence[Job]) -> str:
+def run_status_message(run: Run, jobs: Sequence[Job], service: Service | None) -> str:
+    if service and service.note and run.status != RunStatus.TERMINATED:
+        return f"{run.status}: {_mid_sentence(service.note)}"
     if run.status == RunStatus.PENDING and run.retry_count:
         return "retrying"
     if run.status == RunStatus.SUBMITTED and jobs:
@@ -57,3 +60,7 @@ def run_status_message(run: Run, jobs: Sequence[Job]) -> str:
 def run_error(run: Run) -> str | None:
     is_error = run.reason in (RunReason.RETRY_LIMIT_EXCEEDED, RunReason.SERVER_ERROR)
     return run.reason.replace("_", " ") if is_error else None
+
+
+def _mid_sentence(text: str) -> str:
+    return without_markup(text[0].lower() + text[1:])

@@ -1,9 +1,10 @@
 """Which fleets, hosts and cloud offers could ever give a replica what it asks for."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from uuid import UUID
 
 from backends.market import Market, Match, Matches
 from backends.matching import hardware_mismatch, offer_mismatch
@@ -27,6 +28,7 @@ class Supply:
     market: Market = field(default_factory=Market)
     volumes: Volumes = field(default_factory=dict)
     may_create_fleets: bool = False
+    taken_ports: Mapping[UUID, Collection[int]] = field(default_factory=dict)  # By host.
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Candidate:
 
     def offers_in(self, places: list[list[Place]]) -> Matches | None:
         growth, demand = self.fleet.growth, self.demand
-        if growth is None or self.fleet.is_autocreated or not demand.may_launch or self._is_too_small:
+        if growth is None or self._is_anothers or not demand.may_launch or self._is_too_small:
             return None
         return self.market.search(growth.terms.wish(demand.requisition(places), near=growth.place))
 
@@ -63,6 +65,9 @@ class Candidate:
         if self.demand.nodes > 1:
             return tuple(free) if len(free) == host.total_blocks else None
         return host.layout.fewest_blocks(self._resources, free)
+
+    def runs_in_container(self, host: Host) -> bool:
+        return self.fleet.runs_in_container(host, needs_container=bool(self.demand.container_fields))
 
     def mismatch(self, host: Host) -> str | None:
         demand, layout = self.demand, host.layout
@@ -96,7 +101,7 @@ class Candidate:
         return "; ".join(reasons) or f"fleet {fleet.name} has no instance that is set up"
 
     def _why_no_offers(self) -> str | None:
-        if self.fleet.growth is None or self.fleet.is_autocreated:
+        if self.fleet.growth is None or self._is_anothers:
             return None
         if self.offers is not None:
             why = self.offers.why_none
@@ -106,6 +111,10 @@ class Candidate:
             why = "`instances` or `creation_policy: reuse` forbids it"
         who = "a new fleet" if self.fleet.is_imagined else f"fleet {self.fleet.name}"
         return f"{who} can launch none, as {why}"
+
+    @property
+    def _is_anothers(self) -> bool:
+        return self.fleet.is_autocreated and self.asker.fleet_id is None
 
     @property
     def _is_too_small(self) -> bool:
@@ -146,8 +155,11 @@ def find_candidates(demand: Demand, asker: Asker, supply: Supply) -> Candidates:
         candidate = Candidate(fleet, demand, asker, supply.market, places)
         return candidate, candidate.why_not()
 
-    verdicts = [judge(fleet) for fleet in supply.fleets if _is_named(demand.fleets, fleet, asker)]
-    has_own = any(why is None and not candidate.fleet.is_autocreated for candidate, why in verdicts)
+    allowed = (fleet for fleet in supply.fleets if asker.fleet_id in (None, fleet.id))
+    verdicts = [judge(fleet) for fleet in allowed if _is_named(demand.fleets, fleet, asker)]
+    has_own = asker.fleet_id or any(
+        why is None and not candidate.fleet.is_autocreated for candidate, why in verdicts
+    )
     if supply.may_create_fleets and demand.may_launch and not demand.fleets and not has_own:
         verdicts.append(judge(imagined_fleet()))
     if not verdicts:

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from uuid import UUID
 
 from backends.matching import OfferFilter
 from backends.offers import Place
@@ -11,6 +12,8 @@ from dstackd.core.specs.references import EntityReference
 from fleets.decisions.requisitions import Requisition
 from fleets.specs.profile import CreationPolicy, InstanceSelector
 from runs.decisions.mounts import Mounts
+
+PORT_VARIABLE = "DSTACKD_PORT"
 
 
 class Demand(OfferFilter):
@@ -23,8 +26,10 @@ class Demand(OfferFilter):
     creation_policy: CreationPolicy | None = None
     container_fields: list[str] = []  # The fields of the configuration that only a container can honour.
     volumes: list[list[str]] = []  # For each mount, its names as written.
+    port: int | None = None  # Of a service.
+    takes_any_port: bool = False  # It listens where `PORT_VARIABLE` says.
 
-    @property
+    @cached_property
     def shape(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:32]
 
@@ -45,3 +50,4 @@ class Demand(OfferFilter):
 class Asker:
     project_name: str
     may_use_local: bool
+    fleet_id: UUID | None = None  # Where the run's other replicas are.

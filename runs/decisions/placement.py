@@ -1,6 +1,6 @@
 """The scheduling pass: from a queue and a snapshot of the fleets to who goes where."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -9,14 +9,15 @@ from uuid import UUID
 
 from backends.offers import Offer
 from fleets.decisions.blocks import Blocks, decide_total_blocks
-from fleets.decisions.capacity import FleetCapacity, Host
+from fleets.decisions.capacity import FleetCapacity, Host, imagined_fleet
 from fleets.decisions.requisitions import Requisition
 from fleets.decisions.volumes import VolumeFacts
 from runs.decisions.candidates import Candidate, Candidates, Supply, find_candidates
-from runs.decisions.demand import Asker, Demand
+from runs.decisions.demand import PORT_VARIABLE, Asker, Demand
 from runs.statuses import JobReason
 
 SOON_WITHIN = timedelta(minutes=10)
+_NO_PORT = 0
 
 Shape = tuple[str, Asker]
 
@@ -29,12 +30,14 @@ class Waiting:
     shape: Shape
     demand: Demand
     is_paused: bool = False  # Its last launch failed, and the next is not due yet.
+    run_id: UUID | None = None
 
 
 @dataclass(frozen=True)
 class Seat:
     host: Host
     blocks: Blocks
+    port: int | None = None  # Where a service is to listen.
 
     @property
     def price(self) -> float:
@@ -91,15 +94,18 @@ Decision = Placed | Launching | NoRoom
 
 def decide_placements(queue: Sequence[Waiting], supply: Supply) -> dict[UUID, Decision]:
     """Go through `queue` in order. A replica gets all of its seats or none."""
-    board = _Board(supply)
+    board = _Board(supply, Counter(waiting.run_id for waiting in queue if waiting.run_id))
     return {waiting.job_id: board.place(waiting) for waiting in queue}
 
 
 class _Board:
     """What is left of the supply as the pass goes on."""
 
-    def __init__(self, supply: Supply) -> None:
+    def __init__(self, supply: Supply, replicas: Counter[UUID]) -> None:
         self._supply = supply
+        self._replicas = replicas  # Of each run, those that wait.
+        self._fleet_ids: dict[UUID | None, UUID] = {}  # By run, once this pass has picked one.
+        self._ports = defaultdict(set, {known: set(ports) for known, ports in supply.taken_ports.items()})
         self._volumes = dict(supply.volumes)
         growths = {fleet.id: fleet.growth for fleet in supply.fleets if fleet.growth}
         self._room = {known: growth.room for known, growth in growths.items()}
@@ -110,10 +116,16 @@ class _Board:
         self._blocked: dict[tuple[Shape, bool], NoRoom] = {}  # One refusal stands for all that are alike.
 
     def place(self, waiting: Waiting) -> Decision:
+        if fleet_id := self._fleet_ids.get(waiting.run_id):
+            if fleet_id == imagined_fleet().id:
+                return NoRoom("Its fleet is being created", Outlook.SOON)
+            waiting = replace(waiting, shape=(waiting.shape[0], replace(waiting.shape[1], fleet_id=fleet_id)))
         alike = (waiting.shape, waiting.is_paused)
         decision = self._blocked.get(alike) or self._check_volumes(waiting.demand) or self._find_room(waiting)
         if isinstance(decision, NoRoom) and decision.outlook is not Outlook.STARTING:
             self._blocked[alike] = decision
+        if waiting.run_id and not isinstance(decision, NoRoom):
+            self._fleet_ids[waiting.run_id] = decision.fleet.id
         return decision
 
     def _check_volumes(self, demand: Demand) -> NoRoom | None:
@@ -129,7 +141,9 @@ class _Board:
         if not found.fleets:
             return NoRoom(found.why_none, Outlook.NOTHING_FITS)
         ready = [(candidate, self._best_seats(candidate, candidate.hosts)) for candidate in found.fleets]
-        if best := self._best_whole(ready, demand):
+        replicas = self._replicas[waiting.run_id] if waiting.run_id else 1
+        roomy = [option for option in ready if replicas > 1 and self._count_room(*option) >= replicas]
+        if best := self._best_whole(roomy or ready, demand):
             return Placed(best[0].fleet, best[1], self._take(best[1], demand))
         soon = [(candidate, seats + self._coming_seats(candidate)) for candidate, seats in ready]
         if best := self._best_whole(soon, demand):
@@ -143,13 +157,31 @@ class _Board:
     def _best_seats(self, candidate: Candidate, hosts: Iterable[Host]) -> tuple[Seat, ...]:
         mounts = candidate.demand.mounts
         seats = [
-            Seat(host, blocks)
+            Seat(host, blocks, port)
             for host in hosts
             if host.trouble is None
             and (blocks := candidate.blocks_on(host, self._free[host.id]))
             and mounts.can_go_to(host.id, host.offer.place, self._volumes)
+            and (port := self._port_on(candidate, host)) != _NO_PORT
         ]
         return tuple(sorted(seats, key=self._preference))
+
+    def _port_on(self, candidate: Candidate, host: Host) -> int | None:
+        """Processes share their host's ports. A container has its own, or the whole host."""
+        demand, taken = candidate.demand, self._ports[host.id]
+        if demand.port not in taken or candidate.runs_in_container(host):
+            return demand.port
+        others = range(demand.port + 1, 2**16) if demand.takes_any_port else ()
+        return next((port for port in others if port not in taken), _NO_PORT)
+
+    def _count_room(self, candidate: Candidate, seats: Sequence[Seat]) -> int:
+        """For how many such replicas."""
+        return sum(
+            len(self._free[seat.host.id]) // len(seat.blocks)
+            if candidate.demand.takes_any_port or candidate.runs_in_container(seat.host)
+            else 1
+            for seat in seats
+        )
 
     def _coming_seats(self, candidate: Candidate) -> tuple[Seat, ...]:
         unclaimed = (host for host in self._coming[candidate.fleet.id] if self._free[host.id])
@@ -171,6 +203,7 @@ class _Board:
         for seat in seats:
             free = self._free[seat.host.id]
             self._free[seat.host.id] = tuple(block for block in free if block not in seat.blocks)
+            self._ports[seat.host.id] |= {seat.port} if seat.port else set()
         mounted = demand.mounts.at(seats[0].host.offer.place, self._volumes) if seats else ()
         for seat, volumes in zip(seats, mounted, strict=False):
             self._volumes |= {volume.name: replace(volume, instance_id=seat.host.id) for volume in volumes}
@@ -219,6 +252,13 @@ class _Board:
             why = f"Volume '{in_use[0].name}' is in use, on an instance that has no room for this job"
             return NoRoom(why, Outlook.BUSY, JobReason.VOLUME_ERROR)
         reasons = [_why_full(candidates, demand.nodes)] if any(each.hosts for each in candidates) else []
+        if clashing := [
+            host for each in candidates for host in each.hosts if self._has_only_port_taken(each, host)
+        ]:
+            reasons = [
+                f"Port {demand.port} is taken on {clashing[0].name}, which runs it without a container. "
+                f"Listen on ${PORT_VARIABLE} to share a host"
+            ]
         for candidate in candidates:
             fleet, offers = candidate.fleet, candidate.offers
             if fleet.growth is None or not offers:
@@ -232,6 +272,11 @@ class _Board:
             else:
                 reasons.append(f"Fleet {fleet.name} is at its `nodes` maximum")
         return NoRoom(". ".join(dict.fromkeys(reasons)) or "All matching instances are busy", Outlook.BUSY)
+
+    def _has_only_port_taken(self, candidate: Candidate, host: Host) -> bool:
+        return self._port_on(candidate, host) == _NO_PORT and bool(
+            candidate.blocks_on(host, self._free[host.id])
+        )
 
 
 def _why_full(candidates: Sequence[Candidate], nodes: int) -> str:

@@ -12,6 +12,7 @@ class TargetKind(models.TextChoices):
     SECRET = "secret"
     BACKEND = "backend"
     VOLUME = "volume"
+    GATEWAY = "gateway"
     FLEET = "fleet"
     INSTANCE = "instance"
     RUN = "run"

@@ -1,66 +1,17 @@
 from datetime import datetime, timedelta
 from functools import cached_property
-from uuid import UUID, uuid4
+from uuid import UUID
 
 from django.db import models
 from django.db.models import Q
 
-from dstackd.core.encryption import decrypt
 from dstackd.core.models import Project, Stateful, TargetKind, User
 from dstackd.core.models.base import choices_of
-from fleets.models import Allocation, Blob, Fleet, Instance
+from fleets.models import Allocation, Fleet, Instance
 from runs.job_specs import JobSpec
-from runs.specs.code import RepoCreds
+from runs.models.code import Upload
 from runs.specs.run import RunSpec
 from runs.statuses import FINAL_JOB_STATUSES, JOB_STEPS, RUN_STEPS, JobReason, JobStatus, RunReason, RunStatus
-
-DEFAULT_REPO_NAME = "none"  # The client's name for having no repo. Every project knows it.
-
-
-class Repo(models.Model):
-    id = models.UUIDField(primary_key=True, default=uuid4, editable=False)
-    project = models.ForeignKey(Project, models.CASCADE, related_name="repos", db_index=False)
-    name = models.CharField(max_length=200, help_text="The client's `repo_id`.")
-    info = models.JSONField()
-
-    class Meta:
-        constraints = [models.UniqueConstraint(fields=["project", "name"], name="one_repo_per_name")]
-
-    def __str__(self) -> str:
-        return self.name
-
-
-class RepoLogin(models.Model):
-    """How one user reaches a remote repo. Even a public one has an address."""
-
-    repo = models.ForeignKey(Repo, models.CASCADE, related_name="logins", db_index=False)
-    user = models.ForeignKey(User, models.CASCADE, related_name="+")
-    encrypted_creds = models.TextField()
-
-    class Meta:
-        constraints = [models.UniqueConstraint(fields=["repo", "user"], name="one_login_per_user")]
-
-    def __str__(self) -> str:
-        return f"login of {self.user_id} for {self.repo_id}"
-
-    @cached_property
-    def creds(self) -> RepoCreds:
-        return RepoCreds.model_validate_json(decrypt(self.encrypted_creds))
-
-
-class Upload(models.Model):
-    """Proof that a user has a blob's bytes, and so may give them to a run."""
-
-    id = models.UUIDField(primary_key=True, default=uuid4, editable=False)
-    user = models.ForeignKey(User, models.CASCADE, related_name="+", db_index=False)
-    blob = models.ForeignKey(Blob, models.PROTECT, related_name="+")
-    used_at = models.DateTimeField()
-
-    class Meta:
-        constraints = [models.UniqueConstraint(fields=["user", "blob"], name="one_upload_per_blob")]
-
-    def __str__(self) -> str:
-        return f"upload {self.id}"
 
 
 class RunQuerySet(models.QuerySet["Run"]):
@@ -141,6 +92,10 @@ class Run(Stateful):
         return RunSpec.model_validate(self.spec)
 
     @property
+    def is_service(self) -> bool:
+        return bool(self.spec["configuration"]["type"] == "service")
+
+    @property
     def inactivity_duration(self) -> timedelta | None:
         seconds = self.spec["configuration"].get("inactivity_duration")
         return None if seconds is None else timedelta(seconds=seconds)
@@ -205,6 +160,19 @@ class Job(Stateful):
     # SSH endpoints write it apart from the version. It stays just ahead of the clock, and lapses if they die.
     attached_until = models.DateTimeField(null=True)
 
+    # Of a service's replica.
+    group = models.CharField(max_length=40, blank=True)
+    revision = models.CharField(max_length=32, blank=True, help_text="A digest of what it runs, and on what.")
+    is_extra = models.BooleanField(default=False, help_text="Added later, so it waits for room without end.")
+    is_dismissed = models.BooleanField(default=False, help_text="It no longer counts, however it ends.")
+    retry_count = models.PositiveIntegerField(default=0)
+    retry_at = models.DateTimeField(null=True)
+    registered_at = models.DateTimeField(null=True, help_text="Empty unless it gets requests.")
+    draining_since = models.DateTimeField(null=True, help_text="Until no request of it is left.")
+    # The prober writes these two apart from the version. Each result is a `ProbeResult`.
+    probe_due_at = models.DateTimeField(null=True)
+    probe_results = models.JSONField(default=list)
+
     objects = JobQuerySet.as_manager()
 
     class Meta:
@@ -225,6 +193,7 @@ class Job(Stateful):
         indexes = [
             models.Index(fields=["project", "shape"], condition=Q(status="submitted"), name="jobs_waiting"),
             models.Index(fields=["project"], condition=Q(awaited__isnull=False), name="jobs_awaiting"),
+            models.Index(fields=["probe_due_at"], condition=Q(probe_due_at__isnull=False), name="probes_due"),
             models.Index(fields=["submitted_at", "id"], name="jobs_by_time"),
         ]
 

@@ -1,0 +1,1 @@
+"""Gateways, and what each is to serve."""
