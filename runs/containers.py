@@ -8,7 +8,7 @@ from backends.matching import MIB_PER_GB
 from fleets.agent.protocol import Container, Mount, RegistryLogin
 from fleets.decisions.volumes import VolumeFacts
 from fleets.specs.mounts import InstanceMount, VolumeMount
-from runs.decisions.placement import Seat
+from runs.decisions.seats import Seat
 from runs.interpolation import fill_in_login
 from runs.job_specs import JobSpec
 

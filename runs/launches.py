@@ -14,17 +14,9 @@ from fleets.statuses import InstanceStatus
 from fleets.volumes.claims import keep_volumes, load_volumes
 from runs.decisions.candidates import Supply
 from runs.decisions.demand import Asker, Demand
-from runs.decisions.placement import (
-    SOON_WITHIN,
-    Launching,
-    NoRoom,
-    Outlook,
-    Placed,
-    Seat,
-    Waiting,
-    decide_placements,
-)
+from runs.decisions.placement import decide_placements
 from runs.decisions.retry import pause_before
+from runs.decisions.seats import SOON_WITHIN, Launching, NoRoom, Outlook, Placed, Seat, Waiting
 from runs.models import Job
 from runs.seating import Provisions, fail_replica, note_seat, seat_replica
 from runs.statuses import JobReason, JobStatus

@@ -5,7 +5,7 @@ from typing import Any
 from backends.matching import MIB_PER_GB
 from backends.wire import present_instance_type, present_offer
 from fleets.agent.protocol import Workload
-from runs.decisions.placement import Seat
+from runs.decisions.seats import Seat
 
 
 def describe_placement(seat: Seat, workload: Workload | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from django.db import connection, transaction
 
 from dstackd.core.models import GlobalRole
 from runs.decisions.demand import Asker
-from runs.decisions.placement import Shape
+from runs.decisions.seats import Shape
 from runs.models import Job
 
 MAX_HEAD = 200  # Of each shape in one pass. It bounds the pass's transaction.

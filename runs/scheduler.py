@@ -15,16 +15,8 @@ from fleets.allocations import allocate
 from fleets.capacity import load_capacity
 from fleets.decisions.capacity import FleetCapacity
 from runs.decisions.demand import Demand
-from runs.decisions.placement import (
-    SOON_WITHIN,
-    Decision,
-    Launching,
-    NoRoom,
-    Outlook,
-    Placed,
-    Waiting,
-    decide_placements,
-)
+from runs.decisions.placement import decide_placements
+from runs.decisions.seats import SOON_WITHIN, Decision, Launching, NoRoom, Outlook, Placed, Waiting
 from runs.launches import start_launches
 from runs.models import Job
 from runs.queue import MAX_HEAD, Entry, explain_waits, load_head

@@ -12,7 +12,7 @@ from dstackd.core.nudges import Task
 from fleets.agent.protocol import Workload
 from fleets.allocations import Claim
 from runs.code import CodeSupplies, load_code_supplies
-from runs.decisions.placement import Placed, Seat
+from runs.decisions.seats import Placed, Seat
 from runs.jobs import terminate_job
 from runs.models import Job
 from runs.placements import describe_placement

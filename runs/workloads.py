@@ -12,7 +12,7 @@ from fleets.agent.protocol import Peers, Workload
 from runs.code import CodeSupplies, build_code
 from runs.containers import build_container
 from runs.decisions.demand import PORT_VARIABLE
-from runs.decisions.placement import Placed, Seat
+from runs.decisions.seats import Placed, Seat
 from runs.interpolation import as_env_templates, literal, secret_names
 from runs.models import Job
 from runs.shells import SFTP_COMMAND, SHELL, VENV, VENV_VARIABLE

@@ -2,94 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from datetime import timedelta
-from enum import Enum, auto
+from dataclasses import replace
 from uuid import UUID
 
-from backends.offers import Offer
-from fleets.decisions.blocks import Blocks, decide_total_blocks
-from fleets.decisions.capacity import FleetCapacity, Host, imagined_fleet
-from fleets.decisions.requisitions import Requisition
+from fleets.decisions.blocks import decide_total_blocks
+from fleets.decisions.capacity import Host, imagined_fleet
 from fleets.decisions.volumes import VolumeFacts
 from runs.decisions.candidates import Candidate, Candidates, Supply, find_candidates
-from runs.decisions.demand import PORT_VARIABLE, Asker, Demand
+from runs.decisions.demand import PORT_VARIABLE, Demand
+from runs.decisions.seats import Decision, Launching, NoRoom, Outlook, Placed, Seat, Shape, Waiting
 from runs.statuses import JobReason
 
-SOON_WITHIN = timedelta(minutes=10)
 _NO_PORT = 0
-
-Shape = tuple[str, Asker]
-
-
-@dataclass(frozen=True)
-class Waiting:
-    """A replica that needs room, named by its master job."""
-
-    job_id: UUID
-    shape: Shape
-    demand: Demand
-    is_paused: bool = False  # Its last launch failed, and the next is not due yet.
-    run_id: UUID | None = None
-
-
-@dataclass(frozen=True)
-class Seat:
-    host: Host
-    blocks: Blocks
-    port: int | None = None  # Where a service is to listen.
-
-    @property
-    def price(self) -> float:
-        return self.host.price_of(self.blocks)
-
-    @property
-    def is_whole_host(self) -> bool:
-        return len(self.blocks) == self.host.total_blocks
-
-    @property
-    def gpus(self) -> list[int]:
-        return self.host.layout.gpu_positions(self.blocks)
-
-
-@dataclass(frozen=True)
-class Placed:
-    fleet: FleetCapacity
-    seats: tuple[Seat, ...]  # One for each node, the master's first.
-    volumes: Sequence[Sequence[VolumeFacts]] = ()  # For each node, one for each mount.
-
-    def volumes_of(self, job_num: int) -> Sequence[VolumeFacts]:
-        return self.volumes[job_num] if self.volumes else ()
-
-
-@dataclass(frozen=True)
-class Launching:
-    """The replica is to hold these hosts, and as many new instances as it lacks."""
-
-    fleet: FleetCapacity
-    seats: tuple[Seat, ...]
-    requisition: Requisition
-    expected: Offer
-    blocks: int | None = None  # That it takes of each. None: all.
-
-
-class Outlook(Enum):
-    HOPELESS = auto()  # It fails even if it may wait.
-    NOTHING_FITS = auto()
-    BUSY = auto()
-    # With these two it waits even if it may not: what it needs is on its way.
-    SOON = auto()  # For up to `SOON_WITHIN`, as a provider may be stuck.
-    STARTING = auto()  # Instances have a time limit of their own.
-
-
-@dataclass(frozen=True)
-class NoRoom:
-    why: str
-    outlook: Outlook
-    reason: JobReason = JobReason.NO_CAPACITY
-
-
-Decision = Placed | Launching | NoRoom
 
 
 def decide_placements(queue: Sequence[Waiting], supply: Supply) -> dict[UUID, Decision]:

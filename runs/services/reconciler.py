@@ -7,6 +7,7 @@ from functools import cached_property
 from django.conf import settings
 
 from dstackd.core.changes import Changes
+from dstackd.core.nudges import Task
 from dstackd.core.text import storable
 from fleets.gateways.sites import withdraw_site
 from fleets.traffic import count_requests
@@ -53,7 +54,10 @@ class ServicePass(Pass):
             self._serve()
         if not self._is_serving:
             self.stop_jobs()
+        leaving = self.jobs_in(JobStatus.TERMINATING)
         self.finish_jobs(draining_ids=self.registry.drain(self.jobs, is_abort=self.is_aborted))
+        if self._is_serving and any(job.is_finished for job in leaving):  # The next replica may start.
+            self.changes.nudge(Task.PROCESS_RUN, self.run.id)
         if not self._is_serving and all(job.is_finished for job in self.jobs):
             self.finish_or_resume()
         if self.run.finished_at is not None:

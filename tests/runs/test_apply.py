@@ -151,7 +151,6 @@ REFUSED = {
     "an unknown dstackd tag": (task(tags={"dstackd-x": "1"}), "The tag `dstackd-x` is not supported"),
     "node groups": ({"configuration": {"type": "task", "groups": [{"commands": ["a"]}]}}, "`groups` is not"),
     "a network volume": (task(volumes=["data:/data"]), "Volume 'data' does not exist"),
-    "a service": ({"configuration": {"type": "service", "commands": ["a"], "port": 80}}, "`type: service`"),
 }
 
 

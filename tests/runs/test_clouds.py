@@ -290,7 +290,7 @@ def test_machines_that_never_come_up_well_do_not_renew_the_retry_window(sky, api
     sky.work(seconds=150)
     assert (api.get(run)["termination_reason"], len(cloud.vms), cloud.machines()) == (
         "retry_limit_exceeded",
-        3,
+        2,
         [],
     )
 

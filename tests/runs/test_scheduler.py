@@ -81,7 +81,7 @@ def test_a_pass_loads_only_the_head_of_each_shape(api, estate):
     for cpus in (2, 4):
         for _ in range(6):
             api.submit(retry=QUEUED, resources={"cpu": cpus})
-    assert len(load_head(estate.project.id, free_blocks=1, now=estate.now)) == 4
+    assert len(load_head(estate.project.id, room=1, now=estate.now)) == 4
 
 
 def test_a_pass_makes_as_many_queries_for_forty_jobs_as_for_four(api, estate):

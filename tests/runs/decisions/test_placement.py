@@ -9,7 +9,8 @@ from backends.offers import Offer
 from fleets.decisions.capacity import FleetCapacity, Host
 from runs.decisions.candidates import Supply
 from runs.decisions.demand import Asker, Demand
-from runs.decisions.placement import NoRoom, Placed, Waiting, decide_placements
+from runs.decisions.placement import decide_placements
+from runs.decisions.seats import NoRoom, Placed, Waiting
 from tests.support.estate import hardware
 
 
