@@ -5,6 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from tests.support.client_forks import run_forked
+
 CLIENT_VERSIONS = ("0.22.5", "0.20.7")
 REPOSITORY = Path(__file__).parents[2]
 
@@ -40,7 +42,12 @@ class Client:
 
     def cli(self, *arguments, status=0):
         """Return all that `dstack` prints."""
-        return self._run([client_python(self.version).with_name("dstack"), *arguments], status)
+        python = client_python(self.version)
+        command, environment = [python.with_name("dstack"), *arguments], self.environment()
+        # A fork is too late for another account, or for variables that the client reads as it is imported.
+        if self.as_user(command) != command or environment.keys() != Client.environment(self).keys():
+            return self._run(command, status)
+        return _output(run_forked(python, command, env=environment, cwd=self.home, timeout=120), status)
 
     def apply(self, configuration, *arguments, status=0):
         """`dstack apply -d -y` of a task, unless it has another `type`."""
@@ -67,7 +74,11 @@ class Client:
             stderr=subprocess.STDOUT,
             timeout=120,
         )
-        output = process.stdout.decode(errors="replace")
-        assert process.returncode == status, output
-        assert "Traceback" not in output, output
-        return output
+        return _output(process, status)
+
+
+def _output(process, status):
+    output = process.stdout.decode(errors="replace")
+    assert process.returncode == status, output
+    assert "Traceback" not in output, output
+    return output
