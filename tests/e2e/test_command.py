@@ -35,7 +35,7 @@ def restart(server):
 
 
 def test_up_prints_a_line_that_signs_the_client_in(deploy, tmp_path):
-    server = deploy("embedded", admin_token="it's$odd")
+    server = deploy("embedded", admin_token="it's$odd", migrates=True)
     ready, admin, sign_in, line = server.log().strip().splitlines()
     assert ready == "dstackd is ready."
     assert admin.split() == ["Admin:", f"{server.url}/admin/"]
@@ -46,7 +46,7 @@ def test_up_prints_a_line_that_signs_the_client_in(deploy, tmp_path):
 
 
 def test_a_generated_token_is_private_and_reused(deploy):
-    server = deploy("embedded", admin_token=None)
+    server = deploy("embedded", admin_token=None, migrates=True)
     token, kept = printed_token(server), server.data_dir / "admin-token"
     assert kept.read_text() == f"{token}\n"
     assert stat.S_IMODE(kept.stat().st_mode) == 0o600
@@ -106,7 +106,7 @@ def test_beat_sweeps_up_what_no_nudge_announces(server):
 
 
 def test_processes_migrate_side_by_side_and_workers_share_out_the_queues(tmp_path, postgres, redis):
-    server = Deployment.production(tmp_path, postgres, redis)
+    server = Deployment.production(tmp_path, postgres, redis, migrates=True)
     server.commands |= {"worker-1": ["worker", "--queue", "fast"], "worker-2": ["worker", "--queue", "slow"]}
     with server:
         assert [project["project_name"] for project in server.api.post("/api/projects/list")] == ["main"]

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.support import migrated
 from tests.support.command import only_line, run_dstackd, up_and_exit
 
 PASSWORD = "hunter2"
@@ -15,6 +16,7 @@ PASSWORD = "hunter2"
 @pytest.fixture(scope="module")
 def used_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("used")
+    migrated.add_sqlite_database(folder / "data")
     assert up_and_exit(folder).returncode == 0
     return folder / "data"
 
@@ -110,7 +112,7 @@ def test_a_data_folder_that_cannot_be_written(tmp_path, request, mode):
     settings = {"data_dir": tmp_path / "file" / "data"}
     if mode == "production":
         settings |= {
-            "database_url": request.getfixturevalue("postgres").create_database(),
+            "database_url": migrated.create_postgres_database(request.getfixturevalue("postgres")),
             "redis_url": request.getfixturevalue("redis").url,
             "secret_key": "k" * 32,
             "admin_token": "a-token",

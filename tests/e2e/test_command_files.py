@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.support import migrated
 from tests.support.command import only_line, up_and_exit
 from tests.support.deployments import Deployment
 from tests.support.waiting import wait_until
@@ -34,6 +35,7 @@ def test_files_run_from_any_folder_and_as_windows_saves_them(tmp_path):
 
 
 def test_the_status_is_that_of_the_first_file_that_fails(tmp_path):
+    migrated.add_sqlite_database(tmp_path / "data")
     files = [
         write_task(tmp_path, name, f"echo from {name}", f"exit {status}")
         for name, status in {"good": 0, "bad": 7, "worse": 9}.items()
@@ -45,6 +47,7 @@ def test_the_status_is_that_of_the_first_file_that_fails(tmp_path):
 
 
 def test_a_run_that_finds_no_room_says_why(tmp_path):
+    migrated.add_sqlite_database(tmp_path / "data")
     process = up_and_exit(tmp_path, write_task(tmp_path, "huge", "echo", extra="resources: {gpu: 512}\n"))
     assert process.returncode == 1
     assert process.stderr.startswith("Run huge failed: failed_to_start_due_to_no_capacity, ")
@@ -70,7 +73,7 @@ def test_without_exit_it_serves_on_and_an_interrupted_run_is_not_repeated(tmp_pa
 
 
 def test_following_a_run_outlasts_the_databases_connections(tmp_path, postgres, redis):
-    gate, url = tmp_path / "gate", postgres.create_database()
+    gate, url = tmp_path / "gate", migrated.create_postgres_database(postgres)
     server = Deployment.embedded(tmp_path, database_url=url, redis_url=redis.url)
     server.commands["up"] += [
         "--exit",
@@ -121,6 +124,7 @@ def test_two_files_cannot_name_one_run(tmp_path):
 
 
 def test_one_refused_file_keeps_all_from_running(tmp_path):
+    migrated.add_sqlite_database(tmp_path / "data")
     good = write_task(tmp_path, "good", "echo")
     refused = write_task(tmp_path, "refused", "echo", extra="env: [UNSET]\n")
     process = up_and_exit(tmp_path, good.name, refused.name)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import migrated
 from tests.support.api import Api
 from tests.support.services import free_port
 from tests.support.waiting import wait_until
@@ -51,6 +52,8 @@ def kill_processes_of(folder):
 
 
 class Deployment:
+    """Its database comes migrated, with no data. With `migrates`, the server finds none or an empty one."""
+
     def __init__(self, folder, commands, *, port, **settings):
         self.folder, self.commands = folder, commands
         self.data_dir = folder / "data"
@@ -61,12 +64,15 @@ class Deployment:
         self.processes = {}
 
     @classmethod
-    def embedded(cls, folder, **settings):
+    def embedded(cls, folder, *, migrates=False, **settings):
+        if not (migrates or settings.keys() & {"database_url", "data_dir"}):
+            migrated.add_sqlite_database(folder / "data")
         port = free_port()
         return cls(folder, {"up": ["up", "--port", str(port)]}, port=port, **settings)
 
     @classmethod
-    def production(cls, folder, postgres, redis, **settings):
+    def production(cls, folder, postgres, redis, *, migrates=False, **settings):
+        database_url = postgres.create_database() if migrates else migrated.create_postgres_database(postgres)
         port = free_port()
         commands = {
             "web": ["web", "--port", str(port)],
@@ -74,7 +80,7 @@ class Deployment:
             "worker-1": ["worker"],
             "worker-2": ["worker"],
         }
-        urls = {"database_url": postgres.create_database(), "redis_url": redis.url}
+        urls = {"database_url": database_url, "redis_url": redis.url}
         return cls(folder, commands, port=port, **urls | settings)
 
     def __enter__(self):

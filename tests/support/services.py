@@ -84,6 +84,13 @@ class Postgres(Service):
         self.query(f"CREATE DATABASE {name}")
         return self.url(name)
 
+    def dump(self, url, path):
+        subprocess.run([self._programs / "pg_dump", "--format=custom", "--file", path, url], check=True)
+
+    def restore(self, url, path):
+        command = [self._programs / "pg_restore", "--single-transaction", "--dbname", url, path]
+        subprocess.run(command, check=True)
+
     def query(self, sql, parameters=None, *, url=None):
         with closing(psycopg2.connect(url or self.url())) as connection:
             connection.autocommit = True
