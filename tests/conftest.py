@@ -1,10 +1,13 @@
+import gc
 import os
 from contextlib import ExitStack
 
+import psutil
 import pytest
 from django.conf import settings
 from hypothesis import settings as hypothesis_settings
 
+from backends import calls
 from dstackd.core.actions.projects import create_project
 from dstackd.core.actions.users import add_token, create_user
 from dstackd.core.models import GlobalRole, Member
@@ -16,6 +19,19 @@ from tests.support.services import Postgres, Redis
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+
+gc.set_threshold(20_000)  # As in the server.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Modules and tests stay to the end, so the collector need not look at them again.
+
+
+def pytest_runtest_logfinish():
+    """Cached backends stay connected to earlier tests' clouds, and `select` takes no descriptor past 1023."""
+    if psutil.Process().num_fds() > 300:
+        calls._backend.cache_clear()
+        gc.collect()
 
 
 @pytest.hookimpl(wrapper=True)
