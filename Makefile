@@ -2,19 +2,29 @@ PYTHON ?= python3
 DATA_DIR ?= .data
 PORT ?= 3000
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 3 --dist loadgroup
 CLIENTS := .clients/0.22.5/.installed .clients/0.20.7/.installed
 
-.PHONY: run test lint bench chaos clients packages
+# The tests' packages are compiled as they are first imported, which most of their modules never are.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-main test-hosts lint bench chaos clients packages
 
 run: .venv/.installed
 	@$(BIN)/dstackd up --data-dir $(DATA_DIR) --port $(PORT) examples/hello.dstack.yml
 
-# The hosts' tests make networks of their own, and the packaging tests need the real one.
-# Status 5: ARGS selected none of that run's tests.
 test: $(BIN)/python
 	$(MAKE) --no-print-directory --jobs 4 packages clients lint
-	$(BIN)/pytest -n 3 --dist loadgroup --ignore tests/hosts $(ARGS) || [ $$? = 5 ]
-	scripts/in-namespace $(BIN)/pytest -n 3 --dist loadgroup -o testpaths=tests/hosts $(ARGS) || [ $$? = 5 ]
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-main test-hosts
+
+# It takes the CPU that the hosts' tests leave while they wait, and yields to their short time limits.
+# Status 5: ARGS selected none of that run's tests.
+test-main:
+	nice -n 5 $(PYTEST) --ignore tests/hosts $(ARGS) || [ $$? = 5 ]
+
+# The hosts' tests make networks of their own, and the packaging tests need the real one.
+test-hosts:
+	scripts/in-namespace $(PYTEST) -o testpaths=tests/hosts -o cache_dir=.pytest_cache/hosts $(ARGS) || [ $$? = 5 ]
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -43,10 +53,10 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/.installed
 
 .clients/%/.installed: | $(BIN)/python
-	$(PYTHON) -m venv .clients/$*
-	.clients/$*/bin/python -m pip install --quiet 'dstack==$*'
+	$(PYTHON) -m venv --without-pip .clients/$*
+	$(BIN)/python -m pip --python .clients/$*/bin/python install --quiet --no-compile 'dstack==$*'
 	@touch $@
