@@ -109,10 +109,39 @@ class ComputeGroups(ABC):
     def find_group(self, ticket: Ticket) -> Sequence[Machine]: ...
 
 
+@dataclass(frozen=True)
+class GatewayOrder:
+    """The arguments of `prepare_gateway`, for a backend to pass on."""
+
+    token: UUID
+    name: str
+    region: str
+    public_key: str
+    instance_type: str | None
+    is_public: bool
+    tags: Mapping[str, str]
+    is_behind_balancer: bool
+
+
 class Gateways(ABC):
     @abstractmethod
-    def prepare_gateway(self, token: UUID, name: str, region: str, public_key: str) -> Ticket:
-        """A small machine without Docker, with ports 80 and 443 open. It launches and ends as any other."""
+    def prepare_gateway(
+        self,
+        token: UUID,
+        name: str,
+        region: str,
+        public_key: str,
+        *,
+        instance_type: str | None = None,
+        is_public: bool = True,
+        tags: Mapping[str, str] | None = None,
+        is_behind_balancer: bool = False,
+    ) -> Ticket:
+        """A machine without Docker, small unless its type is named. It launches and ends as any other.
+
+        It has ports 80 and 443 open, or behind a balancer only port 80, to that alone. It may reach port 22
+        of the hosts in its network. `is_public` holds whatever the backend gives its hosts.
+        """
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,15 @@ from backends.aws.config import AwsConfig
 from backends.aws.instance_types import can_be_clustered
 from backends.aws.survey import survey
 from backends.aws.tags import check_tags
-from backends.capabilities import Disk, DiskOrder, Gateways, PlacementGroups, Reservations, Volumes
+from backends.capabilities import (
+    Disk,
+    DiskOrder,
+    GatewayOrder,
+    Gateways,
+    PlacementGroups,
+    Reservations,
+    Volumes,
+)
 from backends.offers import Offer, PriceRow
 from backends.protocol import (
     Backend,
@@ -58,9 +66,25 @@ class AwsBackend(Backend[AwsConfig], Volumes, PlacementGroups, Reservations, Gat
         tags = self._tags_for(order.token, order.name, order.tags)
         return tickets.prepare_host(self._api, self.server_id, order, tags)
 
-    def prepare_gateway(self, token: UUID, name: str, region: str, public_key: str) -> Ticket:
-        tags = self._tags_for(token, name, {})
-        return tickets.prepare_gateway(self._api, self.server_id, token, region, public_key, tags)
+    def prepare_gateway(
+        self,
+        token: UUID,
+        name: str,
+        region: str,
+        public_key: str,
+        *,
+        instance_type: str | None = None,
+        is_public: bool = True,
+        tags: Mapping[str, str] | None = None,
+        is_behind_balancer: bool = False,
+    ) -> Ticket:
+        order = GatewayOrder(
+            token, name, region, public_key, instance_type, is_public, tags or {}, is_behind_balancer
+        )
+        self.check_tags(order.tags)
+        return tickets.prepare_gateway(
+            self._api, self.server_id, order, self._tags_for(token, name, order.tags)
+        )
 
     def launch(self, ticket: Ticket) -> Machine:
         return machines.launch(self._api, self.server_id, ticket)

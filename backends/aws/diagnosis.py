@@ -12,7 +12,7 @@ from backends.aws.network import find_network
 from backends.aws.quotas import quota_code, read_quota
 from backends.aws.regions import ask_each, check_regions, home_region, used_regions
 from backends.aws.tags import check_tags, tag_specifications
-from backends.aws.tickets import SMALL_TYPE, basic_request, profile_fields, small_machine_zone
+from backends.aws.tickets import SMALL_TYPE, basic_request, profile_fields, zone_for
 from backends.errors import BackendError, NotAllowed
 from backends.protocol import SERVER_TAG, Finding, Json
 
@@ -99,7 +99,7 @@ def _try_launch(api: Api, region: str, tags: dict[str, str]) -> str:
     own = (find_image(api, region, it) for it in sources if it.architecture == "x86_64")
     image = next(filter(None, own), None) or require_image(api, region, ubuntu("x86_64"))
     network = find_network(api, region)
-    zone = small_machine_zone(api, region, network)
+    zone = zone_for(api, region, network, SMALL_TYPE)
     request = basic_request(SMALL_TYPE, image, 0, tags) | profile_fields(api.config)
     interface = {"DeviceIndex": 0, "SubnetId": network.subnets[zone]}
     request["NetworkInterfaces"] = [interface | {"AssociatePublicIpAddress": api.config.is_public}]

@@ -17,7 +17,21 @@ FAMILIES = frozenset(_CPU_FAMILIES + _GPU_FAMILIES)
 
 def offered_zones(api: Api, region: str) -> dict[str, set[str]]:
     """For each usable type that the region has."""
-    filters = where({"instance-type": _usable_patterns(api.config)})
+    return _offered(api, region, _usable_patterns(api.config))
+
+
+def zones_with(api: Api, region: str, instance_type: str) -> set[str]:
+    """For any type, also one that hosts cannot have."""
+    return _offered(api, region, [instance_type]).get(instance_type, set())
+
+
+def architecture_of(api: Api, region: str, instance_type: str) -> str:
+    found = api.items(region, "ec2:DescribeInstanceTypes", "InstanceTypes", InstanceTypes=[instance_type])
+    return "arm64" if "arm64" in next(found)["ProcessorInfo"]["SupportedArchitectures"] else "x86_64"
+
+
+def _offered(api: Api, region: str, patterns: list[str]) -> dict[str, set[str]]:
+    filters = where({"instance-type": patterns})
     zones = defaultdict(set)
     for offering in api.items(
         region,

@@ -15,11 +15,32 @@ class Network:
 
 
 def find_network(api: Api, region: str) -> Network:
-    return api.memo.get(("network", region), lambda: _fetch(api, region))
+    """For hosts."""
+    return _find(api, region, "public_ips", is_public=api.config.is_public)
 
 
-def _fetch(api: Api, region: str) -> Network:
-    vpc_id, is_public = _find_vpc(api, region), api.config.is_public
+def find_gateway_network(api: Api, region: str, *, is_public: bool) -> Network:
+    return _find(api, region, "public_ip", is_public=is_public)
+
+
+def balancer_subnets(network: Network, zone: str | None) -> list[str]:
+    """Of the machine's zone and of one more. AWS wants two, and bills an address in each."""
+    if zone not in network.subnets or len(network.subnets) < 2:
+        raise Unusable(
+            f"A load balancer needs usable subnets in two zones, one of them {zone}, and the VPC "
+            f"{network.vpc_id} has them in {', '.join(sorted(network.subnets))}. Add a subnet."
+        )
+    return [network.subnets[it] for it in sorted(network.subnets, key=lambda it: (it != zone, it))[:2]]
+
+
+def _find(api: Api, region: str, field: str, *, is_public: bool) -> Network:
+    """`field` is where the user has chosen `is_public`."""
+    key = ("network", region, field, is_public)
+    return api.memo.get(key, lambda: _fetch(api, region, field, is_public=is_public))
+
+
+def _fetch(api: Api, region: str, field: str, *, is_public: bool) -> Network:
+    vpc_id = _find_vpc(api, region)
     inside = where({"vpc-id": vpc_id})
     tables = list(api.items(region, "ec2:DescribeRouteTables", "RouteTables", Filters=inside))
     usable = [
@@ -30,9 +51,9 @@ def _fetch(api: Api, region: str) -> Network:
     ]
     if not usable:
         need = (
-            "a route to an internet gateway. Add one, or set `public_ips: false`"
+            f"a route to an internet gateway. Add one, or set `{field}: false`"
             if is_public
-            else "a default route to a NAT or transit gateway, which `public_ips: false` needs. Add one"
+            else f"a default route to a NAT or transit gateway, which `{field}: false` needs. Add one"
         )
         raise Unusable(f"The VPC {vpc_id} in {region} has no subnet with {need}.")
     best_last = sorted(usable, key=_merit)

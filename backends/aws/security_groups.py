@@ -20,12 +20,24 @@ class Firewall:
 
 FOR_HOSTS = Firewall("dstackd", (22,), is_open_within=True)
 FOR_GATEWAYS = Firewall("dstackd-gateway", (22, 80, 443), is_open_within=False)
+BEHIND_BALANCERS = Firewall("dstackd-balanced", (22,), is_open_within=False)
 
 
 def ensure_group(api: Api, server_id: UUID, region: str, vpc_id: str, firewall: Firewall) -> str:
     """Return its id, once AWS shows it and it has all its rules."""
     key = ("security group", region, vpc_id, firewall)
     return api.memo.get(key, lambda: _set_up(api, server_id, region, vpc_id, firewall))
+
+
+def admit(api: Api, region: str, group_id: str, port: int, *, source: str) -> None:
+    """Open a port to the members of the group `source`, when they come from their private addresses."""
+    rule = {"IpProtocol": "tcp", "FromPort": port, "ToPort": port, "UserIdGroupPairs": [{"GroupId": source}]}
+
+    def add() -> None:
+        with too_early_on("InvalidGroup.NotFound"), ignoring("InvalidPermission.Duplicate"):
+            api.call(region, "ec2:AuthorizeSecurityGroupIngress", GroupId=group_id, IpPermissions=[rule])
+
+    api.memo.get(("admission", region, group_id, port, source), add)
 
 
 def _set_up(api: Api, server_id: UUID, region: str, vpc_id: str, firewall: Firewall) -> str:

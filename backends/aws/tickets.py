@@ -7,12 +7,13 @@ from uuid import UUID
 from backends.aws.api import Api
 from backends.aws.config import AwsConfig
 from backends.aws.images import Image, require_image, source_for, ubuntu
-from backends.aws.instance_types import efa_cards, offered_zones
-from backends.aws.network import Network, find_network
+from backends.aws.instance_types import architecture_of, efa_cards, zones_with
+from backends.aws.network import Network, balancer_subnets, find_gateway_network, find_network
 from backends.aws.reservations import use_reservation
-from backends.aws.security_groups import FOR_GATEWAYS, FOR_HOSTS, ensure_group
+from backends.aws.security_groups import BEHIND_BALANCERS, FOR_GATEWAYS, FOR_HOSTS, admit, ensure_group
 from backends.aws.tags import tag_specifications
 from backends.boot import boot_script
+from backends.capabilities import GatewayOrder
 from backends.errors import Fatal, NoCapacity
 from backends.matching import MIB_PER_GB
 from backends.protocol import Json, Order, Ticket
@@ -39,31 +40,41 @@ def prepare_host(api: Api, server_id: UUID, order: Order, tags: Mapping[str, str
     disk_gb = math.ceil(offer.hardware.disk_mib / MIB_PER_GB)
     request = basic_request(offer.instance_type, image, disk_gb, tags) | profile_fields(config)
     request["UserData"] = boot_script(image.user, order.public_key)
-    request["NetworkInterfaces"] = _interfaces(config, network.subnets[zone], group_id, cards)
+    request["NetworkInterfaces"] = _interfaces(
+        network.subnets[zone], group_id, cards, is_public=config.is_public
+    )
     request["Placement"] = {"GroupName": order.placement_group} if order.placement_group else {}
     if order.reservation:
         use_reservation(request, order.reservation)
     elif offer.spot:
         request["InstanceMarketOptions"] = _SPOT
-    return _ticket(config, order.token, region, zone, image, request)
+    return _ticket(order.token, region, zone, image, request, {"is_public": config.is_public})
 
 
-def prepare_gateway(
-    api: Api, server_id: UUID, token: UUID, region: str, public_key: str, tags: Mapping[str, str]
-) -> Ticket:
-    image, network = require_image(api, region, ubuntu("x86_64")), find_network(api, region)
-    zone = small_machine_zone(api, region, network)
-    group_id = ensure_group(api, server_id, region, network.vpc_id, FOR_GATEWAYS)
-    request = basic_request(SMALL_TYPE, image, GATEWAY_DISK_GB, tags)
-    request["UserData"] = boot_script(image.user, public_key, needs_docker=False)
-    request["NetworkInterfaces"] = _interfaces(api.config, network.subnets[zone], group_id, [])
-    return _ticket(api.config, token, region, zone, image, request)
+def prepare_gateway(api: Api, server_id: UUID, order: GatewayOrder, tags: Mapping[str, str]) -> Ticket:
+    region, instance_type = order.region, (order.instance_type or SMALL_TYPE).strip().lower()
+    network = find_gateway_network(api, region, is_public=order.is_public)
+    zone = zone_for(api, region, network, instance_type)
+    if order.is_behind_balancer:
+        balancer_subnets(network, zone)  # It fails before a machine is paid for.
+    image = require_image(api, region, ubuntu(architecture_of(api, region, instance_type)))
+    firewall = BEHIND_BALANCERS if order.is_behind_balancer else FOR_GATEWAYS
+    group_id = ensure_group(api, server_id, region, network.vpc_id, firewall)
+    # The hosts' rule for port 22 may have been narrowed to the server.
+    admit(api, region, ensure_group(api, server_id, region, network.vpc_id, FOR_HOSTS), 22, source=group_id)
+    request = basic_request(instance_type, image, GATEWAY_DISK_GB, tags)
+    request["UserData"] = boot_script(image.user, order.public_key, needs_docker=False)
+    request["NetworkInterfaces"] = _interfaces(network.subnets[zone], group_id, [], is_public=order.is_public)
+    notes = {"is_public": order.is_public, "is_behind_balancer": order.is_behind_balancer}
+    return _ticket(order.token, region, zone, image, request, notes | {"vpc_id": network.vpc_id})
 
 
-def small_machine_zone(api: Api, region: str, network: Network) -> str:
-    if zones := network.subnets.keys() & offered_zones(api, region).get(SMALL_TYPE, set()):
+def zone_for(api: Api, region: str, network: Network, instance_type: str) -> str:
+    if not (offered := zones_with(api, region, instance_type)):
+        raise Fatal(f"AWS has no instance type {instance_type[:40]!r} in {region}. Name another.")
+    if zones := network.subnets.keys() & offered:
         return min(zones)
-    raise NoCapacity(f"The VPC {network.vpc_id} has no usable subnet in a zone with {SMALL_TYPE}.")
+    raise NoCapacity(f"The VPC {network.vpc_id} has no usable subnet in a zone with {instance_type}.")
 
 
 def basic_request(instance_type: str, image: Image, disk_gb: int, tags: Mapping[str, str]) -> Json:
@@ -89,7 +100,7 @@ def profile_fields(config: AwsConfig) -> Json:
     }
 
 
-def _interfaces(config: AwsConfig, subnet_id: str, group_id: str, efa: Sequence[int]) -> list[Json]:
+def _interfaces(subnet_id: str, group_id: str, efa: Sequence[int], *, is_public: bool) -> list[Json]:
     shared = {"SubnetId": subnet_id, "Groups": [group_id], "DeleteOnTermination": True}
     primary = shared | {"DeviceIndex": 0} | ({"InterfaceType": "efa"} if 0 in efa else {})
     extras = [
@@ -98,13 +109,13 @@ def _interfaces(config: AwsConfig, subnet_id: str, group_id: str, efa: Sequence[
         if card != 0
     ]
     # With several interfaces AWS assigns no public address, and refuses to be asked for one.
-    return [primary, *extras] if extras else [primary | {"AssociatePublicIpAddress": config.is_public}]
+    return [primary, *extras] if extras else [primary | {"AssociatePublicIpAddress": is_public}]
 
 
-def _ticket(config: AwsConfig, token: UUID, region: str, zone: str, image: Image, request: Json) -> Ticket:
+def _ticket(token: UUID, region: str, zone: str, image: Image, request: Json, notes: Json) -> Ticket:
     request["ClientToken"] = token.hex
     request["Placement"] = request.get("Placement", {}) | {"AvailabilityZone": zone}
-    return Ticket(token, region, zone, image.user, {"run": request, "is_public": config.is_public})
+    return Ticket(token, region, zone, image.user, {"run": request, **notes})
 
 
 def needs_elastic_ip(ticket: Ticket) -> bool:

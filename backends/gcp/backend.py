@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from uuid import UUID
 
-from backends.capabilities import Gateways
+from backends.capabilities import GatewayOrder, Gateways
 from backends.errors import Fatal
 from backends.gcp import diagnosis, inventory, listings, machines, tickets
 from backends.gcp.config import GcpConfig
@@ -54,8 +54,23 @@ class GcpBackend(Backend[GcpConfig], GcpVolumes, GcpPlacementGroups, GcpReservat
     def prepare(self, order: Order) -> Ticket:
         return tickets.host_ticket(self.project, order)
 
-    def prepare_gateway(self, token: UUID, name: str, region: str, public_key: str) -> Ticket:
-        return tickets.gateway_ticket(self.project, token, name, region, public_key)
+    def prepare_gateway(
+        self,
+        token: UUID,
+        name: str,
+        region: str,
+        public_key: str,
+        *,
+        instance_type: str | None = None,
+        is_public: bool = True,
+        tags: Mapping[str, str] | None = None,
+        is_behind_balancer: bool = False,
+    ) -> Ticket:
+        order = GatewayOrder(
+            token, name, region, public_key, instance_type, is_public, tags or {}, is_behind_balancer
+        )
+        self.check_tags(order.tags)
+        return tickets.gateway_ticket(self.project, order)
 
     def launch(self, ticket: Ticket) -> Machine:
         return machines.launch(self.project, ticket)

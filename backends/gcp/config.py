@@ -104,9 +104,12 @@ class GcpConfig(BackendConfig):
 
     @property
     def needs_nat(self) -> bool:
+        return self.checks_nat and not self.has_public_ips
+
+    @property
+    def checks_nat(self) -> bool:
         """A shared VPC's way out is its owner's business, so it is checked only on request."""
-        is_wanted = self.vpc_project_id is None if self.nat_check is None else self.nat_check
-        return is_wanted and not self.has_public_ips
+        return self.vpc_project_id is None if self.nat_check is None else self.nat_check
 
     @property
     def vpc(self) -> str:

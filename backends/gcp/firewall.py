@@ -26,7 +26,15 @@ _RULES: dict[str, dict[str, Json]] = {
         "ssh": _from_anywhere("22"),
         "peers": {"source_tags": [HOST], "allowed": [{"I_p_protocol": "all"}]},
     },
-    GATEWAY: {"web": _from_anywhere("22", "80", "443")},
+    GATEWAY: {
+        "web": _from_anywhere("22", "80", "443"),
+        # The hosts' rule for port 22 may have been narrowed to the server.
+        "tunnels": {
+            "source_tags": [GATEWAY],
+            "target_tags": [HOST],
+            "allowed": [{"I_p_protocol": "tcp", "ports": ["22"]}],
+        },
+    },
 }
 
 
@@ -38,13 +46,13 @@ def open_firewall(project: Project, tag: str) -> None:
 def missing_rules(project: Project, tag: str) -> list[Json]:
     owner, vpc = project.config.vpc_project, project.config.vpc
     rules = (
-        rule
-        | {
+        {
             # Names are unique in a project, and a long VPC's name is cut short.
             "name": name_with_suffix(f"dstackd-{purpose}-{vpc}", sha256(vpc.encode()).hexdigest()[:8]),
             "network": network_path(project, vpc),
             "direction": "INGRESS",
             "target_tags": [tag],
+            **rule,
         }
         for purpose, rule in _RULES[tag].items()
     )

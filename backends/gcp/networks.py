@@ -20,9 +20,10 @@ def network_path(project: Project, vpc: str) -> str:
     return f"projects/{project.config.vpc_project}/global/networks/{vpc}"
 
 
-def main_subnet(project: Project, region: str) -> str:
-    """Raises `Unfit` unless a machine in it can reach the internet."""
+def main_subnet(project: Project, region: str, *, is_public: bool | None = None) -> str:
+    """Raises `Unfit` unless a machine in it can reach the internet. `is_public` is a gateway's own choice."""
     config = project.config
+    needs_nat = config.needs_nat if is_public is None else config.checks_nat and not is_public
     subnets = subnets_of(project, config.vpc, region)
     if wanted := (config.subnetworks or {}).get(region):
         usable = ", ".join(map(name_in, subnets))
@@ -31,17 +32,18 @@ def main_subnet(project: Project, region: str) -> str:
                 f"The VPC {config.vpc} has no usable subnet {wanted} in {region}. "
                 f"Name one of these in `subnetworks`: {usable}."
             )
-    if config.needs_nat and not (subnets := [it for it in subnets if _has_nat(project, region, it)]):
+    if needs_nat and not (subnets := [it for it in subnets if _has_nat(project, region, it)]):
+        field = "public_ips" if is_public is None else "public_ip"
         raise Unfit(
-            f"The VPC {config.vpc} has no Cloud NAT for its subnet in {region}, so with `public_ips: false` "
+            f"The VPC {config.vpc} has no Cloud NAT for its subnet in {region}, so with `{field}: false` "
             "machines cannot reach the internet. Add one, or set `nat_check: false` if there is another way."
         )
     return subnets[0]
 
 
-def main_interface(project: Project, region: str) -> Json:
-    interface = _interface(project, project.config.vpc, main_subnet(project, region))
-    if project.config.has_public_ips:
+def main_interface(project: Project, region: str, *, is_public: bool | None = None) -> Json:
+    interface = _interface(project, project.config.vpc, main_subnet(project, region, is_public=is_public))
+    if project.config.has_public_ips if is_public is None else is_public:
         interface["access_configs"] = [{"name": "External NAT", "type_": "ONE_TO_ONE_NAT"}]
     return interface
 

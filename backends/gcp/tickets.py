@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from uuid import UUID
 
 from backends.boot import boot_script
+from backends.capabilities import GatewayOrder
 from backends.errors import Fatal
 from backends.gcp import machine_types
 from backends.gcp.firewall import GATEWAY, HOST, open_firewall
 from backends.gcp.images import Image, image_for, public_image
-from backends.gcp.names import SCOPE, name_with_suffix
+from backends.gcp.names import SCOPE, is_name, name_with_suffix
 from backends.gcp.networks import cluster_interfaces, main_interface
 from backends.gcp.project import Project
 from backends.gcp.reservations import consuming
@@ -46,17 +47,38 @@ def host_ticket(project: Project, order: Order) -> Ticket:
     return Ticket(order.token, offer.region, zone, image.user, instance)
 
 
-def gateway_ticket(project: Project, token: UUID, name: str, region: str, public_key: str) -> Ticket:
-    zone, labels = project.zones(region)[0], project.labels(token, {})
-    image = public_image(project, "cpu", CpuArch.X86)
-    instance = _machine(project, token, name, zone, GATEWAY_TYPE, labels) | {
-        "disks": [_boot_disk(zone, GATEWAY_TYPE, image, GATEWAY_DISK_GB, labels)],
-        "network_interfaces": [main_interface(project, region)],
-        "metadata": _metadata(boot_script(image.user, public_key, needs_docker=False)),
+def gateway_ticket(project: Project, order: GatewayOrder) -> Ticket:
+    if order.is_behind_balancer:
+        raise Fatal("A gateway on GCP cannot be behind a load balancer. Use a `lets-encrypt` certificate.")
+    token, region, labels = order.token, order.region, project.labels(order.token, order.tags)
+    machine_type = (order.instance_type or GATEWAY_TYPE).strip().lower()
+    zone, arch, has_gpus = _find_type(project, region, machine_type)
+    image = public_image(project, "cpu", arch)
+    can_migrate = machine_types.can_migrate(machine_type) and not has_gpus
+    instance = _machine(project, token, order.name, zone, machine_type, labels) | {
+        "disks": [_boot_disk(zone, machine_type, image, GATEWAY_DISK_GB, labels)],
+        "network_interfaces": [main_interface(project, region, is_public=order.is_public)],
+        "metadata": _metadata(boot_script(image.user, order.public_key, needs_docker=False)),
         "tags": {"items": [GATEWAY]},
+        "scheduling": {"on_host_maintenance": "MIGRATE" if can_migrate else "TERMINATE"},
     }
     open_firewall(project, GATEWAY)
     return Ticket(token, region, zone, image.user, instance)
+
+
+def _find_type(project: Project, region: str, machine_type: str) -> tuple[str, CpuArch, bool]:
+    """The first zone that has it, its architecture, and whether it has GPUs."""
+    zones = project.zones(region)
+    if machine_type == GATEWAY_TYPE:
+        return zones[0], CpuArch.X86, False
+    for zone in zones if is_name(machine_type) else ():
+        if (found := project.api.get("MachineTypes", zone=zone, machine_type=machine_type)) is not None:
+            return (
+                zone,
+                CpuArch.ARM if found.architecture == "ARM64" else CpuArch.X86,
+                bool(found.accelerators),
+            )
+    raise Fatal(f"GCP has no instance type {machine_type[:40]!r} in {region}. Name another.")
 
 
 def _machine(

@@ -1,6 +1,7 @@
 """What every backend must do, through its real SDK. To add one, give `STAND_INS` its stand-in."""
 
 from dataclasses import replace
+from functools import partial
 from uuid import uuid4
 
 import pytest
@@ -250,3 +251,17 @@ def test_a_gateway_launches_and_ends_as_any_machine(cloud, backend):
     assert "needs_docker=no" in cloud.vms[0].boot_script
     backend.terminate(ticket)
     assert cloud.machines() == []
+
+
+def test_a_gateway_has_the_type_and_tags_that_it_asks_for(cloud, backend):
+    need(backend, Gateways)
+    prepare_door = partial(backend.prepare_gateway, uuid4(), "door", cloud.REGIONS[0], KEY)
+    for unknown in ("z9-enormous", "*", "../images"):
+        with pytest.raises(Fatal, match="no instance type"):
+            prepare_door(instance_type=unknown)
+    with pytest.raises(Fatal, match=SERVER_TAG):
+        prepare_door(tags={SERVER_TAG: "forged"})
+    ticket = prepare_door(instance_type=cloud.GPU.upper(), tags={"team": "web"})
+    backend.launch(ticket)
+    assert cloud.vms[0].instance_type == cloud.GPU
+    assert cloud.vms[0].tags.items() >= {"team": "web", **backend.ownership_tags(ticket.token)}.items()

@@ -7,7 +7,7 @@ import pytest
 from backends.capabilities import DiskOrder
 from backends.errors import Fatal
 from backends.gcp.permissions import needed_permissions
-from tests.backends.gcp.support import FAR_REGION, REGION, ZONE, launched, make_backend
+from tests.backends.gcp.support import FAR_REGION, KEY, REGION, ZONE, launched, make_backend
 
 
 def troubles(backend):
@@ -51,4 +51,5 @@ def test_the_documented_permissions_are_those_checked_and_cover_every_call(cloud
 
     page = (Path(__file__).parents[3] / "docs/gcp.md").read_text()
     documented = set(re.findall(r"\bcompute\.[a-zA-Z]+s\.[a-zA-Z]+", page.partition("## Permissions")[2]))
-    assert documented == needed | set(needed_permissions(make_backend(cloud).config))
+    backend.prepare_gateway(uuid4(), "door", REGION, KEY, instance_type=cloud.SMALL, is_public=False)
+    assert documented == needed | set(needed_permissions(make_backend(cloud).config)) | cloud.used_permissions

@@ -59,6 +59,26 @@ def test_hosts_and_gateways_each_get_their_rules(cloud, backend):
     assert rules_for(cloud, cloud.requests[gateway.id]) == [
         (["0.0.0.0/0"], [{"IPProtocol": "tcp", "ports": ["22", "80", "443"]}])
     ]
+    tunnels = (["dstackd-gateway"], [{"IPProtocol": "tcp", "ports": ["22"]}])
+    assert tunnels in rules_for(cloud, sent(cloud, backend))
+
+
+def test_a_gateway_chooses_its_own_address_and_architecture(cloud):
+    def door(has_public_hosts, **fields):
+        backend = make_backend(cloud, public_ips=has_public_hosts)
+        return cloud.requests[
+            backend.launch(backend.prepare_gateway(uuid4(), "door", REGION, KEY, **fields)).id
+        ]
+
+    arm = door(False, instance_type="c4a-standard-4")
+    assert arm["networkInterfaces"][0]["accessConfigs"]
+    assert "arm64" in arm["disks"][0]["initializeParams"]["sourceImage"]
+    with pytest.raises(Fatal, match="`public_ip: false`"):
+        door(True, is_public=False)
+    cloud.add_nat("default", REGION)
+    assert not door(True, is_public=False)["networkInterfaces"][0].get("accessConfigs")
+    with pytest.raises(Fatal, match="load balancer"):
+        door(True, is_behind_balancer=True)
 
 
 def test_vpcs_whose_long_names_start_alike_have_rules_of_their_own(cloud):

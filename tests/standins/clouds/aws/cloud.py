@@ -259,6 +259,15 @@ class AwsCloud(Instances, Volumes, Addresses, Account, Cloud):
         }
         return name
 
+    def sources(self, group_ids, port, region=REGIONS[0]):
+        """The address ranges and the groups from which members of these security groups take a TCP port."""
+        return {
+            rule.ip_range.get("CidrIp") or rule.source_group["GroupId"]
+            for group_id in group_ids
+            for rule in self.ec2(region).get_security_group_from_id(group_id).ingress_rules
+            if rule.ip_protocol == "-1" or int(rule.from_port) <= port <= int(rule.to_port)
+        }
+
     def disks(self):
         with self.lock:
             return [

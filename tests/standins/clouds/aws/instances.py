@@ -24,6 +24,10 @@ class Instance(Vm):
     in_moto: object = field(default=None, repr=False)
 
     @property
+    def groups(self):
+        return self.request["NetworkInterfaces"][0].get("Groups", [])
+
+    @property
     def interface_id(self):
         return self.in_moto.nics[0].id
 

@@ -48,6 +48,13 @@ class Instances:
         self.requests[vm.id] = body
         return self.begin(call, path, is_done=lambda: vm.state != "starting")
 
+    def machine_types_get(self, call):
+        name = call.place["machineType"]
+        if (kind := MACHINE_TYPES.get(name)) is None:
+            raise not_found(self.path_of(call.place["zone"], "machineTypes", name))
+        gpus = [{"guestAcceleratorCount": kind.gpus}] if kind.gpus else []
+        return {"name": name, "architecture": kind.arch, "accelerators": gpus}
+
     def instances_get(self, call):
         return self._describe(self.vm_of(call))
 
