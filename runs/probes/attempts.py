@@ -14,7 +14,7 @@ from runs.probes.claims import Claim
 from runs.probes.exchange import CutShort, ProbeFailed, build_request, read_status
 from runs.probes.schedule import PORT_CHECK, Finding, Verdict
 
-REACH_SECONDS = 40  # Enough to sign in to a jump host and then to the host.
+REACH_SECONDS = 40  # Enough to sign in to a jump host and then the host, and less than a door waits.
 PROMPT_SECONDS = 1
 _NO_SUCH_PORT = "There is no port 0."
 
@@ -37,7 +37,6 @@ class _Attempt:
     def __init__(self, doors: Doors, claim: Claim) -> None:
         self._doors = doors
         self._claim = claim
-        self._timeout = (claim.probe or PORT_CHECK).timeout
 
     async def make(self) -> None:
         probe, began = self._claim.probe, time.monotonic()
@@ -54,22 +53,23 @@ class _Attempt:
 
     async def _connect(self) -> tuple[Reader, Writer]:
         """A hung replica stops accepting once its backlog is full. But a first wait may be for SSH."""
+        seconds = min((self._claim.probe or PORT_CHECK).timeout, REACH_SECONDS)
         for _ in range(2):
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._timeout):
+                async with asyncio.timeout(seconds):
                     return await self._visit(self._claim.port)
             await self._check_way(REACH_SECONDS)
-        raise ProbeFailed(f"got no connection within {self._timeout} s")
+        raise ProbeFailed(f"got no connection within {seconds} s")
 
     async def _ask(self, probe: ProbeSpec, reader: Reader, writer: Writer) -> None:
         try:
-            async with asyncio.timeout(self._timeout) as limit:
+            async with asyncio.timeout(probe.timeout) as limit:
                 writer.write(build_request(probe, self._claim.port))
                 status = await read_status(reader, is_head=probe.method == "head")
         except asyncssh.Error:
             raise CannotVisit("The connection to the job's host was lost.") from None
         except OSError:
-            late = f"got no full answer within {self._timeout} s"
+            late = f"got no full answer within {probe.timeout} s"
             raise CutShort(late if limit.expired() else "had its connection reset") from None
         if not 200 <= status < 300:
             raise ProbeFailed(f"got status {status}")
