@@ -178,7 +178,8 @@ def as_task(spec: RunSpec) -> TaskConfiguration:
         fields.update(commands=dev_commands(configuration), ports=configuration.ports)
     else:
         fields.update(commands=configuration.commands)
-    return TaskConfiguration.model_construct(**fields | {"type": "task"})
+    fields.update(type="task")
+    return TaskConfiguration.model_construct(**fields)
 
 
 def shell_script(commands: Sequence[str]) -> str:

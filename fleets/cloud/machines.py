@@ -272,8 +272,8 @@ class _Pass:
 
     def _is_late(self) -> bool:
         limit: timedelta = settings.BOOT_TIME_LIMIT
-        waited = self.launch.waited
-        return waited >= limit and waited >= backend_of(self.launch.account).LEAST_BOOT_TIME_LIMIT
+        waited: timedelta = self.launch.waited
+        return waited >= limit and bool(waited >= backend_of(self.launch.account).LEAST_BOOT_TIME_LIMIT)
 
     def _may_be_unlisted(self) -> bool:
         """Reads lag, and a call that got no answer may still be at work."""

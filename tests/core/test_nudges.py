@@ -62,9 +62,9 @@ def test_a_thousand_nudges_make_one_message_until_it_is_accepted(broker):
 def test_a_nudge_stands_only_for_its_own_task_and_subject(broker):
     a, b = uuid4(), uuid4()
     send_nudges([(Task.PROCESS_RUN, a)])
-    send_nudges([(Task.PROCESS_RUN, a), (Task.PROCESS_RUN, b), (Task.PROCESS_INSTANCE, a)])
+    send_nudges([(Task.PROCESS_RUN, a), (Task.PROCESS_RUN, b), (Task.PROCESS_MACHINE, a)])
     assert take_messages(broker) == [("process_run", str(a)), ("process_run", str(b))]
-    assert take_messages(broker, "slow") == [("process_instance", str(a))]
+    assert take_messages(broker, "slow") == [("process_machine", str(a))]
 
 
 @pytest.mark.django_db(transaction=True)

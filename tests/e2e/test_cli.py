@@ -174,5 +174,5 @@ def test_events_are_filtered(server, client, name):
 
 
 def test_a_refusal_is_printed_in_the_servers_words(client):
-    refusal = client.apply({"type": "service", "port": 8000, "commands": ["true"]}, status=1)
-    assert "`type: service` is not supported. This server runs tasks and dev environments." in refusal
+    refusal = client.apply({"type": "service", "port": 8000, "commands": ["true"], "replicas": 0}, status=1)
+    assert "The service could never have a replica. Raise `replicas`." in refusal

@@ -61,6 +61,7 @@ def test_tasks_launch_machines_keep_their_data_on_a_volume_and_leave_nothing(sta
     )
     assert re.search(rf"{kind} \({cloud.REGIONS[0]}\).*H100", client.cli("offer", "--gpu", "H100"))
     client.apply({"type": "volume", "name": "data", "backend": kind, "region": region, "size": "20GB"})
+    wait_until(lambda: api.post("volumes/get", {"name": "data"})["status"] == "active", what="the volume")
 
     task = {"image": "busybox", "volumes": ["data:/data"]}
     shown = client.apply(task | {"name": "write", "commands": ["echo kept >/data/note"]})

@@ -34,6 +34,7 @@ def test_a_container_gets_its_share_and_all_that_the_run_asks_for(api, estate):
         "privileged": True,
         "memory_bytes": 64 * 2**30,
         "shm_bytes": 2 * 2**30,
+        "volumes": [],
         "mounts": [{"source": "/mnt/data", "target": "/data"}],
         "network": "bridge",
         "ports": [6006, 8000],
