@@ -162,7 +162,10 @@ class Balancers(ABC):
 
     @abstractmethod
     def provide_balancer(self, order: BalancerOrder, machine: Ticket) -> str | None:
-        """Take the next steps towards one that leads to this machine alone. Once there, return its name."""
+        """Take the next steps towards one that leads to this machine alone. Once there, return its name.
+
+        That is its host name. The machine must have been prepared with `is_behind_balancer`.
+        """
 
     @abstractmethod
     def delete_balancer(self, region: str, token: UUID) -> bool:

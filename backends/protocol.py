@@ -106,6 +106,7 @@ class ResourceKind(StrEnum):
     MACHINE = "machine"
     ADDRESS = "address"
     VOLUME = "volume"
+    BALANCER = "balancer"  # Its token is that of its order.
 
 
 @dataclass(frozen=True)
@@ -208,4 +209,4 @@ class Backend(ABC, Generic[Config]):
 
     @abstractmethod
     def remove(self, resource: Resource) -> None:
-        """Delete a machine or an address of the inventory. Safe to repeat."""
+        """Delete anything of the inventory but a volume. Safe to repeat, and to be repeated while listed."""

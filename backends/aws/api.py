@@ -31,8 +31,18 @@ _LIMITS = {
     "ec2:CreateVolume": RateLimit(burst=100, per_second=5),
     "ec2:DeleteVolume": RateLimit(burst=100, per_second=5),
     "servicequotas:GetServiceQuota": RateLimit(burst=10, per_second=5),
+    "acm:DescribeCertificate": RateLimit(burst=10, per_second=10),
 }
-_SDK_NAMES = {"servicequotas": "service-quotas"}
+# Load balancing has a bucket for each category of actions, and one for all of them.
+_BALANCING = "elasticloadbalancing"
+_BALANCING_LIMITS = {
+    "all": RateLimit(burst=40, per_second=10),  # Reads have one of the same size, which never runs out first.
+    "changes": RateLimit(burst=20, per_second=3),
+    "heavy": RateLimit(burst=10, per_second=0.2),
+}
+_HEAVY_OPERATIONS = ("CreateLoadBalancer", "SetSubnets")
+_SDK_NAMES = {"servicequotas": "service-quotas", _BALANCING: "elbv2"}
+_PAGE_MARKS = {"NextToken": "NextToken", "NextMarker": "Marker"}  # In an answer, and in the next request.
 _CLIENT_CONFIG = Config(
     connect_timeout=5,
     read_timeout=CALL_TIMEOUT.total_seconds(),
@@ -64,9 +74,10 @@ class Api:
         while True:
             page = self.call(region, action, **params)
             yield from page.get(field, ())
-            if not page.get("NextToken"):
+            marks = {asked: page[given] for given, asked in _PAGE_MARKS.items() if page.get(given)}
+            if not marks:
                 return
-            params["NextToken"] = page["NextToken"]
+            params |= marks
 
     def identify(self, region: str) -> Json:
         """Whose credentials these are. It needs no permission."""
@@ -78,10 +89,10 @@ class Api:
         if not REGION_NAME.fullmatch(region):  # It becomes part of a host name.
             raise Fatal(f"{region[:40]!r} is not the name of an AWS region. Write one such as `us-east-1`.")
         service, _, operation = action.partition(":")
-        limit = _LIMITS.get(action, _READS if operation.startswith(("Describe", "Get")) else _WRITES)
         try:
             client = self._lasting.get((service, region), lambda: self._make_client(service, region))
-            limit.wait_for_turn(f"aws:{account}:{region}:{action}", holder=holder)
+            for bucket, limit in _buckets_of(action).items():
+                limit.wait_for_turn(f"aws:{account}:{region}:{bucket}", holder=holder)
             answer: Json = getattr(client, xform_name(operation))(**params)
         except SDK_ERRORS as error:
             raise translate(error, f"{action} in {region}") from None
@@ -101,6 +112,15 @@ class Api:
         if session.get_credentials() is None:  # A client made now would never look for them again.
             raise NoCredentialsError
         return session
+
+
+def _buckets_of(action: str) -> dict[str, RateLimit]:
+    service, _, operation = action.partition(":")
+    is_read = operation.startswith(("Describe", "Get"))
+    if service != _BALANCING:
+        return {action: _LIMITS.get(action, _READS if is_read else _WRITES)}
+    own = [] if is_read else ["heavy" if operation in _HEAVY_OPERATIONS else "changes"]
+    return {f"{service}:{name}": _BALANCING_LIMITS[name] for name in (*own, "all")}
 
 
 def where(conditions: Mapping[str, str | list[str]]) -> list[Json]:

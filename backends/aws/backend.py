@@ -3,6 +3,9 @@ from datetime import timedelta
 from uuid import UUID
 
 from backends.aws import (
+    balancer_setup,
+    balancers,
+    certificates,
     checks,
     diagnosis,
     inventory,
@@ -18,6 +21,8 @@ from backends.aws.instance_types import can_be_clustered
 from backends.aws.survey import survey
 from backends.aws.tags import check_tags
 from backends.capabilities import (
+    BalancerOrder,
+    Balancers,
     Disk,
     DiskOrder,
     GatewayOrder,
@@ -41,7 +46,7 @@ from backends.protocol import (
 )
 
 
-class AwsBackend(Backend[AwsConfig], Volumes, PlacementGroups, Reservations, Gateways):
+class AwsBackend(Backend[AwsConfig], Volumes, PlacementGroups, Reservations, Gateways, Balancers):
     CONFIG = AwsConfig
     READ_LAG = timedelta(minutes=5)  # AWS promises no bound. Its guides speak of up to five minutes.
     CAN_FORCE_DETACH = True
@@ -144,6 +149,17 @@ class AwsBackend(Backend[AwsConfig], Volumes, PlacementGroups, Reservations, Gat
 
     def find_reservations(self, name: str) -> Sequence[Reservation]:
         return reservations.find_reservations(self._api, name)
+
+    def check_certificate(self, region: str, certificate: str, domain: str | None) -> None:
+        certificates.check_certificate(self._api, region, certificate, domain)
+
+    def provide_balancer(self, order: BalancerOrder, machine: Ticket) -> str | None:
+        tags = self._tags_for(order.token, balancers.name_for(self.server_id, order.token), order.tags)
+        return balancer_setup.provide_balancer(self._api, self.server_id, order, machine, tags)
+
+    def delete_balancer(self, region: str, token: UUID) -> bool:
+        name = balancers.name_for(self.server_id, token)
+        return balancers.delete_balancer(self._api, self.server_id, region, name)
 
     def _tags_for(self, token: UUID, name: str, tags: Mapping[str, str]) -> dict[str, str]:
         return {"Name": name, **(self.config.tags or {}), **tags, **self.ownership_tags(token)}

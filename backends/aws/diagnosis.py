@@ -61,6 +61,7 @@ def _diagnose_region(api: Api, server_id: UUID, region: str) -> Iterator[Finding
     for kind in ("CPU", "GPU"):
         yield _attempt(f"{region} {kind} image", partial(_try_image, api, region, has_gpus=kind == "GPU"))
     yield _attempt(f"{region} quotas", lambda: _try_quotas(api, region))
+    yield _attempt(f"{region} load balancers", lambda: _try_balancers(api, region))
     tags = {**(api.config.tags or {}), SERVER_TAG: server_id.hex}
     yield _attempt(f"{region} launch", lambda: _try_launch(api, region, tags))
     yield from _try_permissions(api, region, tags)
@@ -91,6 +92,14 @@ def _try_quotas(api: Api, region: str) -> str:
     except (NotAllowed, Rejected) as error:
         return f"Unknown, so offers that exceed them show as available. {error}"
     return f"vCPUs: {', '.join(limits)}."
+
+
+def _try_balancers(api: Api, region: str) -> str:
+    try:
+        api.call(region, "elasticloadbalancing:DescribeLoadBalancers", PageSize=1)
+    except NotAllowed as error:
+        return f"They cannot be listed, so no gateway can have an `acm` certificate. {error}"
+    return "They can be listed. AWS has no dry run of their other actions."
 
 
 def _try_launch(api: Api, region: str, tags: dict[str, str]) -> str:

@@ -22,7 +22,10 @@ _CODES: dict[type[BackendError], str] = {
         IncompleteSignature InvalidClientTokenId InvalidSignatureException OptInRequired PendingVerification
         RequestExpired SignatureDoesNotMatch UnauthorizedOperation UnrecognizedClientException
     """,
-    OverQuota: "MaxIOPSLimitExceeded MaxSpotInstanceCountExceeded",
+    OverQuota: """
+        MaxIOPSLimitExceeded MaxSpotInstanceCountExceeded TooManyListeners TooManyLoadBalancers
+        TooManyTargetGroups TooManyTargets
+    """,
     Throttled: """
         RequestLimitExceeded RequestResourceCountExceeded RequestThrottled Throttling ThrottlingException
         TooManyRequestsException

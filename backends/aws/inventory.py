@@ -6,6 +6,7 @@ from uuid import UUID
 
 from backends.aws.addresses import ADDRESS_PRICE, describe_addresses, release_address
 from backends.aws.api import Api
+from backends.aws.balancers import balancers_in, delete_balancer
 from backends.aws.machines import describe_instances, end_instance, is_ending, state_of
 from backends.aws.regions import Answers, ask_each, enabled_regions, used_regions
 from backends.aws.tags import owned_by, token_of
@@ -23,9 +24,11 @@ def take_inventory(api: Api, server_id: UUID) -> Inventory:
     # Many accounts forbid the regions that they do not use.
     errors = {it: why for it, why in answers.errors.items() if it in used or not isinstance(why, NotAllowed)}
     Answers(answers.results, errors).require_any()
+    # Apart, so that a refusal to list these hides no machine.
+    balancers = ask_each(answers.results, lambda region: list(balancers_in(api, server_id, region)))
     return Inventory(
-        [resource for found in answers.results.values() for resource in found],
-        {region: str(error) for region, error in errors.items()},
+        [resource for each in (answers, balancers) for found in each.results.values() for resource in found],
+        {region: str(error) for region, error in {**errors, **balancers.errors}.items()},
     )
 
 
@@ -67,5 +70,7 @@ def remove(api: Api, server_id: UUID, resource: Resource) -> None:
     elif resource.kind is ResourceKind.ADDRESS:
         for address in describe_addresses(api, region, ours | {"allocation-id": resource.id}):
             release_address(api, region, address)
+    elif resource.kind is ResourceKind.BALANCER:
+        delete_balancer(api, server_id, region, resource.id)
     else:
         raise Fatal(f"The volume {resource.id} may hold data, so it is not removed. Delete it in AWS.")

@@ -17,9 +17,13 @@ class Firewall:
     ports: tuple[int, ...]
     is_open_within: bool
 
+    def name_for(self, server_id: UUID) -> str:
+        return f"{self.prefix}-{server_id.hex}"
+
 
 FOR_HOSTS = Firewall("dstackd", (22,), is_open_within=True)
 FOR_GATEWAYS = Firewall("dstackd-gateway", (22, 80, 443), is_open_within=False)
+FOR_BALANCERS = Firewall("dstackd-balancer", (80, 443), is_open_within=False)
 BEHIND_BALANCERS = Firewall("dstackd-balanced", (22,), is_open_within=False)
 
 
@@ -27,6 +31,12 @@ def ensure_group(api: Api, server_id: UUID, region: str, vpc_id: str, firewall: 
     """Return its id, once AWS shows it and it has all its rules."""
     key = ("security group", region, vpc_id, firewall)
     return api.memo.get(key, lambda: _set_up(api, server_id, region, vpc_id, firewall))
+
+
+def has_group(api: Api, server_id: UUID, region: str, firewall: Firewall) -> bool:
+    """In any VPC."""
+    filters = where({"group-name": firewall.name_for(server_id)})
+    return any(api.items(region, "ec2:DescribeSecurityGroups", "SecurityGroups", Filters=filters))
 
 
 def admit(api: Api, region: str, group_id: str, port: int, *, source: str) -> None:
@@ -41,7 +51,7 @@ def admit(api: Api, region: str, group_id: str, port: int, *, source: str) -> No
 
 
 def _set_up(api: Api, server_id: UUID, region: str, vpc_id: str, firewall: Firewall) -> str:
-    name = f"{firewall.prefix}-{server_id.hex}"
+    name = firewall.name_for(server_id)
 
     def look() -> Json | None:
         filters = where({"vpc-id": vpc_id, "group-name": name})

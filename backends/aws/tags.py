@@ -37,8 +37,11 @@ def _why_forbidden(key: str, value: str) -> str | None:
 
 
 def tag_specifications(tags: Mapping[str, str], *resource_types: str) -> list[Json]:
-    pairs = [{"Key": key, "Value": value} for key, value in tags.items()]
-    return [{"ResourceType": kind, "Tags": pairs} for kind in resource_types]
+    return [{"ResourceType": kind, "Tags": tag_list(tags)} for kind in resource_types]
+
+
+def tag_list(tags: Mapping[str, str]) -> list[Json]:
+    return [{"Key": key, "Value": value} for key, value in tags.items()]
 
 
 def tags_of(described: Json) -> dict[str, str]:

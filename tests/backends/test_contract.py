@@ -6,7 +6,16 @@ from uuid import uuid4
 
 import pytest
 
-from backends.capabilities import DiskOrder, DiskState, Gateways, PlacementGroups, Reservations, Volumes
+from backends.capabilities import (
+    BalancerOrder,
+    Balancers,
+    DiskOrder,
+    DiskState,
+    Gateways,
+    PlacementGroups,
+    Reservations,
+    Volumes,
+)
 from backends.catalogue import read_rows
 from backends.errors import BackendError, Fatal, NoCapacity, NotAllowed, OverQuota, Throttled, Unsure
 from backends.protocol import SERVER_TAG, TOKEN_TAG, Loss, MachineState, Order, ResourceKind
@@ -265,3 +274,30 @@ def test_a_gateway_has_the_type_and_tags_that_it_asks_for(cloud, backend):
     backend.launch(ticket)
     assert cloud.vms[0].instance_type == cloud.GPU
     assert cloud.vms[0].tags.items() >= {"team": "web", **backend.ownership_tags(ticket.token)}.items()
+
+
+def test_a_balancer_leads_to_one_machine_at_a_time_and_leaves_nothing(cloud, backend):
+    region = cloud.REGIONS[0]
+    prepare_door = partial(backend.prepare_gateway, name="door", region=region, public_key=KEY)
+    if not isinstance(backend, Balancers):
+        with pytest.raises(Fatal, match="load balancer"):
+            prepare_door(uuid4(), is_behind_balancer=True)
+        return
+    order = BalancerOrder(uuid4(), region, cloud.add_certificate(region, "example.com"), is_public=True)
+    backend.check_certificate(region, order.certificate, "example.com")
+    cloud.is_slow = True
+    for _ in ("the first machine", "its replacement"):
+        ticket = prepare_door(uuid4(), is_behind_balancer=True)
+        machine = backend.launch(ticket)
+        assert backend.provide_balancer(order, ticket) is None
+        cloud.catch_up()
+        hostname, (balancer,) = backend.provide_balancer(order, ticket), cloud.balancers()
+        assert (hostname, balancer.machine_ids) == (balancer.hostname, [machine.id])
+    (listed,) = [it for it in backend.inventory().resources if it.kind is ResourceKind.BALANCER]
+    assert (listed.region, listed.token, listed.price > 0) == (region, order.token, True)
+
+    assert not backend.delete_balancer(region, order.token)
+    cloud.catch_up()
+    assert all(backend.delete_balancer(region, order.token) for _ in range(2))
+    assert cloud.balancers() == []
+    assert {it.kind for it in backend.inventory().resources} == {ResourceKind.MACHINE}

@@ -10,6 +10,10 @@ POLICY = json.loads(re.search(r"```json\n(.*?)```", DOCS.read_text(), re.DOTALL)
 ALLOWED = {action for statement in POLICY["Statement"] for action in statement["Action"]}
 # AWS checks these on behalf of other calls.
 IMPLIED = {"ec2:CreateTags", "iam:PassRole", "iam:CreateServiceLinkedRole"}
+IMPLIED |= {"elasticloadbalancing:AddTags", "ec2:DescribeAccountAttributes", "ec2:DescribeInternetGateways"}
+# These services have no dry runs.
+UNTRIED = {it for it in ALLOWED if it.startswith(("acm:", "elasticloadbalancing:"))}
+UNTRIED -= {"elasticloadbalancing:DescribeLoadBalancers"}
 
 
 def actions_in(paths):
@@ -30,7 +34,7 @@ def test_the_diagnosis_tries_every_action_of_the_policy_and_creates_nothing(clou
     cloud.allowed, cloud.instance_profiles = ALLOWED, {"trainer"}
     backend = make_backend(cloud, iam_instance_profile="trainer", tags={"team": "ml"})
     assert problems(backend) == {}
-    assert {call.action for call in cloud.received} == ALLOWED - IMPLIED | {"sts:GetCallerIdentity"}
+    assert {call.action for call in cloud.received} == ALLOWED - IMPLIED - UNTRIED | {"sts:GetCallerIdentity"}
     assert all(
         it.params.get("DryRun") or it.operation.startswith(("Describe", "Get")) for it in cloud.received
     )

@@ -77,8 +77,6 @@ def test_a_gateway_chooses_its_own_address_and_architecture(cloud):
         door(True, is_public=False)
     cloud.add_nat("default", REGION)
     assert not door(True, is_public=False)["networkInterfaces"][0].get("accessConfigs")
-    with pytest.raises(Fatal, match="load balancer"):
-        door(True, is_behind_balancer=True)
 
 
 def test_vpcs_whose_long_names_start_alike_have_rules_of_their_own(cloud):

@@ -8,6 +8,7 @@ from backends.protocol import TOKEN_TAG
 from tests.standins.clouds.aws import rules, wire
 from tests.standins.clouds.aws.account import PUBLIC_IMAGES, Account
 from tests.standins.clouds.aws.addresses import Addresses
+from tests.standins.clouds.aws.balancers import Balancers
 from tests.standins.clouds.aws.instances import Instances
 from tests.standins.clouds.aws.volumes import Volumes
 from tests.standins.clouds.aws.wire import Call, Refusal
@@ -43,7 +44,7 @@ _OUTSIDE_EC2 = {
 }
 
 
-class AwsCloud(Instances, Volumes, Addresses, Account, Cloud):
+class AwsCloud(Instances, Volumes, Addresses, Balancers, Account, Cloud):
     """An account of its own, with two regions enabled and a default VPC in each.
 
     With `read_lag`, that many reads miss each new thing. With `is_rate_limited`, EC2's default buckets
@@ -70,6 +71,8 @@ class AwsCloud(Instances, Volumes, Addresses, Account, Cloud):
         self.forced = []  # The disks that were detached by force.
         self.images = {region: {} for region in self.REGIONS}
         self.groups, self.reservations, self.volume_tokens, self.boot_disks = {}, {}, {}, set()
+        self.certificates, self.most_balancers = {}, 50
+        self.balancing = {}  # Balancers and target groups, by ARN.
         self._buckets, self._looks = rules.Buckets(), Counter()
         for region in self.REGIONS:
             self._set_up(region)
@@ -196,6 +199,7 @@ class AwsCloud(Instances, Volumes, Addresses, Account, Cloud):
     def catch_up(self):
         with self.lock:
             self.finish_detaching()
+            self.finish_balancing()
             super().catch_up()
 
     def end(self, vm, state="gone"):

@@ -22,6 +22,8 @@ _SIGNED = re.compile(
     r"Credential=(?P<key>[^/]+)/\d+/(?P<region>[^/]+)/(?P<service>[^/]+)/aws4_request, "
     r"SignedHeaders=(?P<headers>[^,]+), Signature=(?P<signature>\w+)"
 )
+_JSON_SERVICES = ("servicequotas", "acm")
+_SDK_NAMES = {"elasticloadbalancing": "elbv2"}
 
 
 class Refusal(Exception):
@@ -67,7 +69,7 @@ def read_call(request):
     if target := request.headers.get("x-amz-target"):
         return Call(service, region, target.partition(".")[2], json.loads(request.body))
     values = dict(parse_qsl(request.body.decode(), keep_blank_values=True))
-    model = get_service_model(service)
+    model = get_service_model(_SDK_NAMES.get(service, service))
     parser = PROTOCOL_PARSERS[model.protocol](model.operation_model(values["Action"]))
     return Call(service, region, values["Action"], parser.parse({"values": values}))
 
@@ -84,17 +86,17 @@ def is_signed_with(request, access_key, secret_key):
 
 def write_answer(call, result):
     """`result` is a dict in the SDK's terms, and may hold moto's objects."""
-    if call.service == "servicequotas":
+    if call.service in _JSON_SERVICES:
         return Response(200, json.dumps(result).encode())
-    model = get_service_model(call.service)
-    serializer = get_serializer_class(call.service, model.protocol)
+    model = get_service_model(name := _SDK_NAMES.get(call.service, call.service))
+    serializer = get_serializer_class(name, model.protocol)
     context = ActionContext(model, model.operation_model(call.operation), serializer, None)
     status, headers, body = ActionResult(result).execute_result(context)
     return Response(status, body.encode(), headers)
 
 
 def write_refusal(call, refusal):
-    if call.service == "servicequotas":
+    if call.service in _JSON_SERVICES:
         return Response(
             refusal.status, json.dumps({"__type": refusal.code, "message": refusal.message}).encode()
         )
