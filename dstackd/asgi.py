@@ -1,4 +1,4 @@
-"""The web role's ASGI application: Django, on a fixed pool of threads.
+"""The web role's ASGI application: the services' proxy, and Django on a fixed pool of threads.
 
 Django's own ASGI handler starts a thread for each request, and with it a database connection. Here the
 threads last, and so do their connections. A body is read before a thread is taken, so slow
@@ -9,7 +9,9 @@ import asyncio
 import io
 import os
 import sys
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
@@ -23,6 +25,7 @@ _django = get_wsgi_application()
 
 # These need Django to be set up.
 from dstackd.core.api.errors import error_body, too_large_body  # noqa: E402
+from runs.proxy.hosts import is_services_host  # noqa: E402
 from runs.uploads import too_large  # noqa: E402
 
 Headers = list[tuple[bytes, bytes]]
@@ -36,6 +39,9 @@ _threads = ThreadPoolExecutor(settings.WEB_THREADS, thread_name_prefix="web")
 
 
 async def application(scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+    if scope["path"].startswith("/proxy/") or is_services_host(dict(scope["headers"]).get(b"host", b"")):
+        await _proxy()(scope, receive, send)
+        return
     is_upload = scope["path"].endswith(_UPLOAD_ROUTES)
     reply = await (_answer_upload if is_upload else _answer)(scope, receive)
     if reply is None:
@@ -43,6 +49,13 @@ async def application(scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGI
     status, headers, content = reply
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": content})
+
+
+@cache
+def _proxy() -> Callable[[HTTPScope, ASGIReceiveCallable, ASGISendCallable], Awaitable[None]]:
+    from runs.proxy.app import ProxyApplication  # A server without services never loads it.
+
+    return ProxyApplication()
 
 
 async def _answer(scope: HTTPScope, receive: ASGIReceiveCallable) -> Reply | None:

@@ -49,6 +49,9 @@ class Environment:
     wake_seconds: int
     drain_seconds: int
     rollout_seconds: int
+    client_timeout_seconds: int
+    replica_timeout_seconds: int
+    services_host: str | None
     acme_directory: str
     acme_email: str | None
     slow_threads: int
@@ -90,6 +93,9 @@ def read_environment(variables: Mapping[str, str]) -> Environment:
         wake_seconds=read.number("WAKE_SECONDS", 1, 86400) or 300,
         drain_seconds=read.number("DRAIN_SECONDS", 1, 86400) or 300,
         rollout_seconds=read.number("ROLLOUT_SECONDS", 1, 7 * 86400) or 3600,
+        client_timeout_seconds=read.number("CLIENT_TIMEOUT_SECONDS", 1, 86400) or 60,
+        replica_timeout_seconds=read.number("REPLICA_TIMEOUT_SECONDS", 1, 86400) or 600,
+        services_host=(read.text("SERVICES_HOST") or "").lower().rstrip(".") or None,
         acme_directory=read.text("ACME_DIRECTORY") or LETS_ENCRYPT,
         acme_email=read.text("ACME_EMAIL"),
         slow_threads=read.number("SLOW_THREADS", 2, 1024) or 32,
@@ -115,6 +121,10 @@ def _check(environment: Environment) -> None:
         raise CannotStart("DSTACKD_ADMIN_TOKEN travels in a header, so it must be ASCII without spaces.")
     if not all(re.fullmatch(r"https?://[^/\s]+", origin) for origin in environment.public_origins):
         raise CannotStart("DSTACKD_PUBLIC_URL must look like https://gpu.example.com, with no path.")
+    if (host := environment.services_host) and not re.fullmatch(r"[a-z0-9_.-]+", host):
+        raise CannotStart("DSTACKD_SERVICES_HOST must look like apps.example.com, with no scheme or port.")
+    if host and host in (urlsplit(origin).hostname for origin in environment.public_origins):
+        raise CannotStart("DSTACKD_SERVICES_HOST must be another name than that of DSTACKD_PUBLIC_URL.")
 
 
 @dataclass(frozen=True)

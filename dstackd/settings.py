@@ -41,6 +41,9 @@ ORPHAN_GRACE = timedelta(seconds=_environment.orphan_grace_seconds)
 WAKE_TIME_LIMIT = timedelta(seconds=_environment.wake_seconds)
 DRAIN_TIME_LIMIT = timedelta(seconds=_environment.drain_seconds)
 ROLLOUT_TIME_LIMIT = timedelta(seconds=_environment.rollout_seconds)
+CLIENT_TIMEOUT = timedelta(seconds=_environment.client_timeout_seconds)
+REPLICA_TIMEOUT = timedelta(seconds=_environment.replica_timeout_seconds)
+SERVICES_HOST = _environment.services_host
 ACME_DIRECTORY = _environment.acme_directory
 ACME_EMAIL = _environment.acme_email
 SLOW_THREADS = _environment.slow_threads
@@ -56,6 +59,8 @@ SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = "/admin/"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = bool(CSRF_TRUSTED_ORIGINS) and all(
     origin.startswith("https://") for origin in CSRF_TRUSTED_ORIGINS
 )
+# The default keeps messages in a cookie for the whole site, which services would get.
+MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
 DATA_UPLOAD_MAX_MEMORY_SIZE = 8 * 1024 * 1024
 
 INSTALLED_APPS = [

@@ -1,8 +1,12 @@
 """Visiting a workload: a program run inside it, or a connection to one of its ports."""
 
 import asyncio
+import socket
+import struct
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from uuid import UUID
 
 import asyncssh
@@ -21,11 +25,13 @@ ANSWER_SECONDS = 60
 _OPENED = encode_frame({"type": "opened"})
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Door:
     instance_id: UUID
     is_local: bool
     address: str
+    has_shortcut: bool = False  # Its ports are the host's, and may be reached without a relay.
+    is_next_door: bool | None = None  # It shares this process's network.
 
 
 class Doors:
@@ -48,9 +54,42 @@ class Doors:
         except (DatabaseError, InterfaceError):
             raise CannotVisit("The server's database is away. Try again.") from None
 
+    def learn(self, allocation: Allocation) -> None:
+        """Reach it without the database from now on."""
+        instance, is_local = allocation.instance, allocation.instance.local_machine_id is not None
+        self._known[allocation.id] = _Door(
+            instance.id, is_local, allocation.door, allocation.is_on_host_network
+        )
+        self._hosts.learn(instance)
+
+    async def connect(self, allocation_id: UUID, port: int) -> tuple[Reader, Writer]:
+        """Like a visit to the port, but cheaper where `learn` has shown a way. Raises `CannotVisit`."""
+        door = self._known.get(allocation_id)
+        if door is not None and door.has_shortcut:
+            try:
+                if streams := await self._take_shortcut(door, port):
+                    return streams
+            except BROKEN as error:
+                raise CannotVisit(_explain(door, error)) from None
+        return await self.visit(allocation_id, {"type": "connect", "port": port})
+
     def forget_all_but(self, allocation_ids: Iterable[UUID]) -> None:
         self._known = {known: self._known[known] for known in allocation_ids if known in self._known}
         self._hosts.close_all_but({door.instance_id for door in self._known.values()})
+
+    async def _take_shortcut(self, door: _Door, port: int) -> tuple[Reader, Writer] | None:
+        """None leaves it to the door, which also tries IPv6, and explains a refusal."""
+        if not door.is_local:
+            connection = await self._hosts.to(door.instance_id)
+            with suppress(asyncssh.ChannelOpenError):
+                return await connection.open_connection("127.0.0.1", port)
+            return None
+        if door.is_next_door is None:
+            door.is_next_door = await _shares_network(door)
+        with suppress(ConnectionError):
+            if door.is_next_door:
+                return await asyncio.open_connection("127.0.0.1", port, limit=PIECE_BYTES)
+        return None
 
     async def _knock(self, door: _Door) -> tuple[Reader, Writer]:
         if door.is_local:
@@ -63,6 +102,18 @@ class Doors:
                 raise
         # It had died unnoticed, as in an outage of the network.
         return await (await self._hosts.to(door.instance_id)).open_unix_connection(door.address)
+
+
+async def _shares_network(door: _Door) -> bool:
+    """A worker in another container may share the data folder, and still have a `localhost` of its own."""
+    _, writer = await asyncio.open_unix_connection(door.address)
+    try:
+        peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return Path(f"/proc/{struct.unpack('3i', peer)[0]}/ns/net").samefile("/proc/self/ns/net")
+    except OSError:
+        return False
+    finally:
+        writer.close()
 
 
 def _find_door(allocation_id: UUID) -> _Door:

@@ -27,6 +27,7 @@ from fleets.local import join_local_fleet, local_machine_id
 from fleets.models import Instance
 from fleets.statuses import InstanceStatus
 from runs.attach.address import note_listening_port, port_to_listen_on
+from runs.proxy.client_connections import ClientConnection, prepare_for_streams
 
 LOCAL_SET_UP_SECONDS = 30
 
@@ -60,11 +61,13 @@ def start_web(shutdown: Shutdown, listeners: Listeners) -> None:
     from dstackd.asgi import application
 
     _ = get_resolver().url_patterns  # Loaded now, not by the first request.
+    prepare_for_streams(listeners.web)
     config = uvicorn.Config(
         application,
         interface="asgi3",
         lifespan="off",
-        ws="none",
+        http=ClientConnection,
+        ws="none",  # The proxy passes WebSockets on as bytes.
         log_config=None,
         access_log=False,
         server_header=False,
@@ -82,6 +85,7 @@ def start_worker(shutdown: Shutdown, queues: Sequence[str], main_project: Projec
     """Start the link and one Celery worker for each queue, so that slow calls never delay fast passes."""
     _start_link(shutdown, main_project)
     shutdown.spawn("alarms", ring_alarms)
+    shutdown.spawn("prober", _run_prober)
     app.loader.import_default_modules()
     for queue in dict.fromkeys(queues):
         # Celery has one event loop for a whole process, so each worker blocks on its connection instead.
@@ -109,6 +113,13 @@ def _serve_ssh(listener: socket.socket) -> None:
     from runs.attach.endpoint import serve  # Loaded here, so that the API does not wait for it.
 
     asyncio.run(serve(listener))
+
+
+def _run_prober() -> None:
+    warnings.filterwarnings("ignore", module="asyncssh")
+    from runs.probes.prober import run_prober  # Loaded here, so that the start does not wait for it.
+
+    run_prober()
 
 
 def _start_link(shutdown: Shutdown, main_project: Project) -> None:

@@ -23,6 +23,11 @@ class HostConnections:
     def __init__(self) -> None:
         self._dials: dict[UUID, asyncio.Future[asyncssh.SSHClientConnection]] = {}
         self._holders: dict[UUID, asyncio.Task[None]] = {}
+        self._learnt: dict[UUID, Instance] = {}
+
+    def learn(self, instance: Instance) -> None:
+        """Reach it without the database from now on."""
+        self._learnt[instance.id] = instance
 
     async def to(self, instance_id: UUID) -> asyncssh.SSHClientConnection:
         """Raises `OSError` or `asyncssh.Error`."""
@@ -32,6 +37,7 @@ class HostConnections:
         return await asyncio.shield(self._dials[instance_id])
 
     def close_all_but(self, instance_ids: Container[UUID]) -> None:
+        self._learnt = {known: instance for known, instance in self._learnt.items() if known in instance_ids}
         for instance_id, holder in self._holders.items():
             if instance_id not in instance_ids and self._dials[instance_id].done():
                 holder.cancel()
@@ -40,7 +46,9 @@ class HostConnections:
         dial = self._dials[instance_id]
         async with AsyncExitStack() as stack:
             try:
-                instance = await in_database(Instance.objects.get, id=instance_id)
+                instance = self._learnt.get(instance_id) or await in_database(
+                    Instance.objects.get, id=instance_id
+                )
                 dial.set_result(await _connect_by_any_route(stack, instance))
                 await dial.result().wait_closed()
             except Exception as error:  # noqa: BLE001  # It goes to those who wait.
