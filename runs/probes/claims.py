@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from uuid import UUID, uuid4
 
 from django.db import transaction
-from django.db.models import Min, QuerySet
+from django.db.models import Min, Q, QuerySet
 
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
@@ -39,8 +39,9 @@ class Claim:
     probe: ProbeSpec | None  # None only asks whether the port is open.
 
 
-def next_due_at() -> datetime | None:
-    due_at: datetime | None = _probed().aggregate(first=Min("probe_due_at"))["first"]
+def next_due_at(machine_id: UUID | None = None) -> datetime | None:
+    jobs = _probed().filter(_reachable_from(machine_id))
+    due_at: datetime | None = jobs.aggregate(first=Min("probe_due_at"))["first"]
     return due_at
 
 
@@ -49,9 +50,13 @@ def probed_job_ids() -> list[UUID]:
 
 
 @transaction.atomic
-def claim_due(now: datetime) -> list[Claim]:
+def claim_due(now: datetime, machine_id: UUID | None = None) -> list[Claim]:
     # Waiting for a loop's rows could deadlock.
-    jobs = _locked(skip_locked=True).filter(probe_due_at__lte=now).order_by("probe_due_at")
+    jobs = (
+        _locked(skip_locked=True)
+        .filter(_reachable_from(machine_id), probe_due_at__lte=now)
+        .order_by("probe_due_at")
+    )
     return [claim for job in jobs[:BATCH_SIZE] for claim in _claim_probes_of(job, now)]
 
 
@@ -139,6 +144,12 @@ def _store(job: Job) -> None:
 
 def _probed() -> QuerySet[Job]:
     return Job.objects.filter(probe_due_at__isnull=False)
+
+
+def _reachable_from(machine_id: UUID | None) -> Q:
+    """A machine of the local fleet is reached only by its own workers."""
+    column = "allocation__instance__local_machine_id"
+    return Q((column, None)) | Q((column, machine_id))
 
 
 def _locked(*, skip_locked: bool = False) -> QuerySet[Job]:

@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
+from uuid import UUID
 
+from django.conf import settings
 from django.db import DatabaseError, InterfaceError
 from django.utils import timezone
 
 from dstackd.core.async_database import in_database
 from dstackd.core.coordination import coordinator
 from dstackd.core.nudges import Channel
+from fleets.local import local_machine_id
 from runs.probes.claims import LEASE, Claim, claim_due, next_due_at, probed_job_ids, renew, settle
 
 if TYPE_CHECKING:
@@ -29,12 +31,13 @@ logger = logging.getLogger(__name__)
 
 def run_prober() -> None:
     """Never returns. Each worker gives it a thread."""
-    warnings.filterwarnings("ignore", module="asyncssh")  # It names deprecated algorithms as it loads.
-    asyncio.run(Prober().run())
+    has_local_fleet = settings.EMBEDDED or settings.LOCAL_BLOCKS is not None
+    asyncio.run(Prober(local_machine_id() if has_local_fleet else None).run())
 
 
 class Prober:
-    def __init__(self) -> None:
+    def __init__(self, machine_id: UUID | None) -> None:
+        self._machine_id = machine_id
         self._woken = asyncio.Event()
         self._tries: set[asyncio.Task[None]] = set()
         self._doors: Doors | None = None
@@ -63,11 +66,11 @@ class Prober:
 
     async def _start_due(self) -> float:
         """Return the seconds until it should look again."""
-        if (due_at := await in_database(next_due_at)) is None:
+        if (due_at := await in_database(next_due_at, self._machine_id)) is None:
             return SWEEP_SECONDS
         if (left := (due_at - timezone.now()).total_seconds()) > 0:
             return min(left, SWEEP_SECONDS)
-        for claim in await in_database(lambda: claim_due(timezone.now())):
+        for claim in await in_database(lambda: claim_due(timezone.now(), self._machine_id)):
             task = asyncio.create_task(self._try(claim))
             self._tries.add(task)
             task.add_done_callback(self._tries.discard)

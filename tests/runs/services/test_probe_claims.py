@@ -1,11 +1,13 @@
 """Probers' claims and results, with the test for the probers and their clock."""
 
 from datetime import timedelta
+from uuid import uuid4
 
 import pytest
 
 from dstackd.core import changes
 from dstackd.core.nudges import Task
+from fleets.models import Instance
 from runs.probes.claims import LEASE, claim_due, next_due_at, renew, settle
 from runs.probes.schedule import Finding, Verdict
 
@@ -65,6 +67,15 @@ def test_a_claim_keeps_others_off_until_it_lapses_and_its_late_result_is_dropped
     settle(second, PASSED, later)
     settle(second, PASSED, later)
     assert probing.counts() == [(1, 0)]
+
+
+def test_a_replica_on_the_local_fleet_is_left_to_its_own_machine(web):
+    now, machine_id = Probing(web).now, uuid4()
+    Instance.objects.update(local_machine_id=machine_id)
+
+    for other in (None, uuid4()):
+        assert (next_due_at(other), claim_due(now, other)) == (None, [])
+    assert (next_due_at(machine_id), len(claim_due(now, machine_id))) == (now, 1)
 
 
 def test_each_probe_of_a_replica_keeps_its_own_time(web):
