@@ -13,7 +13,7 @@ from backends.aws.api import Api
 from backends.aws.failures import ignoring, too_early_on
 from backends.aws.security_groups import FOR_BALANCERS, has_group
 from backends.aws.tags import is_owned, token_of
-from backends.errors import Throttled
+from backends.errors import NotAllowed, Throttled
 from backends.protocol import Json, Resource, ResourceKind
 
 BALANCER_PRICE = 0.0225  # In dollars an hour, in us-east-1 and without traffic.
@@ -43,7 +43,13 @@ def find_target_group(api: Api, region: str, name: str) -> Json | None:
 
 
 def delete_balancer(api: Api, server_id: UUID, region: str, name: str) -> bool:
-    if balancer := find_balancer(api, region, name):
+    try:
+        balancer = find_balancer(api, region, name)
+    except NotAllowed:
+        if has_group(api, server_id, region, FOR_BALANCERS):
+            raise
+        return True  # The account has never been allowed to make one.
+    if balancer:
         if not is_owned(balancer, server_id):  # Somebody has taken the tag off to keep it.
             return True
         with ignoring(*NOT_FOUND):  # Its listeners go with it.

@@ -5,7 +5,7 @@ from uuid import uuid4
 import pytest
 
 from backends.capabilities import BalancerOrder
-from backends.errors import Fatal, NotAllowed, OverQuota, Throttled, Unsure
+from backends.errors import Fatal, NotAllowed, OutOfTurn, OverQuota, Throttled, Unsure
 from backends.protocol import SERVER_TAG, ResourceKind
 from tests.backends.aws.accounts import KEY, OTHER_REGION, OTHER_ZONE, REGION, ZONE, add_vpc, make_backend
 from tests.backends.aws.test_permissions import ALLOWED
@@ -131,6 +131,19 @@ def test_what_cannot_be_provided_says_why(cloud, backend, order):
     assert (listed(backend), cloud.balancers(), len(cloud.target_groups())) == ([], [balancer], 1)
 
 
+def test_creations_keep_to_their_small_bucket(cloud, backend, order):
+    ticket, cloud.most_balancers = door(backend), 0
+
+    def hammer():
+        for _ in range(30):
+            with suppress(OverQuota):
+                backend.provide_balancer(order, ticket)
+
+    with pytest.raises(OutOfTurn):
+        hammer()
+    assert changes(cloud).count("CreateLoadBalancer") >= 10
+
+
 def test_an_orphan_is_listed_until_its_last_part_has_gone(cloud, backend, order):
     stranger = make_backend(cloud)
     provide(stranger, order, door(stranger))
@@ -150,11 +163,14 @@ def test_only_an_account_that_has_had_a_balancer_must_allow_listing_them(cloud, 
     with pytest.raises(NotAllowed, match=LISTING):
         backend.provide_balancer(order, ticket)
     assert backend.inventory().unseen == {}
+    assert backend.delete_balancer(REGION, order.token)
     assert all(finding.is_ok for finding in backend.diagnose())
 
     cloud.denied = set()
     backend.provide_balancer(order, ticket)
     cloud.denied = {LISTING}
+    with pytest.raises(NotAllowed):
+        backend.delete_balancer(REGION, order.token)
     inventory = backend.inventory()
     assert LISTING in inventory.unseen[REGION]
     assert [it.kind for it in inventory.resources] == [ResourceKind.MACHINE]
