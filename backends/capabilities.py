@@ -42,6 +42,7 @@ class Disk:
     # By the id of each machine that it is attached to, or on its way to or from: where it may show up
     # there, likeliest first. A path may be a shell pattern. Empty until it is attached, and while it leaves.
     devices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    kind: str = ""  # The backend's own word, for `Offer.takes_disk`.
 
 
 class Volumes(ABC):

@@ -40,6 +40,7 @@ class Wish:
     disks: Sequence[Range[float]] = ()
     why_not: Callable[[Hardware], str | None] = lambda _: None
     places: Sequence[Collection[Place]] = ()  # It must be in one of each.
+    disk_kinds: Sequence[Collection[str]] = ()  # For each mount. It must be able to attach one of each.
 
     @property
     def reservations(self) -> set[str]:
@@ -68,7 +69,13 @@ class Shelf:
         self.prices = [listing.offer.price for listing in self.listings]
         # A sample of each kind and each place, and for each listing which samples stand for it.
         self.kinds, self.kind_of = self._group(
-            lambda it: (it.offer.instance_type, it.offer.hardware, it.disk_range_gb, it.needs_reservation)
+            lambda it: (
+                it.offer.instance_type,
+                it.offer.hardware,
+                it.offer.disk_kinds,
+                it.disk_range_gb,
+                it.needs_reservation,
+            )
         )
         self.places, self.place_of = self._group(lambda it: (it.offer.region, it.zones, it.offer.spot))
         self.lacking = {
@@ -151,7 +158,8 @@ class _Search:
         shelf = stall.shelf
         is_wanted = self._allows("backends", stall.backend)
         self._zones = [self._zones_at(sample) for sample in shelf.places] if is_wanted else []
-        self._hardware = [self._hardware_of(sample) for sample in shelf.kinds] if any(self._zones) else []
+        samples = shelf.kinds if any(self._zones) else []
+        self._hardware = [self._hardware_of(it) if self._can_attach(it.offer) else None for it in samples]
         self.rows = self._find_rows()
 
     def matches(self, *, is_available: bool, reverse: bool) -> Iterator[Match]:
@@ -178,6 +186,8 @@ class _Search:
             why = f"has no active reservation {' and '.join(sorted(self._wish.reservations))}"
         elif not any(self._zones):
             why = "has no offer for that region, zone, `spot_policy` and volumes"
+        elif not any(self._hardware) and any(map(self._hardware_of, shelf.kinds)):
+            why = "has no offer for those `resources` and `instance_types` that can attach the volumes"
         elif not any(self._hardware):
             why = "has no offer for those `resources` and `instance_types`"
         else:
@@ -241,6 +251,9 @@ class _Search:
                 return None
             hardware = replace(hardware, disk_mib=size_gb * MIB_PER_GB)
         return None if self._wish.why_not(hardware) else hardware
+
+    def _can_attach(self, offer: Offer) -> bool:
+        return all(any(map(offer.takes_disk, kinds)) for kinds in self._wish.disk_kinds)
 
     def _allows(self, name: str, actual: str | None) -> bool:
         lists = (getattr(wanted, name) for wanted in self._wish.filters)

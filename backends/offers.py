@@ -37,10 +37,15 @@ class Offer:
     spot: bool = False
     availability_zone: str | None = None
     reservation: str | None = None  # The one that it was launched in, as the user named it.
+    disk_kinds: tuple[str, ...] | None = None  # Each `Disk.kind` that it can attach. None: any.
 
     @property
     def place(self) -> Place:
         return self.backend, self.region, self.availability_zone
+
+    def takes_disk(self, kind: str) -> bool:
+        """An empty `kind` is not known, and rules nothing out."""
+        return not kind or self.disk_kinds is None or kind in self.disk_kinds
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,7 +31,8 @@ def pack(listings: Iterable[Listing]) -> Packed:
     for listing in sorted(listings, key=_rank):
         offer = listing.offer
         machine = (offer.backend, offer.instance_type, _number(hardware, offer.hardware))
-        kind = _number(kinds, (*machine, listing.disk_range_gb, listing.needs_reservation))
+        attaches = () if offer.disk_kinds is None else (offer.disk_kinds,)  # Stored ones may lack it too.
+        kind = _number(kinds, (*machine, listing.disk_range_gb, listing.needs_reservation, *attaches))
         where = (offer.region, offer.availability_zone, tuple(listing.zones))
         place = _number(places, (*where, offer.spot, listing.availability))
         own = _number(details, json.dumps(listing.details, sort_keys=True) if listing.details else "{}")
@@ -48,19 +49,16 @@ def unpack(data: bytes | memoryview) -> list[Listing]:
         return []
     hardware, kinds, places, details, rows = json.loads(zlib.decompress(data))
     hardware = [_hardware(*fields) for fields in hardware]
-    kinds = [
-        (BackendType(backend), name, hardware[number], disks and tuple(disks), needs_reservation)
-        for backend, name, number, disks, needs_reservation in kinds
-    ]
+    kinds = [_kind(hardware, *fields) for fields in kinds]
     places = [
         (region, zone, tuple(zones), spot, Availability(it)) for region, zone, zones, spot, it in places
     ]
     details = [json.loads(text) for text in details]
     listings = []
     for kind, place, own, price in rows:
-        backend, name, machine, disks, needs_reservation = kinds[kind]
+        backend, name, machine, disks, needs_reservation, disk_kinds = kinds[kind]
         region, zone, zones, spot, availability = places[place]
-        offer = Offer(backend, region, name, machine, price, spot, zone)
+        offer = Offer(backend, region, name, machine, price, spot, zone, None, disk_kinds)
         listings.append(Listing(offer, zones, disks, availability, needs_reservation, details[own]))
     return listings
 
@@ -72,6 +70,19 @@ def _rank(listing: Listing) -> tuple[Any, ...]:
 
 def _number(table: dict[Key, int], key: Key) -> int:
     return table.setdefault(key, len(table))
+
+
+def _kind(
+    hardware: list[Hardware],
+    backend: str,
+    name: str,
+    number: int,
+    disks: list[int] | None,
+    needs_reservation: bool,
+    disk_kinds: list[str] | None = None,
+) -> tuple[Any, ...]:
+    attaches = None if disk_kinds is None else tuple(disk_kinds)
+    return BackendType(backend), name, hardware[number], disks and tuple(disks), needs_reservation, attaches
 
 
 def _hardware(cpus: int, memory_mib: int, disk_mib: int, gpus: list[Any], arch: str | None) -> Hardware:

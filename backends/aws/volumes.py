@@ -133,6 +133,7 @@ def to_disk(volume: Json, region: str) -> Disk:
         price=rate and rate * volume["Size"] / _HOURS_PER_MONTH,
         message=f"AWS shows the volume as '{volume['State']}'." if state is DiskState.FAILED else "",
         devices={it["InstanceId"]: _paths(volume["VolumeId"], it) for it in _attachments(volume)},
+        kind=volume["VolumeType"],
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from backends.gcp.machine_types import ATTACHED_GPUS, attached_gpus, series_of
+from backends.gcp.machine_types import ATTACHED_GPUS, attached_gpus, disk_kinds, series_of
 from backends.gcp.networks import Unfit, main_subnet
 from backends.gcp.project import Project
 from backends.offers import Availability, Listing, Offer, PriceRow
@@ -74,8 +74,9 @@ def _can_launch(row: PriceRow) -> bool:
 
 
 def _listing(row: PriceRow, region: str, zones: set[str], limits: Mapping[str, float]) -> Listing:
+    name = row.instance_type
     return Listing(
-        Offer(BackendType.GCP, region, row.instance_type, row.hardware, row.price, row.spot),
+        Offer(BackendType.GCP, region, name, row.hardware, row.price, row.spot, disk_kinds=disk_kinds(name)),
         zones=tuple(sorted(zones)),
         disk_range_gb=DISK_RANGE_GB,
         availability=Availability.AVAILABLE if _has_quota(row, limits) else Availability.NO_QUOTA,

@@ -10,6 +10,7 @@ from backends.capabilities import Disk, DiskOrder, DiskState, Volumes
 from backends.errors import Fatal, Throttled, Unsure
 from backends.gcp import operations
 from backends.gcp.failures import Exists, Missing, failure_of
+from backends.gcp.machine_types import kind_of_disk
 from backends.gcp.names import is_name, name_in, region_of
 from backends.gcp.project import Project
 
@@ -114,7 +115,7 @@ class GcpVolumes(Volumes):
             if insert is None:
                 continue
             if not operations.is_done(insert):
-                return Disk(name, region_of(zone), zone, 0, DiskState.CREATING)
+                return Disk(name, region_of(zone), zone, 0, DiskState.CREATING, kind=DISK_TYPE)
             if (found := self._get(zone, name)) is not None:  # It has finished just now.
                 return _read(found, ())
         return None
@@ -160,4 +161,5 @@ def _read(disk: Any, moves: Sequence[Any]) -> Disk:
     state = _STATES.get(disk.status, DiskState.READY)
     trouble = failure_of(moves[-1]) if moves else None
     message = "GCP could not create the disk." if state is DiskState.FAILED else str(trouble or "")
-    return Disk(disk.name, region_of(zone), zone, disk.size_gb, state, hourly_price(disk), message, devices)
+    price, kind = hourly_price(disk), kind_of_disk(name_in(disk.type_))
+    return Disk(disk.name, region_of(zone), zone, disk.size_gb, state, price, message, devices, kind)

@@ -105,6 +105,20 @@ def test_a_shortage_takes_out_a_zone_for_all_and_a_quota_the_region_for_one_acco
     assert left((THEIRS, Slot.of(small, None))) == ("east-a", "east-b")
 
 
+def test_an_offer_must_attach_one_volume_of_each_mount():
+    plain, kinds = listing("same", 1), {1: ("old",), 2: ("new",), 3: ("old", "new"), 4: None}
+    offers = [replace(plain.offer, price=price, disk_kinds=it) for price, it in kinds.items()]
+
+    def found(*mounts, among=offers):
+        shelf = Shelf(replace(plain, offer=offer) for offer in among)
+        return Market([Stall(MINE, "gcp", shelf)]).search(Wish([], disk_kinds=mounts))
+
+    assert prices(found(["old"])) == [1, 3, 4]
+    assert prices(found(["old"], ["new"])) == [3, 4]
+    assert prices(found(["old", "new"])) == prices(found([""])) == prices(found()) == [1, 2, 3, 4]
+    assert found(["new"], among=offers[:1]).why_none.endswith("that can attach the volumes")
+
+
 def test_each_reason_for_having_none_is_its_own():
     wishes = [
         {"regions": ["moon"]},

@@ -1,3 +1,4 @@
+import zlib
 from dataclasses import replace
 
 from backends.offers import Availability, Gpu, Hardware, Listing, Offer
@@ -7,7 +8,7 @@ from backends.types import BackendType
 
 H100S = Hardware(96, 2**20, 0, (Gpu(GpuVendor.NVIDIA, "H100", 81920, (9, 0)),) * 8, CpuArch.X86)
 BIG = Listing(
-    Offer(BackendType.GCP, "us-east1", "a3", H100S, 88.25, spot=True),
+    Offer(BackendType.GCP, "us-east1", "a3", H100S, 88.25, spot=True, disk_kinds=("fast", "slow")),
     zones=("us-east1-b", "us-east1-c"),
     disk_range_gb=(20, 32_000),
     availability=Availability.NO_QUOTA,
@@ -33,3 +34,13 @@ def test_the_digest_follows_the_content_and_not_its_order():
 
     assert pack([ELSEWHERE, BIG, PLAIN]).digest == digest
     assert pack([replace(BIG, availability=Availability.AVAILABLE), PLAIN, ELSEWHERE]).digest != digest
+
+
+def test_listings_that_were_stored_without_disk_kinds_take_any():
+    stored = (
+        b'[[[2,8192,10240,[],null]],[["gcp","e2",0,null,false]],'
+        b'[["us-west1","us-west1-a",[],false,"available"]],["{}"],[[0,0,0,0.067]]]'
+    )
+
+    assert unpack(zlib.compress(stored)) == [PLAIN]
+    assert zlib.decompress(pack([PLAIN]).data) == stored

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from uuid import uuid4
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from backends.capabilities import DiskOrder, DiskState
 from backends.errors import BackendError, Fatal, OverQuota, Throttled
 from tests.backends.gcp.support import FAR_REGION, REGION, SECOND_ZONE, ZONE, launched
+from tests.backends.gcp.test_listings import row, survey
 from tests.standins.clouds.gcp.operations import INTERNAL_ERROR, OVER_QUOTA, Operation
 
 
@@ -93,3 +95,22 @@ def test_somebodys_disk_is_found_in_its_region_and_never_deleted(cloud, backend)
     cloud.add_disk(ZONE, 10, name=name)
     with pytest.raises(Fatal, match="each have a disk"):
         backend.find_volume(REGION, disk_id=name)
+
+
+@pytest.mark.parametrize(
+    ("instance_type", "expected"),
+    [
+        ("e2-standard-2", {"pd-balanced", "pd-standard"}),
+        ("n4-standard-2", {"hyperdisk-balanced"}),
+        ("a3-highgpu-8g", {"pd-balanced", "hyperdisk-balanced"}),
+    ],
+)
+def test_an_offer_takes_the_disks_that_its_machine_attaches(cloud, backend, disk, instance_type, expected):
+    (listing,) = survey(backend, row(instance_type)).listings
+    machine_id = backend.find(launched(backend, instance_type, gpus="H100" * ("gpu" in instance_type))).id
+    registered = (cloud.add_disk(ZONE, 10, kind=kind) for kind in ("pd-standard", "hyperdisk-balanced"))
+    for each in (disk, *(backend.find_volume(REGION, disk_id=it) for it in registered)):
+        assert listing.offer.takes_disk(each.kind) == (each.kind in expected)
+        with nullcontext() if each.kind in expected else pytest.raises(Fatal, match="cannot be used by"):
+            backend.attach_volume(each, machine_id)
+    assert len(cloud.vms[0].volumes) == len(expected)

@@ -38,8 +38,9 @@ class Disks:
         if source not in self.data_disks:
             raise not_found(source)
         require(f"/zones/{vm.zone}/" in source, "resource.source", "the disk is in another zone")
-        takes_it = MACHINE_TYPES[vm.instance_type].boot_disk == "pd-balanced"
-        require(takes_it, "resource.source", f"pd-balanced cannot be used by {vm.instance_type}")
+        machine, kind = MACHINE_TYPES[vm.instance_type], last(self._describe_disk(source)["type"])
+        takes_it = kind in (machine.boot_disk, *machine.other_disks)
+        require(takes_it, "resource.source", f"{kind} cannot be used by {vm.instance_type}")
         for user in self._users(source):
             raise in_use(source, user)
         if not (error := self.doom(call)):
@@ -65,12 +66,13 @@ class Disks:
             if vm.volumes.pop(name, None):
                 self.hosts.unplug(vm, name, device)
 
-    def add_disk(self, zone, size_gb, tags=None, name=None):
+    def add_disk(self, zone, size_gb, tags=None, name=None, kind="pd-balanced"):
         with self.lock:
             name = name or f"added-disk-{len(self.data_disks)}"
             self.data_disks[self.path_of(zone, "disks", name)] = {
                 "sizeGb": str(size_gb),
                 "labels": tags or {},
+                "type": f"{ROOT}{self.path_of(zone, 'diskTypes', kind)}",
             }
             return name
 
@@ -88,7 +90,7 @@ class Disks:
 
     def _describe_disk(self, path):
         zone = ROOT + path.rsplit("/", 2)[0]
-        fixed = {"name": last(path), "zone": zone, "type": f"{zone}/diskTypes/pd-balanced", "status": "READY"}
+        fixed = {"name": last(path), "zone": zone, "status": "READY"}
         return fixed | {"users": self._users(path)} | self.data_disks[path]
 
     def _boot_disk(self, vm):

@@ -16,18 +16,22 @@ class MachineType:
     boot_disk: str = "pd-balanced"
     arch: str = "X86_64"
     can_be_collocated: bool = True
+    other_disks: tuple = ("pd-ssd", "pd-standard")  # What it attaches besides disks of its boot disk's type.
 
 
+_HYPERDISK_ONLY = {"boot_disk": "hyperdisk-balanced", "other_disks": ()}
+_A3_DISKS = ("pd-ssd", "hyperdisk-balanced")
 MACHINE_TYPES = {
     "e2-small": MachineType(2, can_be_collocated=False),
     "e2-standard-2": MachineType(2, can_be_collocated=False),
     "n1-standard-4": MachineType(4, can_be_collocated=False),
     "n2-standard-2": MachineType(2),
-    "c4a-standard-4": MachineType(4, boot_disk="hyperdisk-balanced", arch="ARM64"),
-    "g2-standard-4": MachineType(4, gpus=1),
-    "a3-highgpu-8g": MachineType(208, gpus=8, most_interfaces=5),
-    "a3-megagpu-8g": MachineType(208, gpus=8, most_interfaces=9),
-    "a4-highgpu-8g": MachineType(224, gpus=8, most_interfaces=10, boot_disk="hyperdisk-balanced"),
+    "n4-standard-2": MachineType(2, **_HYPERDISK_ONLY),
+    "c4a-standard-4": MachineType(4, arch="ARM64", **_HYPERDISK_ONLY),
+    "g2-standard-4": MachineType(4, gpus=1, other_disks=("pd-ssd",)),
+    "a3-highgpu-8g": MachineType(208, gpus=8, most_interfaces=5, other_disks=_A3_DISKS),
+    "a3-megagpu-8g": MachineType(208, gpus=8, most_interfaces=9, other_disks=_A3_DISKS),
+    "a4-highgpu-8g": MachineType(224, gpus=8, most_interfaces=10, **_HYPERDISK_ONLY),
 }
 _STATUSES = {"starting": "STAGING", "running": "RUNNING", "stopped": "TERMINATED", "leaving": "STOPPING"}
 _SHARE_CPUS = ("e2-", "n1-")  # The series that count against the quota `CPUS`.
