@@ -49,7 +49,7 @@ def calling(account: Account) -> Iterator[Backend[Any]]:
         except (BackendError, DatabaseError):
             raise
         except Exception as error:
-            logger.exception("Backend %s crashed", account.id)
+            logger.exception("Backend %s (%s) crashed", account.name, account.id)
             raise Unsure(
                 f"The backend crashed with {type(error).__name__}. The server's log says more."
             ) from error

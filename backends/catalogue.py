@@ -15,6 +15,7 @@ from backends.resources import CpuArch, GpuVendor
 
 MAX_GPUS = 8192  # The largest TPU slices come close.
 MAX_AMOUNT = 10**8
+WAY_OUT = "The server's `DSTACKD_CATALOGUE_URL` can name another source."
 
 _REQUIRED = ("instance_name", "location", "price", "cpu", "memory", "gpu_count", "spot")
 _HARDWARE = ("cpu", "memory", "disk_size", "cpu_arch", "gpu_count", "gpu_vendor", "gpu_name", "gpu_memory")

@@ -9,7 +9,7 @@ from functools import partial
 
 from django.conf import settings
 
-from backends.catalogue import BrokenCatalogue, PriceList, read_rows
+from backends.catalogue import WAY_OUT, BrokenCatalogue, PriceList, read_rows
 from backends.catalogue_sources import Edition, fetch_edition, is_remote
 from backends.deadlines import Deadline, start
 from backends.errors import Unsure
@@ -52,7 +52,9 @@ def load_prices(provider: str, deadline: Deadline, *, now: datetime) -> Prices:
     assert copy is not None  # Only a known version gives no edition.
     rows = read_rows(zlib.decompress(copy.packed_text).decode())
     since = f"{copy.fetched_at:%Y-%m-%d %H:%M} UTC"
-    return Prices(rows, trouble and f"The price catalogue {trouble}. The copy of {since} is in use.")
+    return Prices(
+        rows, trouble and f"The price catalogue {trouble}. The copy of {since} is in use. {WAY_OUT}"
+    )
 
 
 def hasten_check(provider: str, *, now: datetime) -> None:

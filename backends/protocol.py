@@ -164,6 +164,9 @@ class Backend(ABC, Generic[Config]):
     def ownership_tags(self, token: UUID) -> dict[str, str]:
         return {SERVER_TAG: self.server_id.hex, TOKEN_TAG: token.hex}
 
+    def warm_up(self) -> None:
+        """Do now what would make the first launch slow, such as loading an SDK. Calls no API."""
+
     @abstractmethod
     def check(self) -> str:
         """Try the credentials and what the configuration names. Return the account's id."""

@@ -10,7 +10,7 @@ from django.db.models import Q
 
 from backends import inquiries
 from backends.calls import backend_of
-from backends.catalogue import BrokenCatalogue, PriceList
+from backends.catalogue import WAY_OUT, BrokenCatalogue, PriceList
 from backends.catalogue_copies import Prices, load_prices
 from backends.deadlines import Deadline, start_calling
 from backends.errors import BackendError, NotAllowed, Throttled
@@ -108,7 +108,13 @@ def store_survey(changes: Changes, account: Account, outcome: Outcome, *, now: d
             f"Backend has trouble: {outcome.trouble}" if outcome.trouble else "Backend recovered", account
         )
     if outcome.trouble and fields["trouble"] != stock.trouble:
-        logger.warning("The survey of backend %s has trouble: %s", account.id, fields["trouble"])
+        logger.warning(
+            "The survey of backend %s of project %s (%s) has trouble: %s",
+            account.name,
+            account.project.name,
+            account.id,
+            fields["trouble"],
+        )
     stocks.filter(account_id=account.id).update(**fields)
 
 
@@ -122,7 +128,7 @@ def _failure(error: Exception, listings: Sequence[Listing]) -> Outcome:
         trouble = f"{state}, since it is being throttled. {error}"
         return Outcome(pack(listings), trouble, retry_after=error.retry_after)
     if isinstance(error, BrokenCatalogue):
-        return Outcome(pack(listings), f"{state}, since the price catalogue {error}.")
+        return Outcome(pack(listings), f"{state}, since the price catalogue {error}. {WAY_OUT}")
     return Outcome(pack(listings), f"{state}. {error}")
 
 

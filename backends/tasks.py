@@ -2,6 +2,7 @@ from celery import shared_task
 from django.utils import timezone
 
 from backends.surveys import due_account_ids, reconcile_stock
+from backends.warming import warm_up_backends
 from dstackd.core.loops import answer_nudge, fan_out
 from dstackd.core.nudges import Task
 
@@ -9,6 +10,7 @@ from dstackd.core.nudges import Task
 @shared_task(name="refresh_backends")
 def refresh_backends() -> None:
     fan_out(Task.REFRESH_BACKEND, due_account_ids(timezone.now()))
+    warm_up_backends()  # Each worker gets a sweep sooner or later.
 
 
 @shared_task(name=Task.REFRESH_BACKEND.value)

@@ -85,18 +85,29 @@ class Api:
         self._account_id = identity["Account"]
         return identity
 
+    def warm_up(self, region: str) -> None:
+        """The clients of other regions are then cheap."""
+        try:
+            for service in ("sts", "ec2"):
+                self._client(service, region)
+        except SDK_ERRORS as error:
+            raise translate(error, "making a client") from None
+
     def _send(self, account: str, region: str, action: str, holder: UUID | None, params: Json) -> Json:
         if not REGION_NAME.fullmatch(region):  # It becomes part of a host name.
             raise Fatal(f"{region[:40]!r} is not the name of an AWS region. Write one such as `us-east-1`.")
         service, _, operation = action.partition(":")
         try:
-            client = self._lasting.get((service, region), lambda: self._make_client(service, region))
+            client = self._client(service, region)
             for bucket, limit in _buckets_of(action).items():
                 limit.wait_for_turn(f"aws:{account}:{region}:{bucket}", holder=holder)
             answer: Json = getattr(client, xform_name(operation))(**params)
         except SDK_ERRORS as error:
             raise translate(error, f"{action} in {region}") from None
         return answer
+
+    def _client(self, service: str, region: str) -> Any:
+        return self._lasting.get((service, region), lambda: self._make_client(service, region))
 
     def _make_client(self, service: str, region: str) -> Any:
         session = self._lasting.get("session", self._make_session)

@@ -18,6 +18,7 @@ from backends.aws import (
 from backends.aws.api import Api
 from backends.aws.config import AwsConfig
 from backends.aws.instance_types import can_be_clustered
+from backends.aws.regions import home_region
 from backends.aws.survey import survey
 from backends.aws.tags import check_tags
 from backends.capabilities import (
@@ -54,6 +55,9 @@ class AwsBackend(Backend[AwsConfig], Volumes, PlacementGroups, Reservations, Gat
     def __init__(self, config: AwsConfig, server_id: UUID) -> None:
         super().__init__(config, server_id)
         self._api = Api(config)
+
+    def warm_up(self) -> None:
+        self._api.warm_up(home_region(self.config))
 
     def check(self) -> str:
         return checks.check(self._api)

@@ -21,6 +21,7 @@ PAGE_SIZE = 500
 ORDINARY = RateLimit(burst=300, per_second=20)
 HEAVY = RateLimit(burst=150, per_second=10)
 _HEAVY_METHODS = {"aggregated_list", "list_usable", "wait"}
+_FOR_A_LAUNCH = ("Firewalls", "Images", "Instances", "Regions", "Subnetworks", "ZoneOperations")
 
 _loading = threading.Lock()
 
@@ -74,6 +75,9 @@ class Api:
     def granted(self, project: str, permissions: Sequence[str]) -> list[str]:
         HEAVY.wait_for_turn(f"gcp:{project}:permissions")
         return self._loaded().granted(project, permissions)
+
+    def warm_up(self) -> None:
+        self._loaded().warm_up(_FOR_A_LAUNCH)
 
     def _pages(self, service: str, method: str, **request: Any) -> Iterator[Any]:
         """The SDK's pagers would fetch further pages out of turn."""

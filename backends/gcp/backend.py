@@ -1,4 +1,4 @@
-"""Google Compute Engine. The SDK is imported by the first call, not by this module."""
+"""Google Compute Engine. The SDK is imported by the first call or by `warm_up`, not by this module."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
@@ -34,6 +34,9 @@ class GcpBackend(Backend[GcpConfig], GcpVolumes, GcpPlacementGroups, GcpReservat
     def __init__(self, config: GcpConfig, server_id: UUID) -> None:
         super().__init__(config, server_id)
         self.project = Project(config, server_id)
+
+    def warm_up(self) -> None:
+        self.project.api.warm_up()
 
     def check(self) -> str:
         self.check_tags(self.config.tags or {})

@@ -31,15 +31,25 @@ class Sdk:
         self._idle: defaultdict[str, list[Any]] = defaultdict(list)
 
     def call(self, service: str, method: str, request: Json) -> Any:
-        endpoint = self._endpoint or COMPUTE
+        with self._borrowed(service) as client, _typed_errors(self._endpoint or COMPUTE):
+            return getattr(client, method)(request, retry=None, timeout=CALL_TIMEOUT.total_seconds())
+
+    def warm_up(self, services: Sequence[str]) -> None:
+        for service in services:
+            with self._borrowed(service):
+                pass
+
+    @contextmanager
+    def _borrowed(self, service: str) -> Iterator[Any]:
         try:
             client = self._idle[service].pop()
         except IndexError:
             make = getattr(compute_v1, f"{service}Client")
-            client = make(credentials=self._bearer, client_options={"api_endpoint": endpoint})
+            client = make(
+                credentials=self._bearer, client_options={"api_endpoint": self._endpoint or COMPUTE}
+            )
         try:
-            with _typed_errors(endpoint):
-                return getattr(client, method)(request, retry=None, timeout=CALL_TIMEOUT.total_seconds())
+            yield client
         finally:
             self._idle[service].append(client)
 

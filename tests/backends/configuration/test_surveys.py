@@ -54,7 +54,7 @@ def test_the_sweep_surveys_what_is_due_and_only_news_wakes_the_scheduler(
         return take_messages(celery.app, "fast") + take_messages(celery.app, "slow")
 
     shelf = stall_of(account).shelf
-    with django_assert_num_queries(3):
+    with django_assert_num_queries(4):
         assert messages_of(refresh_backends.run) == []
         refresh_backend.run(str(account.id))
         assert stall_of(account).shelf is shelf
@@ -116,7 +116,7 @@ def test_a_region_that_does_not_answer_keeps_its_offers_while_the_others_move_on
 
 
 def test_a_save_stands_without_a_catalogue_and_a_dropped_region_goes_even_if_the_survey_fails(
-    api, cloud, settings, monkeypatch
+    api, cloud, settings, monkeypatch, caplog
 ):
     source, settings.CATALOGUE_URL = settings.CATALOGUE_URL, "/no/catalogue"
     account = connect(api, cloud)
@@ -124,6 +124,8 @@ def test_a_save_stands_without_a_catalogue_and_a_dropped_region_goes_even_if_the
         "not known yet, since the price catalogue cannot be read at /no/catalogue"
         in stall_of(account).trouble
     )
+    assert "DSTACKD_CATALOGUE_URL" in stall_of(account).trouble
+    assert f"backend aws of project {account.project.name} " in caplog.text
     settings.CATALOGUE_URL = source
     assert survey(account).trouble == ""
 

@@ -1,0 +1,40 @@
+"""Loading the SDKs of configured backends ahead of time, so that a worker's first launch does not wait."""
+
+import logging
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+from weakref import WeakSet
+
+from cryptography.fernet import InvalidToken
+
+from backends.calls import backend_of
+from backends.deadlines import start
+from backends.errors import BackendError
+from backends.models import Account
+from backends.protocol import Backend
+
+logger = logging.getLogger(__name__)
+
+_warmed: WeakSet[Backend[Any]] = WeakSet()
+
+
+def warm_up_backends() -> Future[None] | None:
+    """One query, then the slow part in a thread of its own. None: no backend was new to this process."""
+    cold = []
+    for account in Account.objects.existing():
+        with suppress(BackendError, InvalidToken):  # Its survey says why.
+            if (backend := backend_of(account)) not in _warmed:
+                _warmed.add(backend)
+                cold.append(backend)
+    return start(lambda: _warm_up(cold)) if cold else None
+
+
+def _warm_up(backends: list[Backend[Any]]) -> None:
+    for backend in backends:
+        try:
+            backend.warm_up()
+        except BackendError:  # Its next call meets the same, and reports it.
+            continue
+        except Exception:
+            logger.exception("A backend of the type %s crashed while warming up", backend.config.type)
