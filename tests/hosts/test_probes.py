@@ -39,3 +39,15 @@ def test_a_host_that_drops_its_connections_or_stands_still_fails_no_probe(server
     let_a_probe_pass()
 
     assert service.events("Replica's probe") == []
+
+
+@patient
+def test_a_replica_in_a_container_is_probed_on_its_own_loopback(fleet, lab):
+    fleet.start(lab.host(engine=True))
+    service = Probed(fleet.api, None)
+    serve = "mkdir www; cd www; touch health; httpd -p 127.0.0.1:$DSTACKD_PORT; sleep 600"
+
+    service.apply(probe("/health"), probe("/missing"), commands=[serve], image="busybox")
+
+    wait_until(lambda: service.streaks() >= [2])
+    assert service.streaks()[1] == 0
