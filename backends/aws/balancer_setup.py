@@ -53,13 +53,8 @@ class _Setup:
         # Look first: the audit takes the security group as a sign that the account may list balancers.
         balancer = self._ours(find_balancer(api, region, self._name))
         group_id = ensure_group(api, self._server_id, region, self._vpc_id, FOR_BALANCERS)
-        admit(
-            api,
-            region,
-            self._machine.request["run"]["NetworkInterfaces"][0]["Groups"][0],
-            80,
-            source=group_id,
-        )
+        (machine_group_id,) = self._machine.request["run"]["NetworkInterfaces"][0]["Groups"]
+        admit(api, region, machine_group_id, 80, source=group_id)
         balancer = balancer or self._create_balancer(group_id)
         if (state := balancer["State"])["Code"] == "failed":
             reason = state.get("Reason", "no reason given").removesuffix(".")
