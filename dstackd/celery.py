@@ -37,6 +37,7 @@ def create_app() -> Celery:
             "backends.tasks",
             "fleets.tasks",
             "fleets.audit.tasks",
+            "fleets.gateways.tasks",
             "fleets.volumes.tasks",
             "runs.tasks",
         ],

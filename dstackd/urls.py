@@ -5,12 +5,12 @@ from django.views.generic import RedirectView
 from backends import api as backends
 from dstackd.core.api import events, projects, secrets, server, users
 from dstackd.core.api.errors import unknown_route
-from fleets.api import audit, fleets, instances, volumes
+from fleets.api import audit, fleets, gateways, instances, volumes
 from runs.api import files, gpus, logs, metrics, repos, runs
 
 _API = (
     *(runs, logs, metrics, repos, files, gpus),
-    *(fleets, instances, volumes, audit, backends),
+    *(fleets, instances, volumes, gateways, audit, backends),
     *(secrets, events, projects, users),
 )
 

@@ -32,7 +32,7 @@ def apply_fleet(
     try:
         with atomic_changes(actor) as changes:
             lock_project(project)
-            fleets = project.fleets.existing()
+            fleets = project.fleets.listed().existing()
             name = spec.configuration.name or generate_name(fleets)
             configuration = admitted.spec.configuration.model_copy(update={"name": name})
             fields = {
@@ -85,7 +85,7 @@ def delete_instances(project: Project, fleet_name: str, numbers: Collection[int]
 
 
 def refuse_while_it_has_fleets(project: Project, **_: object) -> None:
-    if names := project.fleets.existing().values_list("name", flat=True):
+    if names := project.fleets.listed().existing().values_list("name", flat=True):
         raise Refused(f"Project '{project}' still has the fleets {quoted(names)}. Delete them first.")
 
 
@@ -147,7 +147,7 @@ def _changes_user(instance: Instance, host: ListedHost) -> bool:
 
 
 def _lock_fleets(project: Project, names: Collection[str], actor: User) -> list[Fleet]:
-    fleets = list(project.fleets.existing().filter(name__in=names).locked())
+    fleets = list(project.fleets.listed().existing().filter(name__in=names).locked())
     if missing := set(names) - {fleet.name for fleet in fleets}:
         raise NotFound(f"Fleet {quoted(sorted(missing))} does not exist in project '{project}'.")
     if any(fleet.kind == FleetKind.LOCAL for fleet in fleets):

@@ -49,6 +49,8 @@ def allocate(changes: Changes, claims: Sequence[Claim]) -> None:
         ):
             raise Conflict(f"instance {instance.id}")
         container = claim.workload["container"]
+        if container is not None and container["network"] == "bridge" and claim.port:
+            container["ports"] = sorted({*container["ports"], claim.port})  # For a gateway's tunnel.
         allocation = Allocation(
             id=claim.holder.id,
             instance=instance,

@@ -17,7 +17,9 @@ from fleets.volumes.claims import detaching_instance_ids
 
 def load_capacity(project_id: UUID) -> list[FleetCapacity]:
     taken = taken_blocks(BlockClaim.objects.filter(instance__project_id=project_id))
-    fleets = list(Fleet.objects.filter(project_id=project_id, status=FleetStatus.ACTIVE).order_by("name"))
+    fleets = list(
+        Fleet.objects.listed().filter(project_id=project_id, status=FleetStatus.ACTIVE).order_by("name")
+    )
     cloud_ids = [fleet.id for fleet in fleets if fleet.kind == FleetKind.CLOUD]
     detaching = detaching_instance_ids(project_id) if cloud_ids else set()
     matter = Instance.objects.existing().filter(Q(status__in=READY_STATUSES) | Q(fleet__in=cloud_ids))

@@ -13,7 +13,7 @@ from fleets.decisions.hardware import as_advertised
 from fleets.decisions.losses import decide_losses
 from fleets.instances import become_idle, follow_requested_blocks, note_silence
 from fleets.link.reports import HostFacts
-from fleets.models import Instance
+from fleets.models import FleetKind, Instance
 from fleets.statuses import READY_STATUSES, Health, InstanceStatus
 
 
@@ -99,6 +99,8 @@ def _misfits(instance: Instance, facts: HostFacts, address: str | None) -> list[
 def _shortfalls(instance: Instance, facts: HostFacts) -> Iterator[str]:
     """Where a new cloud machine is not what its offer promised to the runs that wait for it."""
     assert instance.offer is not None
+    if instance.fleet.kind == FleetKind.GATEWAY:
+        return
     if not facts.runs_containers:
         yield "Its Docker engine does not answer. The machine's console shows why the boot script failed."
     if len(facts.gpus) < (promised := len(instance.offer.hardware.gpus)):

@@ -25,6 +25,15 @@ class VolumeStatus(StrEnum):
     FAILED = "failed"
 
 
+class GatewayStatus(StrEnum):
+    """As with a volume, one that is being deleted keeps the status that it had."""
+
+    SUBMITTED = "submitted"
+    PROVISIONING = "provisioning"
+    RUNNING = "running"
+    FAILED = "failed"
+
+
 class AttachmentStatus(StrEnum):
     ATTACHING = "attaching"
     ATTACHED = "attached"
@@ -77,4 +86,8 @@ INSTANCE_STEPS: dict[str, set[str]] = {
 VOLUME_STEPS: dict[str, set[str]] = {
     VolumeStatus.SUBMITTED: {VolumeStatus.PROVISIONING, VolumeStatus.ACTIVE, VolumeStatus.FAILED},
     VolumeStatus.PROVISIONING: {VolumeStatus.ACTIVE, VolumeStatus.FAILED},
+}
+GATEWAY_STEPS: dict[str, set[str]] = {
+    GatewayStatus.SUBMITTED: {GatewayStatus.PROVISIONING},
+    GatewayStatus.PROVISIONING: {GatewayStatus.RUNNING, GatewayStatus.FAILED},
 }

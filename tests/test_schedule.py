@@ -12,6 +12,7 @@ SWEEPS = {
     "process_instances": 5,
     "process_fleets": 15,
     "process_volumes": 10,
+    "process_gateways": 5,
     "refresh_backends": 15,
     "audit_backends": 300,
     "prune_metrics": 300,

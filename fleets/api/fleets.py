@@ -78,7 +78,7 @@ def list_fleets(call: Call, body: ListFleetsBody) -> list[Json]:
     fleets = Fleet.objects.existing() if body.only_active else Fleet.objects.all()
     return [
         present_fleet(fleet, call.client_version)
-        for fleet in body.of(_whole(fleets.filter(project__in=projects)), body.limit)
+        for fleet in body.of(_whole(fleets.listed().filter(project__in=projects)), body.limit)
     ]
 
 
@@ -86,7 +86,7 @@ def list_fleets(call: Call, body: ListFleetsBody) -> list[Json]:
 def list_project_fleets(call: ProjectCall, body: ListProjectFleetsBody) -> list[Json]:
     return [
         present_fleet(fleet, call.client_version)
-        for fleet in _whole(call.project.fleets.existing().order_by("created_at"))
+        for fleet in _whole(call.project.fleets.listed().existing().order_by("created_at"))
     ]
 
 
@@ -94,7 +94,7 @@ def list_project_fleets(call: ProjectCall, body: ListProjectFleetsBody) -> list[
 def get_fleet(call: ProjectCall, body: GetFleetBody) -> Json:
     if body.id is None and body.name is None:
         raise Refused("Give the fleet's `name` or `id`.")
-    fleets = call.project.fleets
+    fleets = call.project.fleets.listed()
     for fleet in _whole(fleets.filter(id=body.id) if body.id else fleets.existing().filter(name=body.name)):
         return present_fleet(fleet, call.client_version)
     raise NotFound(f"Fleet '{body.id or body.name}' does not exist in project '{call.project}'.")
@@ -103,7 +103,9 @@ def get_fleet(call: ProjectCall, body: GetFleetBody) -> Json:
 @routes.project("fleets/get_plan")
 def plan_fleet(call: ProjectCall, body: FleetPlanBody) -> Json:
     admitted, version = admit_fleet(body.spec, call.project), call.client_version
-    current = _whole(call.project.fleets.existing().filter(name=body.spec.configuration.name or "")).first()
+    current = _whole(
+        call.project.fleets.listed().existing().filter(name=body.spec.configuration.name or "")
+    ).first()
     is_update = current is not None and actions.why_not_updatable(current, admitted) is None
     return {
         "project_name": call.project.name,

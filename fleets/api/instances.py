@@ -38,7 +38,7 @@ class HealthChecksBody(Body):
 
 @routes.server("instances/list")
 def list_instances(call: Call, body: ListInstancesBody) -> list[Json]:
-    instances = Instance.objects.filter(project__in=visible_projects(call.user, body.project_names))
+    instances = Instance.objects.listed().filter(project__in=visible_projects(call.user, body.project_names))
     if body.only_active:
         instances = instances.existing()
     if body.fleet_ids is not None:
@@ -48,7 +48,7 @@ def list_instances(call: Call, body: ListInstancesBody) -> list[Json]:
 
 @routes.project("instances/get")
 def get_instance(call: ProjectCall, body: GetInstanceBody) -> Json:
-    for instance in _whole(call.project.instances.filter(id=body.id)):
+    for instance in _whole(call.project.instances.listed().filter(id=body.id)):
         return present_instance(instance)
     raise NotFound(f"Instance '{body.id}' does not exist in project '{call.project}'.")
 
@@ -57,7 +57,8 @@ def get_instance(call: ProjectCall, body: GetInstanceBody) -> Json:
 def get_health_checks(call: ProjectCall, body: HealthChecksBody) -> Json:
     """Hosts tell only of changes, and only the latest is kept. Its events have the earlier ones."""
     instance = (
-        call.project.instances.existing()
+        call.project.instances.listed()
+        .existing()
         .filter(fleet__name=body.fleet_name, number=body.instance_num)
         .first()
     )

@@ -13,6 +13,7 @@ from backends.protocol import Resource
 from backends.stock import load_stalls
 from fleets.decisions.audit import Books, Entry, decide_price
 from fleets.models import Launch
+from fleets.models.gateways import Gateway
 from fleets.models.volumes import Volume
 from fleets.statuses import VolumeStatus
 
@@ -38,7 +39,14 @@ def load_books(*, closed_since: datetime | None = None, about: Resource | None =
     is_active = ExpressionWrapper(Q(status=VolumeStatus.ACTIVE, is_deleting=False), BooleanField())
     launch_rows = launches.values_list("id", "account", "offer_data__region", "machine_id", is_open)
     volume_rows = volumes.values_list("id", "account", "region", "disk_id", is_active)
-    return Books([Entry(*row) for row in launch_rows], [Entry(*row) for row in volume_rows])
+    gateways = Gateway.objects.existing()
+    if closed_since is not None:
+        gateways |= Gateway.objects.filter(deleted_at__gte=closed_since)
+    return Books(
+        [Entry(*row) for row in launch_rows],
+        [Entry(*row) for row in volume_rows],
+        set(gateways.values_list("id", flat=True)),
+    )
 
 
 def trace(account: Account, orphans: Sequence[Resource]) -> list[Sighting]:
@@ -48,6 +56,7 @@ def trace(account: Account, orphans: Sequence[Resource]) -> list[Sighting]:
     launched: dict[UUID | None, Offer] = {launch.id: launch.offer for launch in launches}
     origins: dict[UUID | None, UUID] = {launch.id: launch.account_id for launch in launches}
     origins.update(Volume.objects.filter(id__in=tokens).values_list("id", "account"))
+    origins.update(Gateway.objects.filter(id__in=tokens).values_list("id", "account"))
     offers = _offers_of(account, {orphan.instance_type for orphan in orphans if orphan.instance_type})
     return [
         Sighting(it, origins.get(it.token), decide_price(it, launched.get(it.token), offers))

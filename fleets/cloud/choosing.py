@@ -1,17 +1,18 @@
 """From a pending instance to its next launch, committed and not yet sent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 
 from django.conf import settings
 
 from backends.calls import backend_of, calling
-from backends.capabilities import PlacementGroups
+from backends.capabilities import Gateways, PlacementGroups
 from backends.errors import BackendError, OutOfTurn
 from backends.market import Match
 from backends.models import Account
-from backends.offers import Offer
+from backends.offers import Hardware, Offer
 from backends.protocol import Order
 from dstackd.core.changes import Conflict, atomic_changes
 from dstackd.core.encryption import encrypt
@@ -22,7 +23,8 @@ from fleets.cloud.market import load_market
 from fleets.decisions.terminations import Termination
 from fleets.decisions.tries import Failed, FailureKind, decide_next_try, describe, explain_failures
 from fleets.instances import begin_termination
-from fleets.models import Fleet, Instance, Launch
+from fleets.models import Fleet, FleetKind, Instance, Launch
+from fleets.models.gateways import Gateway
 from fleets.statuses import InstanceStatus
 
 
@@ -32,6 +34,9 @@ def open_next_launch(instance: Instance, cluster: Cluster, *, now: datetime) -> 
         Failed(launch.account_id, launch.offer, FailureKind(launch.failure_kind), launch.failure)
         for launch in instance.launches.exclude(failure="").defer("ticket_data").order_by("created_at")
     ]
+    if instance.fleet.kind == FleetKind.GATEWAY:
+        _open_for_gateway(instance, cluster, failed, now)
+        return
     wish = instance.fleet.terms.wish(instance.requested, near=cluster.place)
     matches = load_market(instance.project_id, now=now).search(wish)
     choice = decide_next_try(matches, failed, limit=settings.MAX_OFFERS_TRIED)
@@ -42,6 +47,47 @@ def open_next_launch(instance: Instance, cluster: Cluster, *, now: datetime) -> 
     match, offer = choice
     offer = replace(offer, reservation=min(wish.reservations, default=None))
     account = Account.objects.get(id=match.account_id)
+    prepare = partial(_prepare, match=match, offer=offer)
+    _open(instance, account, offer, prepare, cluster, failed, now)
+
+
+def _open_for_gateway(instance: Instance, cluster: Cluster, failed: Sequence[Failed], now: datetime) -> None:
+    """Its backend picks the machine, so there is one try, and no offer but in name."""
+    if failed:
+        _give_up(instance, explain_failures(failed), is_first=False, now=now)
+        return
+    gateway = Gateway.objects.select_related("account").get(fleet=instance.fleet)
+    wanted = gateway.configuration
+    offer = Offer(wanted.backend, gateway.region, wanted.instance_type or "gateway", Hardware(1, 0, 0))
+
+    def prepare(launch: Launch) -> None:
+        keys = generate_key_pair("dstackd")
+        with calling(gateway.account) as backend:
+            assert isinstance(backend, Gateways)
+            ticket = backend.prepare_gateway(
+                launch.id,
+                gateway.name,
+                gateway.region,
+                keys.public,
+                instance_type=wanted.instance_type,
+                is_public=wanted.public_ip,
+                tags=wanted.tags,
+                is_behind_balancer=gateway.is_balanced,
+            )
+        launch.ticket, launch.encrypted_key = ticket, encrypt(keys.private)
+
+    _open(instance, gateway.account, offer, prepare, cluster, failed, now)
+
+
+def _open(
+    instance: Instance,
+    account: Account,
+    offer: Offer,
+    prepare: Callable[[Launch], None],
+    cluster: Cluster,
+    failed: Sequence[Failed],
+    now: datetime,
+) -> None:
     launch = Launch(
         instance=instance,
         account=account,
@@ -51,7 +97,7 @@ def open_next_launch(instance: Instance, cluster: Cluster, *, now: datetime) -> 
     )
     refusal = None
     try:
-        _prepare(launch, match, offer)
+        prepare(launch)
     except OutOfTurn:
         raise
     except BackendError as error:  # Even if it is unsure: preparing makes nothing that costs money.
@@ -60,7 +106,8 @@ def open_next_launch(instance: Instance, cluster: Cluster, *, now: datetime) -> 
         instance = _lock_if_unchanged(instance, account, cluster, failed)
         if refusal is None:
             changes.update(instance, offer_data=launch.offer_data)
-            changes.record(f"Launching {describe(offer)}, at ${offer.price:g} an hour", instance)
+            price = f", at ${offer.price:g} an hour" if offer.price else ""
+            changes.record(f"Launching {describe(offer)}{price}", instance)
             launch.save()
             return
         if not is_worth_repeating(changes, instance, refusal):

@@ -60,8 +60,11 @@ class Books:
 
     launches: Sequence[Entry] = ()
     volumes: Sequence[Entry] = ()
+    balancer_tokens: Collection[UUID] = ()
 
     def owns(self, resource: Resource) -> bool:
+        if resource.kind is ResourceKind.BALANCER:
+            return resource.token in self.balancer_tokens
         if resource.kind is ResourceKind.VOLUME:
             return resource.token in self._volume_marks or resource.id in self._volume_marks
         if resource.kind is ResourceKind.ADDRESS:

@@ -1,4 +1,4 @@
-"""The agent as one file that any host's Python can run."""
+"""The agent, or a gateway's keeper, as one file that any host's Python can run."""
 
 import hashlib
 import io
@@ -12,7 +12,6 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 from importlib.util import MAGIC_NUMBER, source_hash
 
-_ENTRY_POINT = b"from agent.main import main\n\nmain()\n"
 _UNCHECKED = (1).to_bytes(4, "little")  # The flags of PEP 552: compared with no date and no source.
 _building = threading.Lock()
 
@@ -24,21 +23,27 @@ class Bundle:
 
 
 def agent_bundle() -> Bundle:
+    return bundle_of("fleets.agent")
+
+
+def bundle_of(package: str) -> Bundle:
     """Return the zipapp to start as `python -I -S BUNDLE STATE_DIR`."""
     with _building:  # A whole rack may ask at once.
-        return _build()
+        return _build(package)
 
 
 @cache
-def _build() -> Bundle:
-    sources = {"__main__.py": _ENTRY_POINT, **dict(_sources(files("fleets.agent"), "agent"))}
+def _build(package: str) -> Bundle:
+    top = package.rpartition(".")[2]
+    entry_point = f"from {top}.main import main\n\nmain()\n".encode()
+    sources = {"__main__.py": entry_point, **dict(_sources(files(package), top))}
     buffer, digest = io.BytesIO(), hashlib.sha256()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, source in sorted(sources.items()):
             digest.update(f"{name} {len(source)}\n".encode() + source)
             for member, content in ((name, source), (f"{name}c", _bytecode(name, source))):
                 archive.writestr(zipfile.ZipInfo(member), content, zipfile.ZIP_DEFLATED, compresslevel=1)
-    return Bundle(name=f"agent-{digest.hexdigest()[:16]}.pyz", content=buffer.getvalue())
+    return Bundle(name=f"{top}-{digest.hexdigest()[:16]}.pyz", content=buffer.getvalue())
 
 
 def _bytecode(name: str, source: bytes) -> bytes:

@@ -127,6 +127,12 @@ class Migration(migrations.Migration):
                 ("problem", models.TextField(blank=True)),
                 ("failing_for", models.DurationField(default=datetime.timedelta)),
                 ("has_failed", models.BooleanField(default=False)),
+                (
+                    "retry_at",
+                    models.DateTimeField(
+                        help_text="For taking the key off a host that did not answer.", null=True
+                    ),
+                ),
             ],
         ),
         migrations.AddField(

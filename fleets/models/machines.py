@@ -32,11 +32,15 @@ class FleetKind(models.TextChoices):
     LOCAL = "local"
     SSH = "ssh", "SSH"
     CLOUD = "cloud"
+    GATEWAY = "gateway"  # It holds a gateway's machine, and takes no work.
 
 
 class FleetQuerySet(models.QuerySet["Fleet"]):
     def existing(self) -> "FleetQuerySet":
         return self.exclude(status=FleetStatus.TERMINATED)
+
+    def listed(self) -> "FleetQuerySet":
+        return self.exclude(kind=FleetKind.GATEWAY)
 
     def locked(self) -> "FleetQuerySet":
         """Before any of its instances. Whoever adds an instance holds it."""
@@ -99,6 +103,9 @@ class Link(models.Model):
 class InstanceQuerySet(models.QuerySet["Instance"]):
     def existing(self) -> "InstanceQuerySet":
         return self.exclude(status=InstanceStatus.TERMINATED)
+
+    def listed(self) -> "InstanceQuerySet":
+        return self.exclude(fleet__kind=FleetKind.GATEWAY)
 
     def in_service(self) -> "InstanceQuerySet":
         return self.filter(_IN_SERVICE)

@@ -11,7 +11,7 @@ from uuid import UUID
 
 import paramiko
 
-from fleets.link.bundle import agent_bundle
+from fleets.link.bundle import bundle_of
 from fleets.link.channel import HostError
 from fleets.ssh.connection import STEP_SECONDS, SshConnection
 from fleets.ssh.hosts import Route
@@ -31,7 +31,9 @@ class SshChannel:
         *,
         errand: Sequence[str],
         is_booting: bool,
+        package: str = "fleets.agent",
     ) -> None:
+        self._package = package
         self._errand = errand
         self._instance_id = instance_id
         self._connection = SshConnection(route, pinned_keys, is_booting=is_booting)
@@ -48,11 +50,11 @@ class SshChannel:
         return self._connection.host_keys
 
     def open(self) -> None:
-        with _as_host_error():
+        with as_host_error():
             transport = self._connection.open()
             self._connection.step = "Starting Python through the user's shell profile"
             self._session = transport.open_session(timeout=STEP_SECONDS)
-            bundle = agent_bundle()
+            bundle = bundle_of(self._package)
             arguments = f"{self._marker} {self._instance_id} {bundle.name} {len(bundle.content)}"
             self._session.exec_command(f"{_bootstrap_command()} {arguments} {' '.join(self._errand)}")
             while (said := self._read_marked_line()) != "running":
@@ -64,11 +66,11 @@ class SshChannel:
 
     def receive(self) -> bytes:
         data, self._unread = self._unread, b""
-        with _as_host_error():
+        with as_host_error():
             return data or self._receive()
 
     def send(self, data: bytes) -> None:
-        with _as_host_error():
+        with as_host_error():
             self._session.sendall(data)
 
     def abort(self) -> None:
@@ -112,7 +114,7 @@ class SshChannel:
 
 
 @contextmanager
-def _as_host_error() -> Iterator[None]:
+def as_host_error() -> Iterator[None]:
     try:
         yield
     except paramiko.ChannelException as error:

@@ -1,0 +1,85 @@
+from collections.abc import Collection
+
+from django.contrib import admin, messages
+from django.db import transaction
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+
+from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
+from dstackd.core.admin.sections import Section, Table, link, spec_section
+from dstackd.core.errors import Refused
+from dstackd.core.text import quoted
+from fleets.gateways.actions import delete_gateways, set_default_gateway
+from fleets.models import Instance
+from fleets.models.gateways import Gateway
+
+
+@admin.register(Gateway)
+class GatewayAdmin(ReadOnlyAdmin[Gateway]):
+    list_display = ("name", "project", "account", "region", "state", "domain", "address", "is_default")
+    list_select_related = ("project", "account")
+    list_filter = ("status", ("project", ProjectFilter))
+    search_fields = ("name", "project__name", "address", "status_message")
+    ordering = ("-created_at", "-id")
+    actions = ("make_default", "delete")
+    fields = (
+        "project",
+        "user",
+        "state",
+        "status_message",
+        "account",
+        "region",
+        "domain",
+        "address",
+        "machine",
+        "is_default",
+        "created_at",
+        "deleted_at",
+        "id",
+    )
+
+    def buttons(self, row: Gateway) -> Collection[str]:
+        return () if row.is_deleting else ("delete",) if row.is_default else self.actions
+
+    def sections(self, request: HttpRequest, row: Gateway) -> list[Section]:
+        serving = list(row.upstreams.filter(is_serving=True).values_list("owner_id", flat=True))
+        sites = [(it.url, serving.count(it.id), it.problem or "-") for it in row.sites.order_by("name")]
+        return [
+            Table("Services", ("address", "replicas serving", "problem"), sites, None),
+            spec_section(row.spec),
+            *super().sections(request, row),
+        ]
+
+    @admin.display(description="status", ordering="status")
+    def state(self, gateway: Gateway) -> str:
+        return "deleted" if gateway.deleted_at else "being deleted" if gateway.is_deleting else gateway.status
+
+    def domain(self, gateway: Gateway) -> str:
+        return gateway.spec.get("domain") or "-"
+
+    def machine(self, gateway: Gateway) -> str:
+        instance = Instance.objects.filter(fleet_id=gateway.fleet_id).order_by("created_at").last()
+        return link(Instance, instance.id, f"{instance} ({instance.status})") if instance else "-"
+
+    @admin.action(description="Make default")
+    def make_default(self, request: HttpRequest, selected: QuerySet[Gateway]) -> None:
+        gateways = list(selected.filter(is_deleting=False))
+        if len(gateways) != 1:
+            raise Refused("Select one gateway that is not being deleted.")
+        set_default_gateway(gateways[0].project, gateways[0].name, actor=actor_of(request))
+        self.message_user(request, f"Gateway '{gateways[0]}' is now the default.")
+
+    @admin.action(description="Delete")
+    def delete(self, request: HttpRequest, selected: QuerySet[Gateway]) -> HttpResponse | None:
+        if question := self.ask_first(request, selected, "The services that they serve will fail."):
+            return question
+        with transaction.atomic():
+            # The action takes names. Locked, these gateways cannot end and leave their names to others.
+            gateways = list(Gateway.objects.existing().filter(id__in=selected.values("id")).locked())
+            for gateway in gateways:
+                delete_gateways(gateway.project, [gateway.name], actor=actor_of(request))
+        if gateways:
+            self.message_user(request, f"Deleting {quoted(gateway.name for gateway in gateways)}.")
+        else:
+            self.message_user(request, "Those gateways are deleted already.", messages.WARNING)
+        return None

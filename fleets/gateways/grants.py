@@ -1,0 +1,89 @@
+"""The line in a host's authorized_keys by which a gateway may forward to one port, and do nothing else."""
+
+import threading
+from collections.abc import Iterator
+from shlex import quote
+from uuid import UUID
+
+from cryptography.hazmat.primitives import serialization
+
+from fleets.gateways.keeper.protocol import Hop
+from fleets.link.channel import HostError
+from fleets.models import Instance
+from fleets.ssh.channel import as_host_error
+from fleets.ssh.connection import SshConnection
+from fleets.ssh.hosts import Route
+
+EDIT_SECONDS = 30
+
+# A jump host may have no Python. The file is replaced whole, so that a full disk locks nobody out.
+_EDIT = """\
+umask 077
+mkdir -p "$HOME/.ssh" && cd "$HOME/.ssh" || exit
+exec 9<.
+if command -v flock >/dev/null; then flock 9; fi
+touch authorized_keys && file=$(readlink -f authorized_keys) || exit
+draft=$file.$mark
+{ grep -av " $mark\\$" "$file" || [ $? = 1 ]; } >"$draft" &&
+    { [ -z "$line" ] || printf '%s %s\\n' "$line" "$mark"; } >>"$draft" &&
+    mv -f "$draft" "$file" && exec echo "$mark is done"
+rm -f "$draft"
+"""
+
+
+def grant(instance: Instance, allocation_id: UUID, private_key: str, port: int) -> list[Hop]:
+    """Safe to repeat. Raises `HostError`."""
+    key = serialization.load_ssh_private_key(private_key.encode(), password=None).public_key()
+    public = key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()
+    hops: list[Hop] = []
+    for role, route, pins, onward in _stops(instance):
+        target = onward or f"localhost:{port}"
+        # `port-forwarding` would also let it listen. This leaves it a port that is of no use.
+        options = f'restrict,port-forwarding,permitopen="{target}",permitlisten="localhost:1",command="false"'
+        host_key = _edit(route, pins, f"dstackd-{role}-{allocation_id}", f"{options} {public}")
+        login = route.host
+        hops.append(
+            {"hostname": login.hostname, "port": login.port, "user": login.user, "host_key": host_key}
+        )
+    return hops
+
+
+def revoke(instance: Instance, allocation_id: UUID) -> None:
+    """Safe to repeat. Raises `HostError`."""
+    for role, route, pins, _ in _stops(instance):
+        _edit(route, pins, f"dstackd-{role}-{allocation_id}", "")
+
+
+def _stops(instance: Instance) -> Iterator[tuple[str, Route, dict[str, str], str | None]]:
+    """Each with a role of its own, as hosts may share their home folder."""
+    route = instance.fallback_route or instance.route
+    if route.jump is not None:
+        yield "jump", Route(host=route.jump), {"host": instance.host_keys["jump"]}, str(route.host)
+    yield "replica", route, instance.host_keys, None
+
+
+def _edit(route: Route, pins: dict[str, str], mark: str, line: str) -> str:
+    """Leave the file with this line, or none, under the mark. Return the host's key."""
+    connection = SshConnection(route, pins, is_booting=False)
+    timer = threading.Timer(EDIT_SECONDS, connection.abort)
+    timer.daemon = True
+    timer.start()
+    try:
+        with as_host_error():
+            transport = connection.open()
+            connection.step = f"Editing ~/.ssh/authorized_keys on {route.host}"
+            session = transport.open_session(timeout=EDIT_SECONDS)
+            session.set_combine_stderr(True)
+            session.exec_command("exec sh -s")
+            session.sendall(f"mark={quote(mark)}\nline={quote(line)}\n{_EDIT}".encode())
+            session.shutdown_write()
+            said = session.makefile("rb").read(1024 * 1024).decode(errors="replace")
+            if f"{mark} is done" not in said:
+                raise HostError(" ".join(said.split())[-300:] or "It ran no command.")
+            host_key = transport.get_remote_server_key()
+            return f"{host_key.get_name()} {host_key.get_base64()}"
+    except (HostError, OSError) as error:
+        raise HostError(f"{connection.step} failed. {error}") from None
+    finally:
+        timer.cancel()
+        connection.close()

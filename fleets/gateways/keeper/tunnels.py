@@ -1,0 +1,165 @@
+"""An OpenSSH connection to each replica's host.
+
+Connections to the replica are asked for at ssh's control socket (OpenSSH's PROTOCOL.mux). A forwarded socket
+would accept first and hang up later, so that a refusal could not be told from a request that was cut off.
+"""
+
+import asyncio
+import errno
+import os
+import re
+import shutil
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from .folder import Folder, write_whole
+from .programs import MAX_CAUSE_LENGTH, find
+from .protocol import Replica
+
+OPEN_SECONDS = 10
+_HELLO, _VERSION, _FORWARD, _OPENED = 0x00000001, 4, 0x10000008, 0x80000006
+_SETTINGS = """\
+Host *
+  IdentityFile {folder}/key
+  IdentitiesOnly yes
+  IdentityAgent none
+  BatchMode yes
+  UserKnownHostsFile {folder}/known_hosts
+  GlobalKnownHostsFile none
+  StrictHostKeyChecking yes
+  UpdateHostKeys no
+  ConnectTimeout 10
+  ServerAliveInterval 5
+  ServerAliveCountMax 6
+"""
+_FORBIDDEN = "The host's sshd forbids forwarding. It needs `AllowTcpForwarding`, and no `PermitOpen`."
+
+
+@dataclass
+class Line:
+    """A connection. ssh passes on the end of one direction only if each has a socket of its own."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    close: Callable[[], None]
+
+
+class Tunnel:
+    def __init__(self, folder: Folder, replica: Replica) -> None:
+        self.is_serving = False
+        self.problem = ""
+        self.in_flight = 0
+        self._replica = replica
+        # From the keeper's working folder, as a socket's whole path would be too long.
+        self._folder = folder.tunnels.relative_to(folder.path) / f"{os.getpid()}-{replica['id']}"
+        self._control = self._folder / "mux"
+        self._holder = asyncio.create_task(self._hold())
+
+    def close(self) -> None:
+        self._holder.cancel()
+
+    async def open(self) -> Line | None:
+        """None: the replica has got nothing."""
+        with ExitStack() as stack, suppress(OSError, EOFError):
+            async with asyncio.timeout(OPEN_SECONDS):
+                inward, outward = await self._forward(stack)
+            reader, unused = await asyncio.open_unix_connection(sock=outward)
+            stack.callback(unused.transport.abort)
+            _, writer = await asyncio.open_unix_connection(sock=inward)
+            stack.callback(writer.transport.abort)
+            return Line(reader, writer, stack.pop_all().close)
+        return None
+
+    async def _forward(self, stack: ExitStack) -> tuple[socket.socket, socket.socket]:
+        loop = asyncio.get_running_loop()
+        control = stack.enter_context(socket.socket(socket.AF_UNIX))
+        control.setblocking(False)
+        while control.connect_ex(str(self._control)) == errno.EAGAIN:  # Its backlog is short.
+            await asyncio.sleep(0.01)
+        request = struct.pack("!IIII9sI", _FORWARD, 0, 0, 9, b"localhost", self._replica["port"])
+        control.send(struct.pack("!IIII", 8, _HELLO, _VERSION, len(request)) + request)
+        ours = []
+        for _ in ("its input", "its output"):
+            near, far = socket.socketpair()
+            ours.append(stack.enter_context(near))
+            with far:
+                socket.send_fds(control, [b"\0"], [far.fileno()])
+        said = b""
+        # Its own hello, then the length and the type of its answer.
+        while len(said) < 4 or len(said) < (answer_at := 8 + int.from_bytes(said[:4])) + 4:
+            if not (more := await loop.sock_recv(control, 4096)):
+                raise EOFError
+            said += more
+        if int.from_bytes(said[answer_at : answer_at + 4]) != _OPENED:
+            raise ConnectionRefusedError
+        return ours[0], ours[1]
+
+    async def _hold(self) -> None:
+        pause = 0.25
+        try:
+            while True:
+                try:
+                    why = await self._connect()
+                except (OSError, ValueError) as error:
+                    why = str(error)
+                pause = 0.25 if self.is_serving else min(pause * 2, 5)
+                self.is_serving = False
+                where = " through ".join(
+                    f"{it['hostname']}:{it['port']}" for it in self._replica["hops"][::-1]
+                )
+                self.problem = f"The gateway cannot connect to {where}. {why[-MAX_CAUSE_LENGTH:]}".strip()
+                await asyncio.sleep(pause)
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _connect(self) -> str:
+        """Return why the connection has ended."""
+        self._write_files()
+        options = ("-F", f"{self._folder}/config", "-N", "-M", "-S", str(self._control), "host")
+        null, pipe = asyncio.subprocess.DEVNULL, asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            find("ssh") or "ssh", *options, stdin=null, stdout=null, stderr=pipe
+        )
+        assert process.stderr is not None
+        knocking = asyncio.create_task(self._knock())
+        last: list[str] = []
+        try:
+            async for data in process.stderr:
+                line = data.decode(errors="replace").strip()
+                if "administratively prohibited" in line:
+                    self.problem = _FORBIDDEN
+                last = [*last[-2:], line]
+            await process.wait()
+        finally:
+            knocking.cancel()
+            with suppress(OSError):
+                process.terminate()
+        return " ".join(last)
+
+    async def _knock(self) -> None:
+        while not self._control.exists():
+            await asyncio.sleep(0.02)
+        self.problem = ""
+        while (line := await self.open()) is None:
+            await asyncio.sleep(0.5)
+        line.close()
+        self.is_serving, self.problem = True, ""
+
+    def _write_files(self) -> None:
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        self._control.unlink(missing_ok=True)
+        hops = dict(zip(("host", "jump"), self._replica["hops"][::-1], strict=False))
+        lines = []
+        for role, hop in hops.items():
+            if not re.fullmatch(r"[\w.:%-]+ [\w.@$+-]+", f"{hop['hostname']} {hop['user']}", re.ASCII):
+                raise ValueError("OpenSSH cannot take the name of the host or of its user.")
+            lines += [f"Host {role}", f"  HostName {hop['hostname'].replace('%', '%%')}"]
+            lines += [f"  Port {hop['port']:d}", f"  User {hop['user']}", f"  HostKeyAlias {role}"]
+            lines += ["  ProxyJump jump"] if role == "host" and "jump" in hops else []
+        write_whole(self._folder / "config", "\n".join([*lines, _SETTINGS.format(folder=self._folder)]))
+        known = "".join(f"{role} {hop['host_key']}\n" for role, hop in hops.items())
+        write_whole(self._folder / "known_hosts", known)
+        write_whole(self._folder / "key", self._replica["key"])

@@ -1,0 +1,78 @@
+"""Gives a gateway a key to one replica, and takes it away. A host that hangs holds up no other."""
+
+from datetime import datetime, timedelta
+from uuid import UUID
+
+from django.db.models import Q
+
+from dstackd.core.changes import atomic_changes
+from dstackd.core.encryption import decrypt, encrypt
+from dstackd.core.nudges import Task
+from dstackd.core.ssh_keys import generate_key_pair
+from dstackd.core.text import storable
+from fleets.gateways.observations import note_departure
+from fleets.gateways.plans import host_port
+from fleets.link.channel import HostError
+from fleets.models import Instance
+from fleets.models.gateways import Upstream
+
+REVOKING_PAUSE = timedelta(minutes=1)
+
+_NEEDS_KEY = Q(is_wanted=True, hops__isnull=True, has_failed=False, gateway__is_deleting=False)
+_IS_OVER = Q(has_left=True) | Q(is_wanted=False, gateway__is_deleting=True)
+
+
+def due_upstream_ids(now: datetime) -> list[UUID]:
+    due = Upstream.objects.filter(_NEEDS_KEY | _IS_OVER).exclude(retry_at__gt=now)
+    return list(due.values_list("pk", flat=True))
+
+
+def reconcile_upstream(allocation_id: UUID, *, now: datetime) -> None:
+    own = Upstream.objects.filter(pk=allocation_id).select_related("allocation__instance")
+    for upstream in own.filter(_NEEDS_KEY):
+        _admit(upstream, upstream.allocation.instance)
+    for upstream in own.filter(_IS_OVER):
+        if not upstream.has_left:
+            note_departure(upstream)
+        _dismiss(upstream, upstream.allocation.instance, now)
+
+
+def _admit(upstream: Upstream, instance: Instance) -> None:
+    from fleets.gateways.grants import grant  # A server without SSH hosts never loads paramiko.
+
+    own, port = Upstream.objects.filter(pk=upstream.pk), host_port(upstream.allocation)
+    if instance.local_machine_id is not None:
+        why = "A gateway cannot reach the local fleet. Set `gateway: false`, or use another fleet."
+        _fail(upstream, why)
+    elif port is None:
+        _fail(upstream, "The replica's container has no published port for the gateway.")
+    elif instance.encrypted_route:
+        own.filter(encrypted_key="").update(encrypted_key=encrypt(generate_key_pair("dstackd").private))
+        key = decrypt(own.values_list("encrypted_key", flat=True).get())
+        try:
+            hops = grant(instance, upstream.pk, key, port)
+        except HostError as error:
+            own.update(problem=storable(f"The gateway's key cannot be put on instance '{instance}'. {error}"))
+            return
+        with atomic_changes() as changes:
+            own.update(hops=hops, problem="", failing_for=timedelta())
+            changes.nudge(Task.PROCESS_GATEWAY, upstream.gateway_id)
+
+
+def _fail(upstream: Upstream, why: str) -> None:
+    with atomic_changes() as changes:
+        Upstream.objects.filter(pk=upstream.pk).update(problem=why, has_failed=True)
+        changes.nudge(Task.PROCESS_RUN, upstream.owner_id)
+
+
+def _dismiss(upstream: Upstream, instance: Instance, now: datetime) -> None:
+    own = Upstream.objects.filter(pk=upstream.pk)
+    if upstream.encrypted_key and instance.encrypted_route:
+        from fleets.gateways.grants import revoke
+
+        try:
+            revoke(instance, upstream.pk)
+        except HostError:
+            own.update(retry_at=now + REVOKING_PAUSE)
+            return
+    own.delete()
