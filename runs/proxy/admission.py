@@ -9,7 +9,7 @@ MAX_TEMPLATE_LENGTH = 64 * 1024
 
 def check_model(model: OpenAiModel | TgiModel | None) -> None:
     """Refuse a `model` that the proxy could not serve."""
-    if isinstance(model, OpenAiModel) and not re.fullmatch(r"(/[\w.~%:@-]*)*", model.prefix, re.ASCII):
+    if isinstance(model, OpenAiModel) and not re.fullmatch(r"|/[\w./~%:@-]*", model.prefix, re.ASCII):
         raise Refused("The model's `prefix` must be a path such as /v1.")
     if not isinstance(model, TgiModel):
         return

@@ -13,10 +13,7 @@ from runs.proxy.hosts import is_services_host
 ORIGIN_WIDE_HEADERS = frozenset(
     b"alt-svc clear-site-data nel report-to service-worker-allowed strict-transport-security".split()
 )
-_SANDBOX = (
-    b"content-security-policy",
-    b"sandbox allow-scripts allow-forms allow-popups allow-modals allow-downloads allow-pointer-lock",
-)
+_SANDBOX = b"sandbox allow-scripts allow-forms allow-popups allow-modals allow-downloads allow-pointer-lock"
 _ALLOW_ORIGIN = b"access-control-allow-origin"
 _ADMIN_COOKIES = (settings.SESSION_COOKIE_NAME.encode(), settings.CSRF_COOKIE_NAME.encode())
 
@@ -26,7 +23,8 @@ def confine_page(headers: Headers, caller: Caller, *, is_open: bool) -> Headers:
         return headers
     if is_open and _is_from_sandbox(caller) and all(name != _ALLOW_ORIGIN for name, _ in headers):
         headers += [(_ALLOW_ORIGIN, b"null"), (b"access-control-expose-headers", b"*"), (b"vary", b"origin")]
-    return [*headers, _SANDBOX]
+    # Even in a sandbox, a script can show the admin's address over a false sign-in form.
+    return [*headers, (b"content-security-policy", b"sandbox" if settings.SERVICES_HOST else _SANDBOX)]
 
 
 def answer_preflight(caller: Caller) -> Headers | None:
