@@ -12,13 +12,13 @@ from uuid import UUID
 
 from django.conf import settings
 from django.db import Error as DatabaseError
-from django.db import connection
 from pydantic import ValidationError
 
 from backends.errors import BackendError, Fatal, OutOfTurn, Unsure
 from backends.models import Account
 from backends.protocol import Backend
 from backends.registry import BackendNotAvailable, backend_class
+from dstackd.core.connections import without_connection
 from dstackd.core.encryption import decrypt
 from dstackd.core.models import Installation
 
@@ -37,13 +37,16 @@ def backend_of(account: Account) -> Backend[Any]:
     return _backend(account.id, account.name, account.encrypted_config)
 
 
+def forget_backends() -> None:
+    """And with them their open connections to providers."""
+    _backend.cache_clear()
+
+
 @contextmanager
 def calling(account: Account) -> Iterator[Backend[Any]]:
     """Put calls to the provider, and nothing else, in this block. It fails only with a `BackendError`."""
     backend = backend_of(account)
-    if not connection.in_atomic_block:
-        connection.close()  # Many threads may wait on a cloud, and the database has few connections.
-    with _one_of_few_callers(account):
+    with without_connection(), _one_of_few_callers(account):
         try:
             yield backend
         except (BackendError, DatabaseError):

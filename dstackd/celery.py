@@ -1,11 +1,14 @@
 """The Celery app. It carries wake-ups and nothing else: results, retries and due times live in rows."""
 
 import logging
+from contextlib import nullcontext
 from typing import Any
 
 from celery import Celery, Task
 from django.conf import settings
-from django.db import InterfaceError, OperationalError, close_old_connections, connection
+from django.db import InterfaceError, OperationalError, close_old_connections
+
+from dstackd.core.connections import borrowed_connection
 
 logger = logging.getLogger(__name__)
 
@@ -14,17 +17,16 @@ class DatabaseTask(Task):  # type: ignore[type-arg]  # Only its stubs are generi
     """Keeps its thread's connection while that works. Losing it is no crash: a sweep repeats the work."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
-        close_old_connections()
-        try:
-            self.run(*arguments, **keywords)
-        except (OperationalError, InterfaceError) as error:
-            cause = str(error).partition("\n")[0]
-            logger.warning("%s failed on the database, so the work waits for a sweep: %s", self.name, cause)
-        finally:
-            if (
-                self.name in settings.CELERY_TASK_ROUTES
-            ):  # The slow queue has too many threads to keep one each.
-                connection.close()
+        is_slow = self.name in settings.CELERY_TASK_ROUTES
+        with borrowed_connection() if is_slow else nullcontext():
+            close_old_connections()
+            try:
+                self.run(*arguments, **keywords)
+            except (OperationalError, InterfaceError) as error:
+                cause = str(error).partition("\n")[0]
+                logger.warning(
+                    "%s failed on the database, so the work waits for a sweep: %s", self.name, cause
+                )
 
 
 def create_app() -> Celery:

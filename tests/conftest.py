@@ -30,7 +30,7 @@ def pytest_collection_finish():
 def pytest_runtest_logfinish():
     """Cached backends stay connected to earlier tests' clouds, and `select` takes no descriptor past 1023."""
     if psutil.Process().num_fds() > 300:
-        calls._backend.cache_clear()
+        calls.forget_backends()
         gc.collect()
 
 

@@ -11,7 +11,7 @@ from django.conf import settings
 from django.db import connection
 
 from backends.calls import backend_of
-from backends.catalogue import BrokenCatalogue, PriceList
+from backends.catalogue import WAY_OUT, BrokenCatalogue, PriceList
 from backends.catalogue_sources import fetch_edition
 from backends.errors import BackendError
 from backends.models import Account
@@ -99,7 +99,7 @@ def _examine(make: Callable[[], Backend[Any]]) -> Iterator[Finding]:
             assert edition is not None  # No version is known.
             prices = edition.read()
         except BrokenCatalogue as error:
-            yield Finding("catalogue", False, f"The price catalogue {error}.")
+            yield Finding("catalogue", False, f"The price catalogue {error}. {WAY_OUT}")
             return
         skipped = f" Skipped: {prices.skipped}, the first at {prices.first_flaw}." if prices.skipped else ""
         yield Finding("catalogue", True, f"Rows: {len(prices)}.{skipped}")

@@ -27,6 +27,7 @@ class Requisition(Spec):
     resources: ResourcesSpec | None = None
     whole_host: bool = False
     places: list[list[Place]] = []  # For each volume mount, where its volumes are.
+    disk_kinds: list[list[str]] = []  # And what they are.
     tags: dict[str, str] = {}
     idle_duration: int | None = None
 
@@ -79,6 +80,7 @@ class Terms:
             filters=filters,
             disks=[each.disk.size for each in resources if each.disk],
             why_not=why_not,
+            disk_kinds=requisition.disk_kinds,
             places=[*requisition.places, *([[near]] if near else [])],
         )
 

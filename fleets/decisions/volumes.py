@@ -23,6 +23,7 @@ class VolumeFacts:
     is_failed: bool = False
     instance_id: UUID | None = None  # Where it is attached, attaching or detaching.
     is_detaching: bool = False
+    disk_kind: str = ""
 
 
 def decide_end_of_wait(detaching_since: datetime, force_at: datetime | None) -> datetime:

@@ -147,6 +147,13 @@ class Migration(migrations.Migration):
                 help_text="Where the workload serves, as it sees it.", null=True
             ),
         ),
+        migrations.AddField(
+            model_name="volume",
+            name="disk_kind",
+            field=models.CharField(
+                blank=True, help_text="Not every machine takes every kind.", max_length=64
+            ),
+        ),
         migrations.AlterField(
             model_name="fleet",
             name="kind",

@@ -43,6 +43,7 @@ class Volume(Stateful):
     was_used = models.BooleanField(default=False, help_text="A job has run with it.")
 
     region = models.CharField(max_length=64)
+    disk_kind = models.CharField(max_length=64, blank=True, help_text="Not every machine takes every kind.")
     zone = models.CharField(max_length=64, blank=True, help_text="Set before its disk is asked for.")
     disk_id = models.CharField(max_length=255, blank=True)
     size_gb = models.PositiveIntegerField("size in GB", null=True)

@@ -109,6 +109,7 @@ def _as_facts(volume: Volume) -> VolumeFacts:
         backend=volume.account.name,
         region=volume.region,
         zone=volume.zone,
+        disk_kind=volume.disk_kind,
         trouble=volume.trouble,
         is_failed=volume.status == VolumeStatus.FAILED,
         instance_id=attachment.instance_id if attachment else None,

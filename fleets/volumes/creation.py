@@ -74,7 +74,7 @@ def _choose_zone(step: Step) -> str:
 def _follow(step: Step, disk: Disk) -> None:
     volume = step.volume
     facts = {"disk_id": disk.id, "zone": disk.zone, "size_gb": disk.size_gb, "price": disk.price}
-    with step.writing(unsettled_until=None, **facts) as changes:
+    with step.writing(unsettled_until=None, disk_kind=disk.kind, **facts) as changes:
         if disk.state is DiskState.READY:
             changes.transition(volume, VolumeStatus.ACTIVE, status_message="", idle_since=step.now)
             changes.update(volume, due_at=volume.clean_up_at)

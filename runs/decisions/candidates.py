@@ -40,6 +40,7 @@ class Candidate:
     asker: Asker
     market: Market
     places: list[list[Place]]  # Of its volumes.
+    disk_kinds: list[list[str]]
 
     @cached_property
     def hosts(self) -> list[Host]:
@@ -59,7 +60,9 @@ class Candidate:
         growth, demand = self.fleet.growth, self.demand
         if growth is None or self._is_anothers or not demand.may_launch or self._is_too_small:
             return None
-        return self.market.search(growth.terms.wish(demand.requisition(places), near=growth.place))
+        return self.market.search(
+            growth.terms.wish(demand.requisition(places, self.disk_kinds), near=growth.place)
+        )
 
     def blocks_on(self, host: Host, free: Sequence[int]) -> Blocks | None:
         if self.demand.nodes > 1:
@@ -75,6 +78,8 @@ class Candidate:
             return "is ruled out by `instances`"
         if any(host.offer.place not in places for places in self.places):
             return "is not in the zone of the `volumes`"
+        if not all(any(map(host.offer.takes_disk, kinds)) for kinds in self.disk_kinds):
+            return "cannot attach that kind of `volumes`"
         if demand.container_fields and not host.runs_images:
             return f"runs no containers, which `{demand.container_fields[0]}` needs"
         offer = host.offer_of(self.blocks_on(host, layout.all_blocks) or layout.all_blocks)
@@ -149,10 +154,10 @@ class Candidates:
 
 def find_candidates(demand: Demand, asker: Asker, supply: Supply) -> Candidates:
     """Busy and unreachable hosts count, and offers that are sold out: they are worth waiting for."""
-    places = demand.mounts.places(supply.volumes)
+    places, disk_kinds = demand.mounts.places(supply.volumes), demand.mounts.disk_kinds(supply.volumes)
 
     def judge(fleet: FleetCapacity) -> tuple[Candidate, str | None]:
-        candidate = Candidate(fleet, demand, asker, supply.market, places)
+        candidate = Candidate(fleet, demand, asker, supply.market, places, disk_kinds)
         return candidate, candidate.why_not()
 
     allowed = (fleet for fleet in supply.fleets if asker.fleet_id in (None, fleet.id))

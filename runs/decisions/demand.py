@@ -41,9 +41,15 @@ class Demand(OfferFilter):
     def mounts(self) -> Mounts:
         return Mounts.of(self.volumes, self.nodes)
 
-    def requisition(self, places: list[list[Place]]) -> Requisition:
+    def requisition(self, places: list[list[Place]], disk_kinds: list[list[str]]) -> Requisition:
         wanted = OfferFilter(**{name: getattr(self, name) for name in OfferFilter.model_fields})
-        return Requisition(wanted=wanted, resources=self.resources, whole_host=self.nodes > 1, places=places)
+        return Requisition(
+            wanted=wanted,
+            resources=self.resources,
+            whole_host=self.nodes > 1,
+            places=places,
+            disk_kinds=disk_kinds,
+        )
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,11 @@ class Mounts:
         )
         return [list(each) for each in dict.fromkeys(tuple(map(place_of, mount)) for mount in usable)]
 
+    def disk_kinds(self, volumes: Volumes) -> list[list[str]]:
+        """A host must be able to attach one of each list."""
+        kinds = (tuple(volumes[name].disk_kind for name in mount) for mount in self._mounts())
+        return [list(each) for each in dict.fromkeys(kinds)]
+
     def at(self, place: Place, volumes: Volumes) -> list[list[VolumeFacts]]:
         """What each node mounts there."""
         return [

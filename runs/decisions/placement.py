@@ -149,7 +149,7 @@ class _Board:
         expected = replace(
             cheapest.offer, availability_zone=cheapest.zones[0], reservation=demand.reservation
         )
-        return Launching(candidate.fleet, seats, demand.requisition(places), expected)
+        return Launching(candidate.fleet, seats, demand.requisition(places, candidate.disk_kinds), expected)
 
     def _commit(self, candidate: Candidate, launching: Launching) -> Launching:
         """Later replicas may wait for the blocks that this one leaves on its new instance."""

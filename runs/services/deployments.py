@@ -1,5 +1,6 @@
 """A service's start, and its versions."""
 
+import re
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -7,8 +8,11 @@ from dstackd.core.changes import Changes
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from fleets.gateways.sites import SiteOrder, check_site, publish_site
+from runs.interpolation import secret_names
 from runs.models import Deployment, Run, Service
+from runs.proxy.admission import check_model
 from runs.specs.chat_models import OpenAiModel
+from runs.specs.probes import Probe
 from runs.specs.run import RunSpec
 from runs.specs.service import ServiceConfiguration
 
@@ -23,6 +27,9 @@ def check_service(spec: RunSpec, project: Project) -> None:
         raise Refused("A service with a `schedule` cannot scale to zero. Raise the minimum of `replicas`.")
     if not any(group.replicas.max for group in groups):
         raise Refused("The service could never have a replica. Raise `replicas`.")
+    for probe in service.probes or ():
+        _check_probe(probe)
+    check_model(service.model)
     check_site(project, _site_order(spec))
 
 
@@ -68,6 +75,20 @@ def find_rollback(run: Run, num: int | None) -> Deployment:
     for deployment in run.deployments.filter(num=num):
         return deployment
     raise Refused(f"Service '{run}' has the deployments 0 to {run.deployment_num}, and no {num}.")
+
+
+def _check_probe(probe: Probe) -> None:
+    for header in probe.headers:
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", header.name, re.ASCII) or re.search(
+            r"[\0-\x08\n-\x1f\x7f]", header.value
+        ):
+            raise Refused(
+                f"The probe's header '{header.name[:50]}' has a character that HTTP does not allow there."
+            )
+    if any(
+        map(secret_names, [probe.url or "", probe.body or "", *(header.value for header in probe.headers)])
+    ):
+        raise Refused("`probes` cannot use `secrets`. The client fills in `${{ env.NAME }}` there.")
 
 
 def _site_order(spec: RunSpec) -> SiteOrder:

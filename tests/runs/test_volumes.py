@@ -1,8 +1,14 @@
 """Where network volumes let a run go. `tests/fleets/volumes` has the volumes' own lives."""
 
+from pathlib import Path
+
+import pytest
+
+from backends.actions import request_survey
+from backends.surveys import survey_account
 from fleets.models.volumes import Volume
 from tests.support.api import latest, task
-from tests.support.clouds import on_every_cloud
+from tests.support.clouds import on_every_cloud, publish_catalogue
 
 
 def add_volumes(sky, *names, region=0, zone=1, **fields):
@@ -124,6 +130,20 @@ def test_an_instance_that_is_still_detaching_a_volume_gets_no_job(sky, api, clou
     other = api.submit(retry=True)
     sky.work(seconds=10)
     assert "is still detaching a volume" in api.get(other)["status_message"]
+
+
+@pytest.mark.parametrize("cloud", ["gcp"], indirect=True)
+def test_a_run_is_offered_no_machine_that_cannot_attach_its_volume(sky, api, cloud, settings):
+    row = next(line for line in cloud.catalogue() if line.startswith(cloud.SMALL))
+    rows = [*cloud.catalogue(), row.replace(cloud.SMALL, "n4-standard-2")]
+    publish_catalogue(Path(settings.CATALOGUE_URL), "gcp", rows, version="20260102-1")
+    request_survey(sky.account)
+    survey_account(sky.account, now=sky.now)
+    add_volumes(sky, "data", zone=0)
+    sky.apply(instance_types=["n4-standard-2"])
+    sky.work(seconds=10)
+    plans = [api.plan(volumes=volumes)["job_plans"][0] for volumes in ([], ["data:/data"])]
+    assert [plan["total_offers"] for plan in plans] == [1, 0]
 
 
 REFUSALS = {

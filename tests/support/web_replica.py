@@ -87,7 +87,11 @@ class Handler(BaseHTTPRequestHandler):
             size += len(piece)
         headers = {name.lower(): ", ".join(self.headers.get_all(name)) for name in self.headers}
         request = {"method": self.command, "target": self.requestline.split()[1], "headers": headers}
-        place = {"replica": os.getpid(), "connection": self.client_address[1]}
+        place = {
+            "replica": os.getpid(),
+            "job": os.environ["DSTACK_JOB_ID"],
+            "connection": self.client_address[1],
+        }
         self.reply(request | place | {"size": size, "sha256": digest.hexdigest()})
 
     def on_seen(self):

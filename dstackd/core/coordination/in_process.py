@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from dstackd.core.coordination.interface import TURN_GRACE_SECONDS
-
 
 @dataclass
 class _Hold:
@@ -23,7 +21,7 @@ class InProcessCoordinator:
         self._holds: dict[str, _Hold] = {}
         self._flags_expire_at: dict[str, float] = {}
         self._full_at: dict[str, float] = {}
-        self._turns: dict[tuple[str, str], float] = {}
+        self._turns: dict[tuple[str, str], tuple[float, float]] = {}  # When each comes, and lapses.
         self._subscribers: defaultdict[str, list[Callable[[str], None]]] = defaultdict(list)
 
     def ping(self) -> None:
@@ -62,15 +60,15 @@ class InProcessCoordinator:
     def book_turn(self, key: str, holder: str, *, every: float, burst: int, within: float) -> float:
         with self._guard:
             now = time.monotonic()
-            self._turns = {whose: at for whose, at in self._turns.items() if at + TURN_GRACE_SECONDS > now}
-            turn = self._turns.pop((key, holder), None)
+            self._turns = {whose: kept for whose, kept in self._turns.items() if kept[1] > now}
+            turn, _ = self._turns.pop((key, holder), (None, None))
             if turn is None:
                 full_at = max(self._full_at.get(key, now), now) + every
                 turn = full_at - burst * every
                 if holder or turn - now <= within:
                     self._full_at[key] = full_at
             if holder and turn - now > within:
-                self._turns[key, holder] = turn
+                self._turns[key, holder] = (turn, turn + burst * every)
             return max(turn - now, 0)
 
     def publish(self, channel: str, message: str) -> None:

@@ -2,8 +2,6 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Protocol
 
-TURN_GRACE_SECONDS = 0.25  # Whoever comes later than this for a turn books another.
-
 
 class Unavailable(Exception):
     """The coordinator does not answer. That costs time, never correctness."""
@@ -32,7 +30,7 @@ class Coordinator(Protocol):
         """Book the next turn at a token bucket, and return the seconds until it.
 
         A turn that is not `within` those seconds is kept for its `holder`, who gets it by asking again
-        in time. With no holder, it is not booked.
+        before a bucket would have let it spill. With no holder, it is not booked.
         """
 
     def publish(self, channel: str, message: str) -> None:

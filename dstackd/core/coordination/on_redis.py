@@ -8,7 +8,7 @@ from redis import Redis, RedisError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from dstackd.core.coordination.interface import TURN_GRACE_SECONDS, Unavailable
+from dstackd.core.coordination.interface import Unavailable
 
 TIMEOUT_SECONDS = 1.0
 
@@ -47,7 +47,8 @@ return wanted
 """
 # A bucket is the time at which it is full again, on Redis's clock: the one that all workers share.
 _BOOK_TURN = """
-local every, burst, within, grace = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
+local every, burst, within = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+local lapse = burst * every
 local time = redis.call('time')
 local now = time[1] + time[2] / 1e6
 local turn = KEYS[2] and tonumber(redis.call('getdel', KEYS[2]))
@@ -59,7 +60,7 @@ if not turn then
   end
 end
 if KEYS[2] and turn - now > within then
-  redis.call('set', KEYS[2], string.format('%.6f', turn), 'px', math.ceil((turn - now + grace) * 1000))
+  redis.call('set', KEYS[2], string.format('%.6f', turn), 'px', math.ceil((turn - now + lapse) * 1000))
 end
 return tostring(math.max(turn - now, 0))
 """
@@ -104,9 +105,7 @@ class RedisCoordinator:
     def book_turn(self, key: str, holder: str, *, every: float, burst: int, within: float) -> float:
         names = [f"dstackd:bucket:{key}", *([f"dstackd:turn:{key}:{holder}"] if holder else [])]
         with _as_unavailable():
-            wait: Any = self._redis.eval(
-                _BOOK_TURN, len(names), *names, every, burst, within, TURN_GRACE_SECONDS
-            )
+            wait: Any = self._redis.eval(_BOOK_TURN, len(names), *names, every, burst, within)
         return float(wait)
 
     def publish(self, channel: str, message: str) -> None:

@@ -192,6 +192,9 @@ REFUSALS = {
     "secret": {
         "groups": [{"replicas": 1, "commands": ["a"]}, {"replicas": 1, "commands": ["${{ secrets.a }}"]}]
     },
+    "HTTP does not allow": {"probes": [{"type": "http", "headers": [{"name": "A", "value": "b\r\nC: d"}]}]},
+    "cannot use `secrets`": {"probes": [{"type": "http", "url": "/${{ secrets.key }}"}]},
+    "`chat_template`": {"model": {"format": "tgi", "name": "a"}},
     "gateway": {"gateway": True},
 }
 

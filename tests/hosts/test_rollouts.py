@@ -1,0 +1,99 @@
+"""A service is updated with the real client, on SSH hosts, while somebody keeps calling it."""
+
+import re
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from tests.hosts.marks import needs_namespace, patient
+from tests.support.api import latest
+from tests.support.clients import CLIENT_VERSIONS, Client
+from tests.support.fleets import SMALL
+from tests.support.proxied import fetch
+from tests.support.researchers import Researcher
+from tests.support.waiting import wait_until
+
+pytestmark = [patient, needs_namespace]
+
+SERVICE = {
+    "type": "service",
+    "name": "web",
+    "port": 8000,
+    "auth": False,
+    "resources": SMALL,
+    "files": ["version:version"],
+    "commands": ["grep -qv broken version", "exec python3 -m http.server 8000"],
+}
+
+
+@contextmanager
+def calling(server, api):
+    """Yields each version that has answered, in order. Any other answer fails the test."""
+    versions, failures, done = [], [], threading.Event()
+
+    def call():
+        while not done.wait(0.02):
+            try:
+                answer = fetch(server.url, f"/proxy/services/{api.project}/web/version")
+                assert answer.status == 200, answer
+                versions.append(answer.content.decode())
+            except Exception as error:  # noqa: BLE001
+                failures.append(error)
+
+    caller = threading.Thread(target=call)
+    caller.start()
+    try:
+        yield versions
+    finally:
+        done.set()
+        caller.join()
+    assert failures == []
+
+
+@pytest.mark.parametrize("version", CLIENT_VERSIONS)
+def test_updates_good_and_bad_and_a_rollback_fail_no_request(server, api, fleet, lab, tmp_path, version):
+    fleet.start(*lab.hosts(3))
+    client = Client(version, tmp_path).sign_in(server.url, api.token, api.project)
+
+    def deploy(text, replicas=2):
+        (tmp_path / "version").write_text(text)
+        client.apply(SERVICE | {"replicas": replicas})
+
+    def wait_for(event):
+        wait_until(lambda: any(event in each for each in api.events(within_runs=[run["id"]])), what=event)
+
+    deploy("one")
+    run = api.post("runs/get", {"run_name": "web"})
+    wait_for("Replica is registered")
+    wait_until(lambda: fetch(server.url, f"{run['service']['url']}version").status == 200, what="an answer")
+    with calling(server, api) as versions:
+        deploy("two")
+        wait_for("Deployment 1 is rolled out")
+        deploy("broken")
+        wait_for("Rollout of deployment 2 halted")
+        assert re.search(
+            r"web.*rollout of deployment 2 halted: replica . exited with status 1", client.cli("ps")
+        )
+        assert versions[-1] == "two"
+        deploy("two", replicas=1)
+        wait_for("Deployment 3 is rolled out")
+        api.post("runs/rollback", {"run_name": "web", "deployment_num": 0})
+        wait_for("Deployment 4 is rolled out")
+        wait_until(lambda: versions[-10:] == ["one"] * 10, what="the first version")
+    assert set(versions) == {"one", "two"}
+
+
+@pytest.mark.parametrize("version", CLIENT_VERSIONS)
+def test_an_attached_service_shows_its_address_and_ends_at_its_max_duration(server, api, fleet, lab, version):
+    host = lab.host()
+    fleet.start(host)
+    with Researcher(version) as ada:
+        ada.sign_in(server.url, api.token, api.project)
+        commands = ["python3 -u -m http.server 8000; echo never"]
+        ada.write(SERVICE | {"files": [], "commands": commands, "max_duration": 6})
+        console = ada.start("dstack", "apply", "-y")
+        console.expect(f"/proxy/services/{api.project}/web/")
+        run = api.wait(api.post("runs/get", {"run_name": "web"}))
+    assert latest(run)["termination_reason"] == "max_duration_exceeded"
+    assert not any("http.server" in command for command in host.commands())
