@@ -7,6 +7,7 @@ from typing import Any
 from uuid import UUID
 
 from django.conf import settings
+from django.db import transaction
 from django.db.models import F, Q
 
 from dstackd.core.encryption import decrypt
@@ -26,8 +27,9 @@ class Intent:
 def load_intent(gateway: Gateway) -> Intent:
     """The generation is taken before the rows are read, so a higher one has read them later."""
     own = Gateway.objects.filter(id=gateway.id)
-    own.update(generation=F("generation") + 1)
-    generation = own.values_list("generation", flat=True).get()
+    with transaction.atomic():
+        own.update(generation=F("generation") + 1)
+        generation = own.values_list("generation", flat=True).get()
     sites = list(gateway.sites.order_by("created_at"))
     upstreams = list(gateway.upstreams.filter(has_left=False).select_related("allocation").order_by("pk"))
     replicas: defaultdict[UUID, list[protocol.Replica]] = defaultdict(list)

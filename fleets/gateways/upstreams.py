@@ -14,7 +14,7 @@ from fleets.gateways.observations import note_departure
 from fleets.gateways.plans import host_port
 from fleets.link.channel import HostError
 from fleets.models import Instance
-from fleets.models.gateways import Upstream
+from fleets.models.gateways import Gateway, Upstream
 
 REVOKING_PAUSE = timedelta(minutes=1)
 
@@ -54,9 +54,16 @@ def _admit(upstream: Upstream, instance: Instance) -> None:
         except HostError as error:
             own.update(problem=storable(f"The gateway's key cannot be put on instance '{instance}'. {error}"))
             return
+        if _shares_network(instance, upstream.gateway):  # Port 22 of its public address may be narrowed.
+            hops[-1]["hostname"] = instance.internal_address
         with atomic_changes() as changes:
             own.update(hops=hops, problem="", failing_for=timedelta())
             changes.nudge(Task.PROCESS_GATEWAY, upstream.gateway_id)
+
+
+def _shares_network(instance: Instance, gateway: Gateway) -> bool:
+    launches = instance.launches.open()
+    return launches.filter(account_id=gateway.account_id, offer_data__region=gateway.region).exists()
 
 
 def _fail(upstream: Upstream, why: str) -> None:

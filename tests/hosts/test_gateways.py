@@ -14,11 +14,13 @@ import pytest
 from tests.hosts.marks import needs_namespace
 from tests.support.api import latest
 from tests.support.clients import Client, version_for
+from tests.support.cloud_estate import cloud_fleet
 from tests.support.cloud_hosts import point_at
 from tests.support.clouds import new_cloud
 from tests.support.deployments import Deployment
 from tests.support.fleets import SMALL, SshFleet
 from tests.support.gateways import DOMAIN, REPLICA, Authority, GatewayHosts, Visitor, gateway_file
+from tests.support.machines import is_alive
 from tests.support.services import Redis
 from tests.support.waiting import wait_until
 
@@ -84,6 +86,17 @@ def granted(host):
     return path.read_text().splitlines() if path.exists() else []
 
 
+def check_key_only_forwards(machine, host):
+    (settings,) = machine.home.glob(".dstackd-agent/*/tunnels/*/config")
+    folder = f"/home/{machine.user}/{settings.parents[2].relative_to(machine.home)}"
+    ssh = f"ssh -F {settings.relative_to(settings.parents[2])}"
+    tries = f"{ssh} host echo in; {ssh} jump echo in; {ssh} -W localhost:22 host; {ssh} -W localhost:22 jump"
+    said = machine.run("sh", "-c", f"cd {folder}; ({tries}) 2>&1; true")
+    assert ("in" in said.splitlines(), said.count("administratively prohibited")) == (False, 2), said
+    own_key = "".join(host.key.path.read_text().splitlines()[2:4])
+    assert own_key not in (settings.parents[2] / "plan.json").read_text().replace("\\n", "")
+
+
 @contextmanager
 def under_load(visitor, name):
     """Yields the answers so far. Each client keeps one connection, which a reload of nginx would close."""
@@ -122,15 +135,23 @@ def test_a_service_is_served_by_https_through_a_rollout_an_outage_a_reboot_and_a
     assert (headers["X-Forwarded-Proto"], "Authorization" in headers) == ("https", False)
     assert Visitor(machine.address).open("web", "/a?b").headers["Location"] == f"https://web.{DOMAIN}/a?b"
     (old_grant,) = granted(host)
+    check_key_only_forwards(machine, host)
+
+    world.authority.resolve_elsewhere(f"astray.{DOMAIN}")
+    deploy(api, service("astray", replicas="0..1", scaling={"metric": "rps", "target": 1}))
+    complaint = wait_for_gateway(api, saying=f"certificate for astray.{DOMAIN} failed")["status_message"]
+    assert "connection refused" in complaint
+    assert "no certificate" in Visitor(machine.address).ask("astray")[1]["detail"]
 
     stream = visitor.open("web", "/events")
     assert stream.readline() == b"data: first\n"
+    mark = len(api.events())
     with under_load(visitor, "web") as answers:
         wait_until(lambda: answers, what="load")
         deploy(api, service("web", version="2"))
         wait_until(lambda: "Replica gets no more requests" in api.events(), what="the old replica to leave")
         wait_until(lambda: all(told["version"] == "2" for _, told in answers[-50:]), what="the new version")
-        assert latest(api.get(run))["status"] == "terminating"
+        assert not any("terminating -> terminated" in event for event in api.events()[mark:])
         (host.tmp / "release").touch()
         assert stream.read() == b"\ndata: last\n\n"
         wait_until(lambda: old_grant not in granted(host), what="the old replica's key to go")
@@ -150,13 +171,17 @@ def test_a_service_is_served_by_https_through_a_rollout_an_outage_a_reboot_and_a
     wait_until(lambda: serial() != first_serial, what="the certificate's renewal")
 
     renewed_serial = serial()
+    (host.tmp / "release").unlink()
+    stream = visitor.open("web", "/events")
     shutil.rmtree(machine.home / ".dstackd-agent")
     server.start()
     wait_until(
         lambda: list(machine.home.glob(".dstackd-agent/*/acme/live/web.*")), timeout=60, what="a new one"
     )
     assert visitor.wait_for("web")["version"] == "2"
-    assert serial() != renewed_serial
+    wait_until(lambda: serial() != renewed_serial, what="nginx to take it up")
+    (host.tmp / "release").touch()
+    assert stream.read().endswith(b"data: last\n\n")  # The old keeper has seen it through.
 
     client.cli("gateway", "delete", "-y", "gate")
     ended = api.wait(run)
@@ -166,3 +191,122 @@ def test_a_service_is_served_by_https_through_a_rollout_an_outage_a_reboot_and_a
     wait_until(lambda: not api.post("gateways/list"), what="the gateway's end")
     wait_until(lambda: granted(host) == granted(jump) == [], what="the keys to go")
     assert (len(world.cloud.vms), world.cloud.machines()) == (1, [])
+
+
+def test_a_gateway_outlives_a_killed_server_and_a_lost_machine_and_serves_every_kind_of_request(start, lab):
+    world = start("aws", "embedded", wake_seconds=30)
+    api, client, cloud, server = world.api, world.client, world.cloud, world.server
+    reached, released = threading.Event(), threading.Event()
+    cloud.hook("after", "launch", lambda: (reached.set(), released.wait(60)))
+    client.apply(gateway_file(cloud, certificate=None))
+    assert reached.wait(60)
+    server.kill()
+    released.set()
+    server.start()
+    host = lab.host()
+    SshFleet(api).start(host, blocks=2)
+    wait_for_gateway(api)
+    assert len(cloud.vms) == 1
+    assert "No configuration changes" in client.apply(gateway_file(cloud, certificate=None))
+    visitor = Visitor(world.hosts.gateways[0].address, token=api.token)
+
+    limits = [{"prefix": "/few", "rps": 0.02, "burst": 1, "key": {"type": "header", "header": "X-Team"}}]
+    deploy(api, service("chat", replicas=2, model="tiny", probes=[], rate_limits=limits))
+    local = deploy(api, service("near", fleets=["local"]))
+    pool = cloud_fleet(blocks=2, idle_duration=0)
+    api.post("fleets/apply", {"plan": {"spec": pool}, "force": True})
+    boxed = service("boxed", fleets=["pool"], image="busybox", auth=False, replicas="0..1")
+    boxed |= {"commands": ["echo boxed >/tmp/index.html", "httpd -f -p 8000 -h /tmp"]}
+    boxed = deploy(
+        api, boxed | {"scaling": {"metric": "rps", "target": 1}, "resources": {"cpu": 1, "memory": "1GB.."}}
+    )
+
+    visitor.wait_for("chat")
+    wait_until(lambda: len({visitor.ask("chat")[1]["pid"] for _ in range(4)}) == 2, what="both replicas")
+    check_tokens(api, visitor)
+    check_requests(visitor)
+    check_models(visitor)
+    check_keeper_comes_back(world.hosts.gateways[0], visitor)
+    check_choice_of_replica(visitor)
+
+    ended = latest(api.wait(local))
+    assert ended["termination_reason"] == "gateway_error"
+    assert "cannot reach the local fleet" in ended["termination_reason_message"]
+
+    assert api.get(boxed)["status"] == "pending"
+    assert Visitor(visitor.address).ask("boxed") == (200, b"boxed\n")
+
+    cloud.end(cloud.vms[0])
+    moved = wait_for_gateway(api, saying="address has changed")
+    address = world.hosts.gateways[1].address
+    assert f"from {visitor.address} to {address}" in moved["status_message"]
+    assert re.search(rf"gate .*aws.* {address} .* running", client.cli("gateway", "list"))
+    assert Visitor(address).wait_for("boxed") == b"boxed\n"
+
+
+def check_tokens(api, visitor):
+    token = api.post("/api/users/create", {"username": "ann", "global_role": "user"})["creds"]["token"]
+    ann = Visitor(visitor.address, token=token)
+    assert (Visitor(visitor.address).ask("chat")[0], ann.ask("chat")[0]) == (401, 403)
+    api.post("/api/projects/main/add_members", {"members": [{"username": "ann", "project_role": "user"}]})
+    assert token not in str(ann.wait_for("chat"))
+    api.post("/api/users/refresh_token", {"username": "ann"})
+    ann.wait_for("chat", 403)
+
+
+def check_requests(visitor):
+    claims = {"X_Forwarded_For": "192.0.2.1", "X_Forwarded_Proto": "https", "X_Dstackd_Site": "models"}
+    _, told = visitor.ask("chat", "/a%2Fb//c?d=%20", b"x" * 20_000_000, **claims)
+    assert (told["path"], told["size"]) == ("/a%2Fb//c?d=%20", 20_000_000)
+    forwarded = {name: value for name, value in told["headers"].items() if name.startswith("X-")}
+    own = visitor.connect("chat").sock.getsockname()[0]
+    assert forwarded == {
+        **dict.fromkeys(("X-Real-IP", "X-Forwarded-For"), own),
+        "X-Forwarded-Host": f"chat.{DOMAIN}",
+        "X-Forwarded-Proto": "http",
+    }
+    assert visitor.ask("nobody")[0] == 404
+    assert [visitor.ask("chat", "/few/1", X_Team=team)[0] for team in "aaab"] == [200, 200, 429, 200]
+
+    connection = visitor.connect("chat")
+    upgraded = visitor.open("chat", "/socket", on=connection, Upgrade="websocket", Connection="upgrade")
+    assert upgraded.status == 101
+    for word in (b"ping\n", b"pong\n"):
+        connection.sock.sendall(word)
+        assert connection.sock.recv(100) == word
+    upgraded.close()
+    connection.close()
+
+
+def check_models(visitor):
+    assert [model["id"] for model in visitor.ask("gateway", "/v1/models")[1]["data"]] == ["tiny"]
+    body = json.dumps({"model": "tiny", "messages": []}).encode()
+    _, told = visitor.ask("gateway", "/chat/completions", body)
+    assert (told["path"], told["size"]) == ("/v1/chat/completions", len(body))
+    assert visitor.token not in str(told)
+    assert Visitor(visitor.address).ask("gateway", "/chat/completions", body)[0] == 401
+    for body, status in ((b'{"model": "other"}', 404), (b"[]", 400), (b"\xff", 400)):
+        assert visitor.ask("gateway", "/chat/completions", body)[0] == status
+
+
+def check_keeper_comes_back(machine, visitor):
+    tunnels = machine.select(lambda process: process.name() == "ssh")
+    tunnels[0].parent().kill()
+    wait_until(lambda: not any(map(is_alive, tunnels)), what="its tunnels to end")
+    visitor.wait_for("chat")
+
+
+def check_choice_of_replica(visitor):
+    def answerers():
+        return {visitor.ask("chat", "/", b"not to be repeated")[1]["pid"] for _ in range(6)}
+
+    wait_until(lambda: len(answerers()) == 2, what="both replicas to be idle")
+    with visitor.open("chat", "/events") as stream:
+        assert stream.readline() == b"data: first\n"
+        assert len(answerers()) == 1
+    wait_until(lambda: len(answerers()) == 2, what="the vanished client to free its replica")
+    deaf = visitor.ask("chat", "/stop-listening")[1]["pid"]
+    assert deaf not in answerers()
+    visitor.ask("chat", "/stop-listening")
+    status, told = visitor.ask("chat")
+    assert (status, "Nothing listens" in told["detail"]) == (503, True)

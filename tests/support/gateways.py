@@ -38,11 +38,11 @@ sys.exit(main())
 """,
 }
 
-# Answers with what it was asked. `/events` streams until `/release`, and `/socket` echoes after an upgrade.
+# Answers with what it was asked. `/events` streams until a file appears. `/socket` upgrades, and echoes.
 REPLICA = r"""
 import json, os, threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-released = threading.Event()
+never = threading.Event()
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     def do_GET(self):
@@ -52,8 +52,11 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/events":
             self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: first\n\n")
             while not os.path.exists(os.environ["RELEASE"]):
-                released.wait(0.05)
+                never.wait(0.05)
             return self.wfile.write(b"data: last\n\n")
+        if self.path == "/stop-listening":
+            self.server.shutdown()
+            self.server.socket.close()
         size, left = 0, int(self.headers.get("Content-Length", 0))
         while size < left:
             size += len(self.rfile.read(min(left - size, 65536)))
@@ -62,7 +65,8 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
     do_POST = do_GET
 ThreadingHTTPServer.request_queue_size = 128
-ThreadingHTTPServer(("127.0.0.1", int(os.environ["DSTACKD_PORT"])), Handler).serve_forever()
+ThreadingHTTPServer(("127.0.0.1", int(os.environ["DSTACKD_PORT"])), Handler).serve_forever(0.05)
+never.wait()
 """
 
 
@@ -192,6 +196,7 @@ class Visitor:
 
     def connect(self, name):
         connection = http.client.HTTPConnection(f"{name}.{DOMAIN}")
+        connection.auto_open = False  # The name is in no DNS.
         connection.sock = socket.create_connection((self.address, self.port), timeout=60)
         if self.trust:
             connection.sock = self.trust.wrap_socket(connection.sock, server_hostname=connection.host)

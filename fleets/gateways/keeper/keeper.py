@@ -39,7 +39,7 @@ class Keeper:
             self._follow(json.loads(self._folder.plan.read_text()))
 
     def obey(self, plan: Plan) -> Report:
-        if self._plan is None or plan["generation"] > self._plan["generation"]:
+        if self._plan is None or plan["generation"] >= self._plan["generation"]:
             if self._plan is None or self._disk_problem or _content(plan) != _content(self._plan):
                 self._store(plan)
                 self._changed.set()

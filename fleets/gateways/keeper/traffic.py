@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import select
 import time
 from contextlib import suppress
 
@@ -84,7 +85,7 @@ class Traffic:
         self, pool: Pool, head: Head, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         tried: set[Tunnel] = set()
-        while tunnel := pool.least_busy(besides=tried) or (None if tried else await self._wait(pool, reader)):
+        while tunnel := pool.least_busy(besides=tried) or (None if tried else await self._wait(pool, writer)):
             tried.add(tunnel)
             tunnel.in_flight += 1
             try:
@@ -99,12 +100,12 @@ class Traffic:
                 raise Answer(502, "The replica closed the connection without an answer.")
         raise Answer(503, f"Service '{pool.site['name']}' has no ready replica. {pool.why_none()}")
 
-    async def _wait(self, pool: Pool, reader: asyncio.StreamReader) -> Tunnel | None:
+    async def _wait(self, pool: Pool, writer: asyncio.StreamWriter) -> Tunnel | None:
         deadline = time.monotonic() + self._wake_seconds
         pool.waiting += 1
         try:
             while (tunnel := pool.least_busy(besides=())) is None and time.monotonic() < deadline:
-                if reader.at_eof() or pool.site["id"] not in self.pools:
+                if _has_left(writer) or pool.site["id"] not in self.pools:
                     break
                 await asyncio.sleep(0.1)
             return tunnel
@@ -137,10 +138,20 @@ async def _exchange(
     line.writer.write(first)
     sending, receiving = asyncio.create_task(send()), asyncio.create_task(receive())
     try:
-        await asyncio.wait([sending, receiving], return_when=asyncio.FIRST_COMPLETED)
-        return has_answered or sending.done()
+        while not (sending.done() or receiving.done() or _has_left(writer)):
+            await asyncio.wait([sending, receiving], timeout=1, return_when=asyncio.FIRST_COMPLETED)
+        return has_answered or _has_left(writer)
     finally:
         line.close()
         sending.cancel()
         receiving.cancel()
         await asyncio.wait([sending, receiving])
+
+
+def _has_left(client: asyncio.StreamWriter) -> bool:
+    """Reading would tell only after the whole body, which nobody may be taking."""
+    if client.is_closing():
+        return True
+    poll = select.poll()
+    poll.register(client.get_extra_info("socket"), select.POLLRDHUP)
+    return bool(poll.poll(0))
