@@ -16,6 +16,11 @@ from tests.support.waiting import wait_until
 
 pytestmark = [patient, needs_namespace]
 
+# Not `-m http.server`, which first waits for a name server that a lab does not have.
+SERVE = (
+    "python3 -c 'import http.server as h, socketserver as s; s.TCPServer.allow_reuse_address = True; "
+    's.ThreadingTCPServer(("", 8000), h.SimpleHTTPRequestHandler).serve_forever()\''
+)
 SERVICE = {
     "type": "service",
     "name": "web",
@@ -23,7 +28,7 @@ SERVICE = {
     "auth": False,
     "resources": SMALL,
     "files": ["version:version"],
-    "commands": ["grep -qv broken version", "exec python3 -m http.server 8000"],
+    "commands": ["grep -qv broken version", f"exec {SERVE}"],
 }
 
 
@@ -90,7 +95,7 @@ def test_an_attached_service_shows_its_address_and_ends_at_its_max_duration(serv
     fleet.start(host)
     with Researcher(version) as ada:
         ada.sign_in(server.url, api.token, api.project)
-        commands = ["python3 -u -m http.server 8000; echo never"]
+        commands = [f"{SERVE}; echo never"]
         ada.write(SERVICE | {"files": [], "commands": commands, "max_duration": 6})
         console = ada.start("dstack", "apply", "-y")
         console.expect(f"/proxy/services/{api.project}/web/")
