@@ -22,6 +22,7 @@ from fleets.ssh.forwarding import HostConnections
 from fleets.statuses import Desired
 
 ANSWER_SECONDS = 60
+_WINDOW_BYTES = 2**20  # A stream with a slow reader holds a few of these.
 _OPENED = encode_frame({"type": "opened"})
 
 
@@ -82,7 +83,7 @@ class Doors:
         if not door.is_local:
             connection = await self._hosts.to(door.instance_id)
             with suppress(asyncssh.ChannelOpenError):
-                return await connection.open_connection("127.0.0.1", port)
+                return await connection.open_connection("127.0.0.1", port, window=_WINDOW_BYTES)
             return None
         if door.is_next_door is None:
             door.is_next_door = await _shares_network(door)

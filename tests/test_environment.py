@@ -27,6 +27,11 @@ REFUSALS = {
     "an origin without a scheme": ({"PUBLIC_URL": "example.com"}, "PUBLIC_URL"),
     "an SSH address with a user": ({"SSH_ADDRESS": "me@example.com"}, "SSH_ADDRESS"),
     "an SSH address with no port": ({"SSH_ADDRESS": "example.com:70000"}, "SSH_ADDRESS"),
+    "a services' host with a port": ({"SERVICES_HOST": "apps.example:80"}, "SERVICES_HOST"),
+    "the admin's host for services": (
+        {"SERVICES_HOST": "A.example", "PUBLIC_URL": "http://a.example:1"},
+        "SERVICES_HOST",
+    ),
     "negative blocks": ({"LOCAL_BLOCKS": "-1"}, "LOCAL_BLOCKS"),
     "too many blocks": ({"LOCAL_BLOCKS": "1025"}, "LOCAL_BLOCKS"),
     "an endless number": ({"LOG_QUOTA_MIB": "9" * 5000}, "LOG_QUOTA_MIB"),

@@ -58,6 +58,8 @@ class Delivery:
 
     async def _connect(self) -> tuple[Replica, Connection]:
         while True:
+            if self._routes.refresher.is_stale:  # The process may have been frozen under this request.
+                await self._routes.refresh()
             replica = self._choose()
             if replica is None:
                 await self._await_replica()

@@ -24,6 +24,7 @@ class Caller:
         # The HTTP parser has checked both headers.
         is_chunked = b"transfer-encoding" in self.headers
         self.body_size = None if is_chunked else int(self.headers.get(b"content-length", 0))
+        self._is_unframed = False
         self._cycle: RequestResponseCycle = send.__self__  # type: ignore[attr-defined]
         self._connection = cast(ClientConnection | None, self._cycle.transport.get_protocol())
 
@@ -72,11 +73,16 @@ class Caller:
     async def begin(self, status: int, headers: Headers) -> None:
         if self._cycle.flow.write_paused:
             await self._drain()
+        if self.scope["http_version"] == "1.0" and all(name != b"content-length" for name, _ in headers):
+            # uvicorn would send chunks, which such a client cannot read. The close ends the body.
+            self._cycle.chunked_encoding, self._is_unframed = False, True
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def write(self, data: bytes, *, is_last: bool = False) -> None:
         if self._cycle.flow.write_paused:
             await self._drain()
+        if self._is_unframed:
+            self._cycle.expected_content_length = len(data)
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
     async def reply(self, status: int, content: object, headers: Headers | None = None) -> None:

@@ -71,7 +71,7 @@ class _Renderer:
     async def _ask(self, order: bytes) -> bytes:
         if self._process is None or self._process.returncode is not None:
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", _PROGRAM, *sys.path),
+                *(sys.executable, "-I", str(_PROGRAM), *sys.path),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.DEVNULL,

@@ -12,6 +12,8 @@ from dstackd.core.streams import BROKEN, PIECE_BYTES, Reader, Writer, abort
 from runs.proxy.failures import Headers
 
 MAX_HEAD_BYTES = 256 * 1024
+# At any read asyncssh opens its whole window again, whatever it still holds. Small reads fill the memory.
+_WHOLE_BACKLOG = 2**30
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 
 
@@ -190,14 +192,15 @@ class Connection:
 
     async def _keep_reading(self) -> None:
         try:
-            while data := await self._reader.read(PIECE_BYTES):
-                if not self._is_asked or self.answer.is_complete:
-                    return
-                self.answer.feed(data)
-                self._tell()
-                if self.answer.pieces and not self.answer.is_complete:
-                    self._taken.clear()
-                    await self._taken.wait()
+            while data := await self._reader.read(_WHOLE_BACKLOG):
+                for start in range(0, len(data), PIECE_BYTES):
+                    if not self._is_asked or self.answer.is_complete:
+                        return
+                    self.answer.feed(data[start : start + PIECE_BYTES])
+                    self._tell()
+                    if self.answer.pieces and not self.answer.is_complete:
+                        self._taken.clear()
+                        await self._taken.wait()
             if self._is_asked:
                 self.answer.feed_end()
         except Broken as error:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import attach, clouds, local_fleet, scale, ssh_hosts
+from tests.bench import attach, clouds, local_fleet, scale, services, ssh_hosts
 
 SUITES = {
     "production": local_fleet.production,
@@ -16,6 +16,7 @@ SUITES = {
     "attach": attach.attach,
     "attach-embedded": attach.attach_embedded,
     "clouds": clouds.clouds,
+    "services": services.services,
 }
 
 

@@ -68,7 +68,7 @@ class Proxied:
 
         def all_answer():
             if (answer := self.call(url=url)).status == 200:
-                found.add(answer.json["replica"])
+                found.add(answer.json["job"])
             return len(found) >= count
 
         try:

@@ -2,8 +2,11 @@
 
 import hashlib
 import random
+import re
+import socket
 from contextlib import ExitStack, closing
 from http.client import IncompleteRead
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -47,6 +50,20 @@ def test_an_unknown_address_is_explained(server, target, words):
     answer = fetch(server.url, target)
     assert answer.status == 404
     assert words in answer.message
+
+
+def test_of_a_service_on_a_gateway_members_learn_the_address(server, launch):
+    service = launch(replicas="0..1", scaling={"metric": "rps", "target": 1})
+    move = "UPDATE runs_service SET is_on_gateway = %s, url = 'https://a.gateway.test' WHERE run_id = %s"
+    server.query(move, True, service.run["id"])
+    try:
+        fetch(server.url, "/proxy/models/main/models")  # It reads the routes afresh.
+        assert service.call(Authorization=None).status == 401
+        assert (
+            service.call().message == f"Service '{service.name}' is on a gateway, at https://a.gateway.test"
+        )
+    finally:
+        server.query(move, False, service.run["id"])
 
 
 def test_the_service_learns_who_called_and_nothing_of_the_hop(service):
@@ -175,6 +192,13 @@ def test_events_come_as_they_happen_and_hold_no_database_connection(server, serv
         assert {stream.read() for stream in streams} == {b"data: last\n\n"}
 
 
+def test_a_client_of_http_1_0_gets_no_chunks(open_service, tmp_path):
+    with socket.create_connection(("127.0.0.1", urlsplit(open_service.url).port), timeout=60) as client:
+        client.sendall(f"GET {open_service.prefix}/events?gate={tmp_path} HTTP/1.0\r\n\r\n".encode())
+        body = b"".join(iter(lambda: client.recv(4096), b"")).partition(b"\r\n\r\n")[2]
+    assert re.fullmatch(rb"data: \d+\n\ndata: last\n\n", body)
+
+
 def test_a_websocket_passes_whole(service):
     address = f"ws{service.url.removeprefix('http')}{service.prefix}/socket"
     options = {"additional_headers": service.headers(), "subprotocols": ["a", "b"], "max_size": None}
@@ -187,7 +211,7 @@ def test_a_websocket_passes_whole(service):
     assert websocket.close_code == 4001
 
     with open_websocket(address, proxy=None, **options) as websocket:
-        websocket.socket.shutdown(2)
+        websocket.socket.shutdown(socket.SHUT_RDWR)
     wait_until(lambda: service.seen("cut sockets") == 1)
     with pytest.raises(InvalidStatus, match="401"):
         open_websocket(address, proxy=None)
