@@ -3,14 +3,15 @@
 import http.client
 import json
 import os
-from contextlib import closing, contextmanager
+import random
+import socket
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 from uuid import uuid4
 
 from tests.support.api import Reply
-from tests.support.services import free_port
 from tests.support.waiting import wait_until
 
 SOURCE = Path(__file__).with_name("web_replica.py").read_text()
@@ -20,6 +21,16 @@ SERVE = 'exec python3 -c "$SOURCE" $DSTACKD_PORT'
 @dataclass(frozen=True)
 class Answer(Reply):
     headers: http.client.HTTPMessage
+
+
+def free_ports(count=4):
+    """The first of several, as replicas take the next ones. They are below those of outgoing connections."""
+    while True:
+        first = random.SystemRandom().randrange(12000, 20000, count)
+        with suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
 
 
 def connect(url):
@@ -39,7 +50,7 @@ class Proxied:
     def __init__(self, url, api, *commands, **fields):
         self.url, self.api, self.name = url, api, f"s-{uuid4().hex[:8]}"
         self.prefix = f"/proxy/services/{api.project}/{self.name}"
-        base = {"type": "service", "port": free_port(), "env": {"SOURCE": SOURCE}, "stop_duration": 1}
+        base = {"type": "service", "port": free_ports(), "env": {"SOURCE": SOURCE}, "stop_duration": 1}
         self.configuration = base | {"commands": list(commands or [SERVE])}
         self.apply(**fields)
 
