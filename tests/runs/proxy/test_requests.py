@@ -4,6 +4,7 @@ import hashlib
 import random
 import re
 import socket
+import time
 from contextlib import ExitStack, closing
 from http.client import IncompleteRead
 from urllib.parse import urlsplit
@@ -156,8 +157,8 @@ def test_large_bodies_pass_in_constant_memory(server, service, in_chunks):
     with closing(connect(service.url)) as connection:
         connection.request("GET", f"{service.prefix}/download?mib={count}", headers=service.headers())
         response = connection.getresponse()
-        while data := response.read(2**20):
-            digest.update(data)  # Slower than the replica.
+        while response.read(2**20):
+            time.sleep(0.01)  # Slower than the replica.
             peaks.append(web.memory_info().rss)
     assert (len(peaks), max(peaks) - peaks[0] < 20 * 2**20) == (2 * count, True)
 
