@@ -16,6 +16,12 @@ from fleets.ssh.hosts import Route
 
 EDIT_SECONDS = 30
 
+# `port-forwarding` would also let it listen, so it is left a port of no use. The tunnel's session is idle.
+_OPTIONS = (
+    'restrict,port-forwarding,permitopen="{target}",permitlisten="localhost:1",'
+    'pty,command="echo; cat >/dev/null"'
+)
+
 # A jump host may have no Python. The file is replaced whole, so that a full disk locks nobody out.
 _EDIT = """\
 umask 077
@@ -37,9 +43,7 @@ def grant(instance: Instance, allocation_id: UUID, private_key: str, port: int) 
     public = key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()
     hops: list[Hop] = []
     for role, route, pins, onward in _stops(instance):
-        target = onward or f"localhost:{port}"
-        # `port-forwarding` would also let it listen. This leaves it a port that is of no use.
-        options = f'restrict,port-forwarding,permitopen="{target}",permitlisten="localhost:1",command="false"'
+        options = _OPTIONS.format(target=onward or f"localhost:{port}")
         host_key = _edit(route, pins, f"dstackd-{role}-{allocation_id}", f"{options} {public}")
         login = route.host
         hops.append(

@@ -44,6 +44,7 @@ def give_machine_back(
 
 def _next_try_at(gateway: Gateway, last: Instance) -> datetime:
     """At once after one that served, and later and later after those that never did."""
+    assert gateway.serving_id is not None
     instances = Instance.objects.filter(fleet_id=gateway.fleet_id)
     served_at = instances.filter(id=gateway.serving_id).values("created_at")
     failures = instances.filter(created_at__gt=served_at).count()

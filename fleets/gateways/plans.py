@@ -64,7 +64,10 @@ def _token_digests(project_id: UUID) -> list[str]:
 
 
 def _as_planned(site: Site, replicas: list[protocol.Replica]) -> protocol.Site:
-    created = int(site.created_at.timestamp())
+    model: protocol.Model | None = None
+    if site.model is not None:
+        created = int(site.created_at.timestamp())
+        model = {"name": site.model["name"], "prefix": site.model["prefix"], "created": created}
     return {
         "id": site.id.hex,
         "name": site.name,
@@ -72,8 +75,7 @@ def _as_planned(site: Site, replicas: list[protocol.Replica]) -> protocol.Site:
         "https": site.https,
         "auth": site.auth,
         "limits": [_as_limit(limit) for limit in site.rate_limits],
-        "model": site.model
-        and {"name": site.model["name"], "prefix": site.model["prefix"], "created": created},
+        "model": model,
         "replicas": replicas,
     }
 

@@ -81,9 +81,24 @@ def wait_for_gateway(api, status="running", *, saying=""):
     return wait_until(reached, timeout=60, what=f"the gateway to be {status} {saying}")
 
 
+def strict_host(lab, rule):
+    host = lab.host()
+    with (host.folder / "run/sshd_config").open("a") as settings:
+        settings.write(f"{rule}\n")
+    host.reboot()
+    return host
+
+
 def granted(host):
     path = host.home / ".ssh/authorized_keys"
     return path.read_text().splitlines() if path.exists() else []
+
+
+def check_client(client, file):
+    assert "other.test" in client.cli("gateway", "update", "gate", "--set-default", "--domain", "other.test")
+    client.cli("gateway", "update", "gate", "--domain", DOMAIN)
+    assert json.loads(client.cli("gateway", "get", "gate", "--json"))["wildcard_domain"] == DOMAIN
+    assert "No configuration changes" in client.apply(file)
 
 
 def check_key_only_forwards(machine, host):
@@ -127,6 +142,7 @@ def test_a_service_is_served_by_https_through_a_rollout_an_outage_a_reboot_and_a
     wait_for_gateway(api)
     (machine,) = world.hosts.gateways
     assert re.search(rf"gate .*gcp.* {machine.address} +{DOMAIN} +✓ +running", client.cli("gateway", "list"))
+    check_client(client, gateway_file(world.cloud))
 
     run = deploy(api, service("web"))
     assert run["service"]["url"] == f"https://web.{DOMAIN}"
@@ -203,16 +219,17 @@ def test_a_gateway_outlives_a_killed_server_and_a_lost_machine_and_serves_every_
     server.kill()
     released.set()
     server.start()
-    host = lab.host()
-    SshFleet(api).start(host, blocks=2)
+    SshFleet(api).start(strict_host(lab, "PermitTTY no"), blocks=2)
+    SshFleet(api, "walled").start(strict_host(lab, "AllowTcpForwarding no"))
     wait_for_gateway(api)
     assert len(cloud.vms) == 1
-    assert "No configuration changes" in client.apply(gateway_file(cloud, certificate=None))
+    check_client(client, gateway_file(cloud, certificate=None))
     visitor = Visitor(world.hosts.gateways[0].address, token=api.token)
 
     limits = [{"prefix": "/few", "rps": 0.02, "burst": 1, "key": {"type": "header", "header": "X-Team"}}]
     deploy(api, service("chat", replicas=2, model="tiny", probes=[], rate_limits=limits))
     local = deploy(api, service("near", fleets=["local"]))
+    deploy(api, service("walled", fleets=["walled"], probes=[]))
     pool = cloud_fleet(blocks=2, idle_duration=0)
     api.post("fleets/apply", {"plan": {"spec": pool}, "force": True})
     boxed = service("boxed", fleets=["pool"], image="busybox", auth=False, replicas="0..1")
@@ -232,6 +249,8 @@ def test_a_gateway_outlives_a_killed_server_and_a_lost_machine_and_serves_every_
     ended = latest(api.wait(local))
     assert ended["termination_reason"] == "gateway_error"
     assert "cannot reach the local fleet" in ended["termination_reason_message"]
+
+    wait_until(lambda: "sshd forbids forwarding" in str(api.events()), what="the walled replica's event")
 
     assert api.get(boxed)["status"] == "pending"
     assert Visitor(visitor.address).ask("boxed") == (200, b"boxed\n")
@@ -303,7 +322,7 @@ def check_choice_of_replica(visitor):
     wait_until(lambda: len(answerers()) == 2, what="both replicas to be idle")
     with visitor.open("chat", "/events") as stream:
         assert stream.readline() == b"data: first\n"
-        assert len(answerers()) == 1
+        wait_until(lambda: len(answerers()) == 1, timeout=10, what="the idle replica to get all")
     wait_until(lambda: len(answerers()) == 2, what="the vanished client to free its replica")
     deaf = visitor.ask("chat", "/stop-listening")[1]["pid"]
     assert deaf not in answerers()

@@ -34,6 +34,7 @@ esac
 import os, sys
 from certbot.main import main
 os.environ["REQUESTS_CA_BUNDLE"] = "/run/authority.pem"
+os.environ["RES_OPTIONS"] = "attempts:0"  # It asks for its own full name, and the lab has no DNS.
 sys.exit(main())
 """,
 }

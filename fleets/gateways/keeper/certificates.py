@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -27,13 +28,22 @@ class Certificates:
         """Start on the next that is due, new ones first. certbot takes one at a time."""
         self._due = {host: self._due.get(host, 0) for host in hosts}
         self.problems = {host: why for host, why in self.problems.items() if host in hosts}
-        due = [host for host, at in self._due.items() if at <= time.monotonic()]
+        lost = {
+            host for host in hosts if not (self._failures[host] or self._folder.certificate(host).exists())
+        }
+        due = [host for host, at in self._due.items() if host in lost or at <= time.monotonic()]
         if due and (self._work is None or self._work.done()):
             host = min(due, key=lambda host: self._folder.certificate(host).exists())
             self._work = asyncio.create_task(self._obtain(host, acme))
 
     async def _obtain(self, host: str, acme: Acme) -> None:
         folder = self._folder
+        if not folder.certificate(
+            host
+        ).exists():  # Beside the remains of one, certbot would use another name.
+            (folder.acme / "renewal" / f"{host}.conf").unlink(missing_ok=True)
+            for kind in ("live", "archive"):
+                shutil.rmtree(folder.acme / kind / host, ignore_errors=True)
         try:
             await run(
                 *("certbot", "certonly", "--non-interactive", "--agree-tos", "--keep-until-expiring"),

@@ -18,7 +18,7 @@ LAST_REQUESTS_SECONDS = 3600
 
 
 async def serve(folder: Folder, ports: Ports, version: str) -> None:
-    """Return once the sockets are no longer its own, and its last request has ended."""
+    """Return once its sockets or folders are replaced or lost, and its last request has ended."""
     folder.create()
     os.chdir(folder.path)
     keeper = Keeper(folder, ports)
@@ -67,5 +67,5 @@ def _listen(path: Path) -> socket.socket:
 
 def _identify(folder: Folder) -> list[int] | None:
     with suppress(OSError):
-        return [path.stat().st_ino for path in (folder.traffic, folder.control)]
+        return [path.stat().st_ino for path in (folder.traffic, folder.control, *folder.inner)]
     return None

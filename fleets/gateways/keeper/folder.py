@@ -16,9 +16,10 @@ class Folder:
         self.tunnels = path / "tunnels"
         self.acme = path / "acme"
         self.challenges = path / "challenges"
+        self.inner = (self.nginx, self.tunnels, self.acme, self.challenges)
 
     def create(self) -> None:
-        for path in (self.path, self.nginx, self.tunnels, self.acme, self.challenges):
+        for path in (self.path, *self.inner):
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def certificate(self, host: str) -> Path:

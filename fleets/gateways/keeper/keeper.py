@@ -40,7 +40,8 @@ class Keeper:
 
     def obey(self, plan: Plan) -> Report:
         if self._plan is None or plan["generation"] >= self._plan["generation"]:
-            if self._plan is None or self._disk_problem or _content(plan) != _content(self._plan):
+            is_stored = self._folder.plan.exists() and not self._disk_problem
+            if not is_stored or self._plan is None or _content(plan) != _content(self._plan):
                 self._store(plan)
                 self._changed.set()
             self._follow(plan)

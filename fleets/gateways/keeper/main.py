@@ -76,7 +76,7 @@ def _start(folder: Folder, program: Path) -> socket.socket:
 
 def _relay(connection: socket.socket) -> None:
     while True:
-        from_server = 0 in select.select([0, connection], [], [])[0]
+        from_server = 0 in select.select([0, connection.fileno()], [], [])[0]
         if not (data := os.read(0, 65536) if from_server else connection.recv(65536)):
             return
         if from_server:

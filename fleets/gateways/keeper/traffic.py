@@ -28,9 +28,9 @@ class Traffic:
     def follow(self, plan: Plan) -> None:
         self._digests = set(plan["token_digests"])
         self._project, self._wake_seconds = plan["project"], plan["wake_seconds"]
-        pools = {site["id"]: self.pools.pop(site["id"], None) or Pool(site) for site in plan["sites"]}
-        for withdrawn in self.pools.values():
-            withdrawn.close()
+        pools = {site["id"]: self.pools.get(site["id"]) or Pool(site) for site in plan["sites"]}
+        for withdrawn in self.pools.keys() - pools.keys():
+            self.pools[withdrawn].close()
         self.pools = pools
         for site in plan["sites"]:
             pools[site["id"]].follow(site, self._folder)

@@ -56,6 +56,8 @@ class Tunnel:
         # From the keeper's working folder, as a socket's whole path would be too long.
         self._folder = folder.tunnels.relative_to(folder.path) / f"{os.getpid()}-{replica['id']}"
         self._control = self._folder / "mux"
+        # Only for a session with a terminal does sshd send small packets at once, and not up to 40 ms later.
+        self._terminal = "-tt"
         self._holder = asyncio.create_task(self._hold())
 
     def close(self) -> None:
@@ -105,6 +107,9 @@ class Tunnel:
                     why = await self._connect()
                 except (OSError, ValueError) as error:
                     why = str(error)
+                if "PTY allocation request failed" in why and self._terminal != "-T":
+                    self._terminal = "-T"
+                    continue
                 pause = 0.25 if self.is_serving else min(pause * 2, 5)
                 self.is_serving = False
                 where = " through ".join(
@@ -118,13 +123,14 @@ class Tunnel:
     async def _connect(self) -> str:
         """Return why the connection has ended."""
         self._write_files()
-        options = ("-F", f"{self._folder}/config", "-N", "-M", "-S", str(self._control), "host")
-        null, pipe = asyncio.subprocess.DEVNULL, asyncio.subprocess.PIPE
+        options = ("-F", f"{self._folder}/config", self._terminal, "-M", "-S", str(self._control), "host")
+        pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
-            find("ssh") or "ssh", *options, stdin=null, stdout=null, stderr=pipe
+            find("ssh") or "ssh", *options, stdin=pipe, stdout=pipe, stderr=pipe
         )
+        assert process.stdout is not None
         assert process.stderr is not None
-        knocking = asyncio.create_task(self._knock())
+        knocking = asyncio.create_task(self._knock(process.stdout))
         last: list[str] = []
         try:
             async for data in process.stderr:
@@ -139,9 +145,9 @@ class Tunnel:
                 process.terminate()
         return " ".join(last)
 
-    async def _knock(self) -> None:
-        while not self._control.exists():
-            await asyncio.sleep(0.02)
+    async def _knock(self, session: asyncio.StreamReader) -> None:
+        if not await session.read(1):  # The key's fixed command prints once it has begun.
+            return
         self.problem = ""
         while (line := await self.open()) is None:
             await asyncio.sleep(0.5)

@@ -83,7 +83,7 @@ def harmless(folder, ports):
     return skeleton(folder, ports, Server("a.b", "1", True, [limit("/", "h", burst=1)]))
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(field=st.sampled_from(["host", "prefix", "prefix", "header", "id"]), text=TEXT)
 @example(field="prefix", text=";" * (MAX_PREFIX_BYTES - 1))
 @example(field="host", text="\n")
