@@ -9,7 +9,7 @@ from typing import Any
 import asyncssh
 from asyncssh.stream import SSHServerStreamSession
 
-from dstackd.core.streams import BROKEN, PIECE_BYTES, Reader, Writer, abort
+from dstackd.core.streams import BROKEN, PIECE_BYTES, WHOLE_BACKLOG, Reader, Writer, abort
 from fleets.agent.protocol import FrameDecoder, ProtocolError, encode_frame
 from fleets.agent.visits.guests import CannotVisit
 from fleets.agent.visits.protocol import NO_SESSION, Request, Size, VisitMessage
@@ -106,8 +106,9 @@ class Session(SSHServerStreamSession[bytes]):
     async def _pass_input(self, to_job: Writer) -> None:
         stdin = asyncssh.SSHReader[bytes](self, self._channel)
         with suppress(*BROKEN):
-            while data := await stdin.read(PIECE_BYTES):
-                to_job.write(encode_frame({"type": "stdin"}, data))
+            while data := await stdin.read(WHOLE_BACKLOG):
+                for start in range(0, len(data), PIECE_BYTES):
+                    to_job.write(encode_frame({"type": "stdin"}, data[start : start + PIECE_BYTES]))
                 await to_job.drain()
             to_job.write(encode_frame({"type": "stdin"}))
         await self._channel.wait_closed()
@@ -115,7 +116,7 @@ class Session(SSHServerStreamSession[bytes]):
 
     async def _pass_output(self, from_job: Reader) -> int:
         decoder, output = FrameDecoder(2 * PIECE_BYTES), asyncssh.SSHWriter[bytes](self, self._channel)
-        while (data := await from_job.read(PIECE_BYTES)) and not self._channel.is_closing():
+        while (data := await from_job.read(WHOLE_BACKLOG)) and not self._channel.is_closing():
             for message, payload in decoder.feed(data):
                 if message["type"] == "stdout":
                     if not self._is_read:

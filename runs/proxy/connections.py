@@ -8,12 +8,10 @@ from dataclasses import dataclass
 
 import httptools
 
-from dstackd.core.streams import BROKEN, PIECE_BYTES, Reader, Writer, abort
+from dstackd.core.streams import BROKEN, PIECE_BYTES, WHOLE_BACKLOG, Reader, Writer, abort
 from runs.proxy.failures import Headers
 
 MAX_HEAD_BYTES = 256 * 1024
-# At any read asyncssh opens its whole window again, whatever it still holds. Small reads fill the memory.
-_WHOLE_BACKLOG = 2**30
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 
 
@@ -192,7 +190,7 @@ class Connection:
 
     async def _keep_reading(self) -> None:
         try:
-            while data := await self._reader.read(_WHOLE_BACKLOG):
+            while data := await self._reader.read(WHOLE_BACKLOG):
                 for start in range(0, len(data), PIECE_BYTES):
                     if not self._is_asked or self.answer.is_complete:
                         return
