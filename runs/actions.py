@@ -19,6 +19,7 @@ from runs.decisions.updates import changed_fields, frozen_changes
 from runs.jobs import submit_jobs
 from runs.models import Run, Upload
 from runs.services.deployments import create_service, find_rollback, keep_deployment
+from runs.services.groups import groups_of
 from runs.services.replicas import Replicas
 from runs.specs.run import RunSpec
 from runs.statuses import RunReason, RunStatus
@@ -123,7 +124,7 @@ def _create(changes: Changes, project: Project, spec: RunSpec, user: User, now: 
     if run.is_service:
         service = create_service(changes, run, now=now)
         if trigger is None:
-            Replicas(changes, run, [], now).start_afresh(service)
+            Replicas(changes, run, [], now).start_afresh(service, groups_of(spec), run.deployment_num)
             changes.update(run, due_at=now)
             changes.nudge(Task.PROCESS_RUN, run.id)
     elif trigger is None:

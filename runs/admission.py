@@ -32,7 +32,7 @@ def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
     if spec.run_name is not None:
         RESOURCE_NAME.check("run", spec.run_name)
     check_code(spec, project)
-    spec = _with_defaults(spec, user)
+    spec = with_defaults(spec, user)
     if isinstance(spec.configuration, ServiceConfiguration):
         check_service(spec, project)
     for part in parts_of(spec):
@@ -56,7 +56,7 @@ def _check_jobs(spec: RunSpec, project: Project) -> None:
     admit_provisioning(spec.merged_profile, project)
 
 
-def _with_defaults(spec: RunSpec, user: User) -> RunSpec:
+def with_defaults(spec: RunSpec, user: User) -> RunSpec:
     """Client versions spell the defaults differently. Here they become one, so a file is the same file."""
     configuration = spec.configuration
     resources = configuration.resources.model_copy(update={"gpu": configuration.resources.gpu or DEFAULT_GPU})

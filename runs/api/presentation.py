@@ -78,7 +78,14 @@ def _present_run(
 ) -> Json:
     # Of a service, the replica that says most: one that has failed it, else one that still counts.
     telling = (
-        min(jobs, key=lambda job: (job.is_dismissed, job.status != JobStatus.FAILED), default=None)
+        min(
+            jobs,
+            key=lambda job: (
+                job.is_dismissed,
+                (job.status == JobStatus.FAILED) != (run.status == RunStatus.FAILED),
+            ),
+            default=None,
+        )
         if service
         else None
     )

@@ -12,6 +12,7 @@ from dstackd.core.api.wire import Body, Json, Names
 from dstackd.core.errors import Refused
 from dstackd.core.specs.scalars import Count
 from runs import actions
+from runs.admission import with_defaults
 from runs.api.presentation import present_run, present_runs
 from runs.decisions.updates import changed_fields
 from runs.models import Run
@@ -152,7 +153,7 @@ def apply_run(call: ProjectCall, body: ApplyRunBody) -> Json:
         if body.force or seen is None or seen.id != run.id:
             return body.force
         as_shown = RunSpec.model_validate(patch_run_spec(run.spec, call.client_version))
-        return not changed_fields(seen.run_spec, as_shown)
+        return not changed_fields(*(with_defaults(spec, call.user) for spec in (seen.run_spec, as_shown)))
 
     run = actions.apply_run(call.project, body.plan.run_spec, was_planned=was_planned, actor=call.user)
     return present_run(run, call)

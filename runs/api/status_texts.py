@@ -46,7 +46,7 @@ def printable(message: str, version: ClientVersion) -> str | None:
 
 
 def run_status_message(run: Run, jobs: Sequence[Job], service: Service | None) -> str:
-    if service and service.note and run.status != RunStatus.TERMINATED:
+    if service and service.note:
         return f"{run.status}: {_mid_sentence(service.note)}"
     if run.status == RunStatus.PENDING and run.retry_count:
         return "retrying"

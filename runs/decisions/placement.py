@@ -1,6 +1,6 @@
 """The scheduling pass: from a queue and a snapshot of the fleets to who goes where."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from uuid import UUID
@@ -18,16 +18,18 @@ _NO_PORT = 0
 
 def decide_placements(queue: Sequence[Waiting], supply: Supply) -> dict[UUID, Decision]:
     """Go through `queue` in order. A replica gets all of its seats or none."""
-    board = _Board(supply, Counter(waiting.run_id for waiting in queue if waiting.run_id))
+    board = _Board(supply, queue)
     return {waiting.job_id: board.place(waiting) for waiting in queue}
 
 
 class _Board:
     """What is left of the supply as the pass goes on."""
 
-    def __init__(self, supply: Supply, replicas: Counter[UUID]) -> None:
+    def __init__(self, supply: Supply, queue: Sequence[Waiting]) -> None:
         self._supply = supply
-        self._replicas = replicas  # Of each run, those that wait.
+        self._replicas: defaultdict[UUID, list[Waiting]] = defaultdict(list)  # By run.
+        for waiting in queue:
+            self._replicas[waiting.run_id or waiting.job_id].append(waiting)
         self._fleet_ids: dict[UUID | None, UUID] = {}  # By run, once this pass has picked one.
         self._ports = defaultdict(set, {known: set(ports) for known, ports in supply.taken_ports.items()})
         self._volumes = dict(supply.volumes)
@@ -58,14 +60,28 @@ class _Board:
         why = demand.mounts.why_not_ready(self._volumes)
         return NoRoom(why, Outlook.SOON) if why else None
 
-    def _find_room(self, waiting: Waiting) -> Decision:
+    def _candidates_of(self, waiting: Waiting) -> Candidates:
         if waiting.shape not in self._candidates:
             self._candidates[waiting.shape] = find_candidates(waiting.demand, waiting.shape[1], self._supply)
-        found, demand = self._candidates[waiting.shape], waiting.demand
+        return self._candidates[waiting.shape]
+
+    def _suiting_all(self, found: Candidates, replicas: Sequence[Waiting]) -> Candidates:
+        """The first replica picks the fleet for the run's other groups too."""
+        fleets = found.fleets
+        for other in {each.shape: each for each in replicas if not self._check_volumes(each.demand)}.values():
+            ids = {candidate.fleet.id for candidate in self._candidates_of(other).fleets}
+            fleets = tuple(candidate for candidate in fleets if candidate.fleet.id in ids) or fleets
+        return replace(found, fleets=fleets)
+
+    def _find_room(self, waiting: Waiting) -> Decision:
+        found, demand = self._candidates_of(waiting), waiting.demand
+        siblings = self._replicas[waiting.run_id or waiting.job_id]
+        if len(siblings) > 1 and len(found.fleets) > 1:
+            found = self._suiting_all(found, siblings)
         if not found.fleets:
             return NoRoom(found.why_none, Outlook.NOTHING_FITS)
         ready = [(candidate, self._best_seats(candidate, candidate.hosts)) for candidate in found.fleets]
-        replicas = self._replicas[waiting.run_id] if waiting.run_id else 1
+        replicas = len(siblings)
         roomy = [option for option in ready if replicas > 1 and self._count_room(*option) >= replicas]
         if best := self._best_whole(roomy or ready, demand):
             return Placed(best[0].fleet, best[1], self._take(best[1], demand))

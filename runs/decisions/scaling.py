@@ -14,6 +14,7 @@ DEFAULT_WINDOW_SECONDS = 60
 class Count:
     wanted: int
     scaled_at: datetime
+    watched_from: datetime | None = None  # Since when its requests have been counted without a gap.
 
 
 def window_of(scaling: ScalingSpec) -> timedelta:
@@ -23,15 +24,19 @@ def window_of(scaling: ScalingSpec) -> timedelta:
 def decide_count(group: ReplicaGroup, last: Count | None, requests: int | None, *, now: datetime) -> Count:
     """`requests` are those of the window. With 0 instead of None, earlier ones still wait for a replica."""
     least, most, scaling = group.replicas.min or 0, group.replicas.max or 0, group.scaling
+    needed = 0
+    if scaling is not None and requests is not None:
+        needed = max(math.ceil(requests / window_of(scaling).total_seconds() / scaling.target), 1)
+    wanted = min(max(needed, least), most)
+    if scaling is None or last is None:  # A new group may take another's place, and its load.
+        return Count(wanted, last.scaled_at if last else now)
     # A new range is a deployment and no scaling, so it leaves the clock alone.
-    last = Count(min(max(last.wanted, least), most), last.scaled_at) if last else Count(least, now)
-    if scaling is None:
-        return last
-    needed = (
-        0 if requests is None else math.ceil(requests / window_of(scaling).total_seconds() / scaling.target)
-    )
-    wanted = min(max(needed, least, requests is not None), most)
-    delay = timedelta(seconds=scaling.scale_up_delay if wanted > last.wanted else scaling.scale_down_delay)
-    if wanted == last.wanted or (last.wanted > 0 and now < last.scaled_at + delay):
-        return last
-    return Count(int(wanted), now)
+    watched_from = last.watched_from or now
+    kept = Count(min(max(last.wanted, least), most), last.scaled_at, watched_from)
+    if wanted > kept.wanted:
+        due_at = kept.scaled_at + timedelta(seconds=scaling.scale_up_delay) if kept.wanted else now
+    else:
+        due_at = max(
+            kept.scaled_at + timedelta(seconds=scaling.scale_down_delay), watched_from + window_of(scaling)
+        )
+    return Count(wanted, now, watched_from) if wanted != kept.wanted and now >= due_at else kept

@@ -23,6 +23,7 @@ class Migration(migrations.Migration):
                 ),
                 ("num", models.PositiveIntegerField(verbose_name="number")),
                 ("spec", models.JSONField()),
+                ("revisions", models.JSONField(default=dict, help_text="By group.")),
                 (
                     "changes",
                     models.TextField(blank=True, help_text="The fields that differ from the one before."),

@@ -11,6 +11,7 @@ from fleets.gateways.sites import SiteOrder, check_site, publish_site
 from runs.interpolation import secret_names
 from runs.models import Deployment, Run, Service
 from runs.proxy.admission import check_model
+from runs.services.groups import groups_of
 from runs.specs.chat_models import OpenAiModel
 from runs.specs.probes import Probe
 from runs.specs.run import RunSpec
@@ -55,6 +56,9 @@ def keep_deployment(changes: Changes, run: Run, fields: Sequence[str], user: Use
             run=run,
             num=run.deployment_num,
             spec=run.spec,
+            revisions={
+                name: group.revision for name, group in groups_of(RunSpec.model_validate(run.spec)).items()
+            },
             changes=", ".join(fields),
             user=user,
             created_at=now,

@@ -1,6 +1,8 @@
 """A service as its groups: each is a run spec of its own, with one kind of replica."""
 
 import hashlib
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +19,8 @@ _INHERITED = ("image", "python", "nvcc", "docker", "privileged", "spot_policy", 
 class Group:
     listed: ReplicaGroup
     spec: RunSpec
+    # From when it was deployed, so that an upgrade of the server or a new setting replaces no replica.
+    stored_revision: str | None = None
 
     @cached_property
     def demand(self) -> Demand:
@@ -25,18 +29,23 @@ class Group:
     @cached_property
     def revision(self) -> str:
         """Replicas are replaced exactly when this changes."""
-        text = self.job_spec(0).model_dump_json() + self.demand.shape
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
+        if self.stored_revision is not None:
+            return self.stored_revision
+        parts = [part.model_dump(mode="json") for part in (self.job_spec(0), self.demand)]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
     def job_spec(self, replica_num: int) -> JobSpec:
         (job,) = build_job_specs(self.spec, replica_num)
         return job.model_copy(update={"replica_group": self.listed.name})
 
 
-def groups_of(spec: RunSpec) -> dict[str, Group]:
+def groups_of(spec: RunSpec, revisions: Mapping[str, str] = {}) -> dict[str, Group]:
     service = spec.configuration
     assert isinstance(service, ServiceConfiguration)
-    return {group.name: Group(group, _narrow(spec, service, group)) for group in service.replica_groups}
+    return {
+        group.name: Group(group, _narrow(spec, service, group), revisions.get(group.name))
+        for group in service.replica_groups
+    }
 
 
 def parts_of(spec: RunSpec) -> list[RunSpec]:

@@ -1,14 +1,13 @@
 """One pass over a service. Its replicas come and go one by one, where a task's jobs do so together."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import cached_property
 
 from django.conf import settings
 
 from dstackd.core.changes import Changes
 from dstackd.core.nudges import Task
-from dstackd.core.text import storable
 from fleets.gateways.sites import withdraw_site
 from fleets.traffic import count_requests
 from runs.decisions.probes import why_failing
@@ -17,14 +16,15 @@ from runs.decisions.retry import decide_retry_count, pause_before
 from runs.decisions.run_status import JobFacts, Outcome, decide_run_status
 from runs.decisions.scaling import decide_count, window_of
 from runs.models import Job, Run, Service
-from runs.passes import Pass
-from runs.services.groups import Group, groups_of
+from runs.passes import OUTAGE, Pass
 from runs.services.registration import Registry
 from runs.services.replicas import Replicas, load_counts, store_counts
+from runs.services.rollout import Rollout
 from runs.statuses import JOB_PROGRESS, JobReason, JobStatus, RunReason, RunStatus
 
 CHECK_INTERVAL = timedelta(seconds=4)  # So that every sweep finds it due.
 IDLE_CHECK_INTERVAL = timedelta(seconds=30)
+SLOW_START = timedelta(minutes=5)
 
 _PHASES: dict[str, Phase] = {
     JobStatus.SUBMITTED: Phase.SUBMITTED,
@@ -41,6 +41,7 @@ class ServicePass(Pass):
         super().__init__(changes, run, jobs, now)
         self.service = service
         self.replicas = Replicas(changes, run, jobs, now)
+        self.rollout = Rollout(changes, run, service)
         self.registry = Registry(changes, service, now)
 
     def take(self) -> None:
@@ -54,6 +55,8 @@ class ServicePass(Pass):
             self._serve()
         if not self._is_serving:
             self.stop_jobs()
+        if self.run.reason not in ("", RunReason.JOB_FAILED, RunReason.RETRY_LIMIT_EXCEEDED):
+            self.service.note = ""
         leaving = self.jobs_in(JobStatus.TERMINATING)
         self.finish_jobs(draining_ids=self.registry.drain(self.jobs, is_abort=self.is_aborted))
         if self._is_serving and any(job.is_finished for job in leaving):  # The next replica may start.
@@ -67,7 +70,7 @@ class ServicePass(Pass):
         self.conclude(self._next_due_at())
 
     def resubmit(self, *, is_retry: bool) -> None:
-        self.replicas.start_afresh(self.service)
+        self.replicas.start_afresh(self.service, self.rollout.groups, self.rollout.wanted.num)
 
     @property
     def _is_serving(self) -> bool:
@@ -80,41 +83,9 @@ class ServicePass(Pass):
         for job in self._counting():
             if job.status not in JOB_PROGRESS and job.retry_at is None:
                 self._judge_ending(job)
-        if self._verdict_is_to_go_on():
+        if not self._failed():
             self._follow_spec()
         self._follow_status()
-
-    # Which version is wanted.
-
-    @property
-    def _is_halted(self) -> bool:
-        return self.service.halted_num == self.run.deployment_num
-
-    @property
-    def _wanted_num(self) -> int:
-        return self.service.stable_num if self._is_halted else self.run.deployment_num
-
-    @cached_property
-    def _groups(self) -> dict[str, Group]:
-        source = self.run.deployments.get(num=self._wanted_num) if self._is_halted else self.run
-        return groups_of(source.run_spec)
-
-    def _is_current(self, job: Job) -> bool:
-        return job.group in self._groups and self._groups[job.group].revision == job.revision
-
-    def _is_on_trial(self, job: Job) -> bool:
-        """It is of the new version, and an old one is there to fall back on."""
-        has_fallback = any(self.registry.is_serving(old) and not self._is_current(old) for old in self.jobs)
-        return (
-            not self._is_halted
-            and self._is_current(job)
-            and has_fallback
-            and job.deployment_num != self.service.stable_num
-        )
-
-    def _halt(self, why: str) -> None:
-        self.service.halted_num, self.service.halt_reason = self.run.deployment_num, storable(why)
-        del self._groups
 
     # Replicas that fail.
 
@@ -122,27 +93,26 @@ class ServicePass(Pass):
         for job in self.jobs_in(JobStatus.RUNNING):
             if job.registered_at is not None:
                 why = why_failing(job.probe_results)
-            elif self.now - (job.started_at or self.now) >= settings.ROLLOUT_TIME_LIMIT and self._is_on_trial(
-                job
-            ):
+            elif self._has_run_for(job, settings.ROLLOUT_TIME_LIMIT) and self.rollout.is_on_trial(job):
                 why = f"It was not ready in time. {why_failing(job.probe_results, times=1) or ''}".strip()
             else:
                 continue
             if why is not None:
-                if self._is_on_trial(job):
-                    self._halt(f"replica {job.replica_num} was stopped. {why}")
+                if self.rollout.is_on_trial(job):
+                    self.rollout.halt(f"replica {job.replica_num} was stopped. {why}")
                 self.replicas.dismiss(job, JobReason.TERMINATED_BY_SERVER, why)
+
+    def _has_run_for(self, job: Job, duration: timedelta) -> bool:
+        return job.started_at is not None and self.now - job.started_at >= duration
 
     def _judge_ending(self, job: Job) -> None:
         reason, outcome = JobReason(job.reason), self.outcome(job)
         got_no_machine = job.is_extra and job.started_at is None and reason in _NO_MACHINE
         was_interrupted = reason is JobReason.INTERRUPTED and outcome is Outcome.TO_RETRY
-        if not self._is_current(job) and (
-            self._is_halted or self.service.stable_num != self.run.deployment_num
-        ):
+        if self.rollout.is_unfinished and not self.rollout.is_current(job):
             self.replicas.dismiss(job)  # It was to be replaced anyway.
-        elif self._is_on_trial(job) and not got_no_machine and not was_interrupted:
-            self._halt(f"replica {job.replica_num} {_describe_ending(job)}")
+        elif self.rollout.is_on_trial(job) and not got_no_machine and not was_interrupted:
+            self.rollout.halt(f"replica {job.replica_num} {_describe_ending(job)}")
             self.replicas.dismiss(job)
         elif got_no_machine or outcome is Outcome.TO_RETRY:
             ran_for = self.now - job.started_at if job.started_at else None
@@ -155,8 +125,8 @@ class ServicePass(Pass):
     def _follow_spec(self) -> None:
         wanted = self._scale()
         for job in self._counting():
-            if self._is_current(job) and job.deployment_num != self._wanted_num:
-                self.changes.update(job, deployment_num=self._wanted_num)
+            if self.rollout.is_current(job) and job.deployment_num != self.rollout.wanted.num:
+                self.changes.update(job, deployment_num=self.rollout.wanted.num)
         by_num = {job.replica_num: job for job in self.jobs}
         replicas = [self._as_replica(job) for job in self.jobs if not (job.is_dismissed and job.is_finished)]
         steps = decide_replicas(wanted, replicas)
@@ -164,42 +134,37 @@ class ServicePass(Pass):
             self.replicas.dismiss(by_num[num])
         for job in self._counting():
             if job.is_finished and job.retry_at is not None and job.retry_at <= self.now:
-                self.replicas.retry(job, self._groups[job.group], self._wanted_num)
+                self.replicas.retry(job, self.rollout.groups[job.group], self.rollout.wanted.num)
         for name, how_many in steps.start.items():
-            self.replicas.start(self._groups[name], how_many, self._wanted_num, is_extra=True)
-        if not self._is_halted and is_rolled_out(wanted, replicas):
-            self._complete_deployment()
+            self.replicas.start(self.rollout.groups[name], how_many, self.rollout.wanted.num, is_extra=True)
+        if is_rolled_out(wanted, replicas):
+            self.rollout.complete([job for job in self.jobs if self.registry.is_serving(job)])
 
     def _scale(self) -> dict[str, int]:
         last, counts = load_counts(self.service), {}
-        for name, group in self._groups.items():
+        if self.run.due_at and self.now - self.run.due_at > OUTAGE:  # A gateway has served on, uncounted.
+            last = {name: replace(count, watched_from=None) for name, count in last.items()}
+        for name, group in self.rollout.groups.items():
             scaling = group.listed.scaling
             requests = count_requests(self.run.id, since=self.now - window_of(scaling)) if scaling else None
             counts[name] = decide_count(group.listed, last.get(name), requests, now=self.now)
             if name in last and (old := last[name].wanted) != counts[name].wanted:
-                which = f" in group {name}" if len(self._groups) > 1 else ""
+                which = f" in group {name}" if len(self.rollout.groups) > 1 else ""
                 self.changes.record(
                     f"Service scales from {old} to {counts[name].wanted} replicas{which}", self.run
                 )
-        store_counts(self.service, last | counts if self._is_halted else counts)
+        store_counts(self.service, last | counts if self.rollout.is_halted else counts)
         return {name: count.wanted for name, count in counts.items()}
 
     def _as_replica(self, job: Job) -> Replica:
-        if job.is_dismissed:
-            phase = Phase.LEAVING
-        else:
-            phase = (
-                Phase.REGISTERED if self.registry.is_serving(job) else _PHASES.get(job.status, Phase.ENDED)
-            )
+        # Only the new must be confirmed by a gateway: a blip there must not have every old one stopped.
+        is_serving = self.registry.is_serving(job) if self.rollout.is_current(job) else job.registered_at
+        phase = Phase.LEAVING if job.is_dismissed else _PHASES.get(job.status, Phase.ENDED)
+        if phase is Phase.RUNNING and is_serving:
+            phase = Phase.REGISTERED
         # A halt leaves alone those of the new version that already serve.
-        is_kept = self._is_halted and phase is Phase.REGISTERED
-        return Replica(job.replica_num, job.group, phase, is_kept or self._is_current(job))
-
-    def _complete_deployment(self) -> None:
-        num = self.run.deployment_num
-        if self.run.deployments.filter(num=num, is_completed=False).update(is_completed=True) and num:
-            self.changes.record(f"Deployment {num} is rolled out", self.run)
-        self.service.stable_num = num
+        is_kept = self.rollout.is_halted and phase is Phase.REGISTERED
+        return Replica(job.replica_num, job.group, phase, is_kept or self.rollout.is_current(job))
 
     # The run.
 
@@ -212,8 +177,10 @@ class ServicePass(Pass):
             for job in self._counting()
         ]
 
-    def _verdict_is_to_go_on(self) -> bool:
-        return decide_run_status(self._facts()).status is not RunStatus.TERMINATING
+    def _failed(self) -> list[Job]:
+        """Those that end the service."""
+        ended = (job for job in self._counting() if job.retry_at is None)
+        return [job for job in ended if self.outcome(job) in (Outcome.FAILED, Outcome.RETRY_EXPIRED)]
 
     def _follow_status(self) -> None:
         run, verdict = self.run, decide_run_status(self._facts())
@@ -233,17 +200,17 @@ class ServicePass(Pass):
 
     def _explain(self) -> str:
         jobs, num = self._counting(), self.run.deployment_num
-        if self.run.reason in (RunReason.JOB_FAILED, RunReason.RETRY_LIMIT_EXCEEDED):
-            failed = (job for job in jobs if self.outcome(job) in (Outcome.FAILED, Outcome.RETRY_EXPIRED))
-            return next(
-                (f"Replica {job.replica_num} {_describe_ending(job)}" for job in failed if not job.retry_at),
-                "",
-            )
-        if self._is_halted:
+        for job in self._failed():
+            return f"Replica {job.replica_num} {_describe_ending(job)}"
+        if self.rollout.is_halted:
             return f"Rollout of deployment {num} halted: {self.service.halt_reason}"
-        who = "A replica" if all(map(self._is_current, jobs)) else f"Rollout of deployment {num}"
+        who = "A replica" if all(map(self.rollout.is_current, jobs)) else f"Rollout of deployment {num}"
         for job in _without_room(jobs):
             return f"{who} waits for room: {job.waits_for}"
+        for job in self.jobs_in(JobStatus.RUNNING):
+            if not job.registered_at and self._has_run_for(job, SLOW_START):
+                why = why_failing(job.probe_results, times=1) or ""
+                return f"Replica {job.replica_num} is not ready. {why}".strip()
         return "A replica waits for its retry" if any(job.retry_at for job in jobs) else ""
 
     def _withdraw(self) -> None:

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import count
 
+from pydantic import TypeAdapter
+
 from dstackd.core.changes import Changes
 from runs.decisions.scaling import Count
 from runs.jobs import submit_job, terminate_job
 from runs.models import Job, Run, Service
-from runs.services.groups import Group, groups_of
+from runs.services.groups import Group
 from runs.statuses import JOB_PROGRESS, JobReason
 
 WITHOUT_END = timedelta(days=36500)
+
+_COUNTS = TypeAdapter(dict[str, Count])
 
 
 @dataclass
@@ -24,15 +28,14 @@ class Replicas:
     jobs: list[Job]
     now: datetime
 
-    def start_afresh(self, service: Service) -> None:
+    def start_afresh(self, service: Service, groups: Mapping[str, Group], deployment_num: int) -> None:
         """With each group's minimum: when the service is created, and at each trigger of its schedule."""
-        groups = groups_of(self.run.run_spec)
         for job in self.jobs:
             self.dismiss(job)
         counts = {name: Count(group.listed.replicas.min or 0, self.now) for name, group in groups.items()}
         store_counts(service, counts)
         for name, group in groups.items():
-            self.start(group, counts[name].wanted, self.run.deployment_num, is_extra=False)
+            self.start(group, counts[name].wanted, deployment_num, is_extra=False)
 
     def start(self, group: Group, how_many: int, deployment_num: int, *, is_extra: bool) -> None:
         """Under the lowest free numbers."""
@@ -76,8 +79,8 @@ class Replicas:
 
 
 def load_counts(service: Service) -> dict[str, Count]:
-    return {name: Count(wanted, datetime.fromisoformat(at)) for name, (wanted, at) in service.counts.items()}
+    return _COUNTS.validate_python(service.counts)
 
 
 def store_counts(service: Service, counts: Mapping[str, Count]) -> None:
-    service.counts = {name: [each.wanted, each.scaled_at.isoformat()] for name, each in counts.items()}
+    service.counts = _COUNTS.dump_python(dict(counts), mode="json")

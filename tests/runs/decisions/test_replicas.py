@@ -11,6 +11,7 @@ from runs.decisions.scaling import Count, decide_count
 from runs.specs.replica_groups import ReplicaGroup
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
+LONG_AGO = NOW - timedelta(days=1)
 
 
 def replicas(text, group="a"):
@@ -83,9 +84,9 @@ COUNTS = {
 @pytest.mark.parametrize(("last", "seconds_ago", "requests", "wanted"), COUNTS.values(), ids=COUNTS.keys())
 def test_the_count_follows_the_requests(last, seconds_ago, requests, wanted):
     group = ReplicaGroup(replicas="0..4", scaling={"metric": "rps", "target": 10})
-    before = Count(last, NOW - timedelta(seconds=seconds_ago))
+    before = Count(last, NOW - timedelta(seconds=seconds_ago), LONG_AGO)
     assert decide_count(group, before, requests, now=NOW) == (
-        before if wanted == last else Count(wanted, NOW)
+        before if wanted == last else Count(wanted, NOW, LONG_AGO)
     )
 
 

@@ -45,7 +45,10 @@ class Web:
         }
 
     def work(self, **skipped):
-        """Hosts obey every stop at once."""
+        """Hosts obey every stop at once. Time that is skipped is no outage of the server."""
+        Run.objects.exclude(due_at=None).filter(resume_at=None).update(
+            due_at=self.estate.now + timedelta(**skipped)
+        )
         self.estate.skip(**skipped)
         for _ in range(4):
             for run in Run.objects.unfinished():

@@ -215,3 +215,53 @@ def test_replicas_launch_their_instances_and_one_that_never_comes_up_ends_nothin
     sky.boot()
     bare.come_up()
     assert (set(bare.state().values()), len(cloud.machines()), len(cloud.vms)) == ({(1, "in")}, 3, 4)
+
+
+def test_nothing_scales_down_until_a_whole_window_has_been_counted(web, estate):
+    fields = {"replicas": "0..4", "scaling": SCALING | {"scale_down_delay": 0}}
+    web.serve(replicas=3)
+    web.apply(**fields)
+    web.work(seconds=50)
+    assert len(web.state()) == 3
+    web.load(360, seconds=20)
+    estate.skip(minutes=10)  # The server was down.
+    web.work(seconds=50)
+    assert len(web.state()) == 3
+    web.work(seconds=20)
+    assert web.state() == {}
+
+
+def test_retries_and_deployments_do_not_put_off_a_scaling(web):
+    fields = {"replicas": "1..2", "scaling": SCALING, "retry": True}
+    web.serve(**fields)
+    web.crash(0)
+    web.work(seconds=50)
+    web.serve("v2", **fields)
+    web.load(240, seconds=11)
+    assert len(web.state()) == 2
+
+
+def test_groups_go_to_the_fleet_that_suits_them_all(bare, estate):
+    estate.add_host("cheap", blocks=4, docker=True)
+    estate.add_host("mixed", blocks=2, gpus=2, price=9, docker=True)
+    groups = [{"replicas": 1, "commands": ["a"], "resources": resources} for resources in ({}, {"gpu": 1})]
+    bare.apply(groups=groups)
+    assert (bare.get()["fleet"]["name"], len(bare.state())) == ("mixed", 2)
+
+
+def test_a_replica_that_stays_unready_says_so_until_the_service_is_stopped(web, api):
+    web.apply()
+    web.start()
+    web.probe(0, -9)
+    web.work(minutes=5)
+    assert web.get()["status_message"] == "running: replica 0 is not ready. Its probe got 500."
+    api.stop(web.get())
+    web.work()
+    assert web.get()["status_message"] == "terminated"
+
+
+def test_a_replica_is_replaced_even_if_the_only_other_is_done(web):
+    web.serve(replicas=2, probes=[{"type": "http"}])
+    web.crash(0, exit_status=0)
+    web.probe(1, -3)
+    assert list(web.state().values()) == [(0, "provisioning")]

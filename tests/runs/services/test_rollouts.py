@@ -1,6 +1,9 @@
 from datetime import timedelta
 
-from runs.models import Deployment, Run
+from fleets.gateways.sites import Registration, ReplicaState
+from runs.models import Deployment, Run, Service
+
+SCALING = {"metric": "rps", "target": 2}
 
 
 def test_replicas_are_replaced_one_by_one_and_the_next_waits_for_the_drain(web, api):
@@ -118,3 +121,69 @@ def test_what_a_rollout_cannot_change_is_refused_by_name(web, api):
     web.serve()
     update = {"plan": {"run_spec": web.spec(auth=False)}, "force": True}
     assert "'auth' cannot change" in api.refused("runs/apply", update).message
+
+
+def test_a_new_group_that_crashes_halts_and_an_unchanged_one_that_does_is_only_retried(web):
+    old, new = ({"name": name, "replicas": 1, "commands": ["v1"]} for name in "ab")
+    web.serve(groups=[old], retry=True)
+    web.apply(groups=[old, new], retry=True)
+    web.crash(0)
+    assert web.state() == {1: (1, "provisioning")}
+    web.work(seconds=16)
+    web.crash(1)
+    web.come_up()
+    assert web.state() == {0: (0, "in")}
+    assert "halted" in web.get()["status_message"]
+
+
+def test_a_bad_version_falls_back_on_the_last_good_one_even_if_no_replica_of_that_is_left(web):
+    fields = {"replicas": "0..1", "scaling": SCALING | {"scale_down_delay": 0}}
+    web.apply(**fields)
+    web.load(1)
+    web.come_up()
+    web.work(minutes=2)
+    web.apply("bad", **fields)
+    assert (web.state(), web.get()["status"]) == ({}, "pending")
+    web.load(1)
+    web.crash(0)
+    web.come_up()
+    assert (list(web.state().values()), "halted" in web.get()["status_message"]) == ([(0, "in")], True)
+
+
+def test_a_blip_at_the_gateway_stops_no_old_replica(web, monkeypatch):
+    web.serve(replicas=2)
+    web.apply("v2", replicas=2)
+    Service.objects.update(is_on_gateway=True)
+    joining = {job.id: Registration(ReplicaState.JOINING) for job in web.jobs()}
+    monkeypatch.setattr("runs.services.registration.load_registrations", lambda _: joining)
+    monkeypatch.setattr("runs.services.registration.set_replicas", lambda *_: None)
+    web.work()
+    assert web.state() == {0: (0, "in"), 1: (0, "in"), 2: (1, "provisioning")}
+
+
+def test_neither_the_order_of_variables_nor_a_new_setting_replaces_a_replica(web, settings):
+    web.serve(env={"LONGER_NAME": "1", "A": "2"})
+    settings.DEFAULT_IMAGE = "another"
+    web.work()
+    assert (web.state(), web.jobs().count()) == ({0: (0, "in")}, 1)
+
+
+def test_a_renamed_group_takes_over_the_load_before_the_old_one_goes(web):
+    group = {"replicas": "1..4", "scaling": SCALING, "commands": ["v1"]}
+    web.serve(groups=[group | {"name": "old", "replicas": "2..4"}])
+    web.load(240)
+    web.apply(groups=[group | {"name": "new"}])
+    assert sorted(web.state().values()) == [(0, "in")] * 2 + [(1, "provisioning")] * 2
+
+
+def test_an_older_client_can_update_a_service_with_groups(web, api):
+    groups = [{"replicas": 1, "commands": ["v1"]}]
+    web.serve(groups=groups)
+    older = {"headers": {"X-API-VERSION": "0.20.7"}}
+    seen = api.post("runs/get", {"run_name": "web"}, **older)
+    seen["run_spec"]["configuration"]["resources"]["gpu"] = None  # As that client sends it back.
+    api.post(
+        "runs/apply",
+        {"plan": {"run_spec": web.spec(groups=groups, priority=1), "current_resource": seen}},
+        **older,
+    )
