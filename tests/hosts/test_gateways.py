@@ -1,5 +1,6 @@
 """Gateways from end to end: a real client, server, nginx, certbot, pebble and sshd, and a stand-in cloud."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -11,6 +12,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from fleets.gateways.keeper.folder import Folder
+from fleets.gateways.keeper.tunnels import Tunnel
 from tests.hosts.marks import needs_namespace
 from tests.support.api import latest
 from tests.support.clients import Client, version_for
@@ -154,10 +157,15 @@ def test_a_service_is_served_by_https_through_a_rollout_an_outage_a_reboot_and_a
     check_key_only_forwards(machine, host)
 
     world.authority.resolve_elsewhere(f"astray.{DOMAIN}")
-    deploy(api, service("astray", replicas="0..1", scaling={"metric": "rps", "target": 1}))
+    astray = deploy(api, service("astray", replicas="0..1", scaling={"metric": "rps", "target": 1}))
     complaint = wait_for_gateway(api, saying=f"certificate for astray.{DOMAIN} failed")["status_message"]
     assert "connection refused" in complaint
     assert "no certificate" in Visitor(machine.address).ask("astray")[1]["detail"]
+    api.stop(astray)
+    wait_until(lambda: not wait_for_gateway(api)["status_message"], what="the complaint to go")
+    wait_until(
+        lambda: "no service" in str(Visitor(machine.address).ask("astray", "/x")), what="nginx's reload"
+    )
 
     stream = visitor.open("web", "/events")
     assert stream.readline() == b"data: first\n"
@@ -329,3 +337,26 @@ def check_choice_of_replica(visitor):
     visitor.ask("chat", "/stop-listening")
     status, told = visitor.ask("chat")
     assert (status, "Nothing listens" in told["detail"]) == (503, True)
+
+
+def test_a_tunnel_carries_bytes_both_ways_on_this_python_too(lab, tmp_path, monkeypatch):
+    """The hosts' own is older than a real gateway's, and so leaves open a stream whose writer is dropped."""
+    host, folder = lab.host(), Folder(tmp_path)
+    folder.create()
+    monkeypatch.chdir(tmp_path)
+    hop = {"hostname": host.address, "port": host.port, "user": host.user, "host_key": host.host_key.public}
+
+    async def greet_its_sshd():
+        tunnel = Tunnel(
+            folder, {"id": "1", "hops": [hop], "port": host.port, "key": host.key.path.read_text()}
+        )
+        async with asyncio.timeout(30):
+            while not tunnel.is_serving:
+                await asyncio.sleep(0.02)
+            line = await tunnel.open()
+            line.writer.write(b"hello\r\n")
+            said = await line.reader.read()
+        line.close()
+        return said
+
+    assert b"Invalid SSH identification" in asyncio.run(greet_its_sshd())

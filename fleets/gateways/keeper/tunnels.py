@@ -69,7 +69,7 @@ class Tunnel:
             async with asyncio.timeout(OPEN_SECONDS):
                 inward, outward = await self._forward(stack)
             reader, unused = await asyncio.open_unix_connection(sock=outward)
-            stack.callback(unused.transport.abort)
+            stack.callback(unused.close)  # It is kept until then, as dropping it would close the reader.
             _, writer = await asyncio.open_unix_connection(sock=inward)
             stack.callback(writer.transport.abort)
             return Line(reader, writer, stack.pop_all().close)
