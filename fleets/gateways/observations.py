@@ -21,6 +21,7 @@ def store_report(gateway: Gateway, intent: Intent, report: Report, *, gap: timed
     awaited = [owner_id for owner_id, site in told.items() if site["is_awaited"]]
     if counts or awaited:
         record_requests(counts, unserved=awaited, now=now)
+    Gateway.objects.filter(id=gateway.id).update(reported_at=now)
     sites = {site.id: site for site in intent.sites}
     for site in intent.sites:
         _store_site(site, told[site.id])

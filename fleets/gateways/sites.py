@@ -2,17 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import Any
 from uuid import UUID
+
+from django.utils import timezone
 
 from dstackd.core.changes import Changes
 from dstackd.core.errors import NotFound, Refused
 from dstackd.core.models import Project
 from dstackd.core.nudges import Task
 from dstackd.core.specs.references import EntityReference
+from dstackd.core.text import storable
 from fleets.gateways.domains import read_domain
-from fleets.gateways.keeper.protocol import MODEL_HOST
+from fleets.gateways.keeper.protocol import COUNTED_SECONDS, MODEL_HOST
 from fleets.models.gateways import Gateway, Site, Upstream
 from fleets.statuses import GatewayStatus
 
@@ -45,6 +49,12 @@ class Registration:
     message: str = ""
 
 
+@dataclass(frozen=True)
+class SiteState:
+    failure: str | None  # Why the service cannot go on.
+    is_counted: bool  # Its requests have been counted lately, so that a low count means few requests.
+
+
 def check_site(project: Project, order: SiteOrder) -> bool:
     """Say whether a gateway would serve it. Raises `Refused`."""
     return _draft(project, order) is not None
@@ -58,6 +68,25 @@ def publish_site(changes: Changes, project: Project, owner_id: UUID, order: Site
     changes.record(f"Gateway serves {site.url}", site.gateway)
     changes.nudge(Task.PROCESS_GATEWAY, site.gateway_id)
     return changes.create(site).url
+
+
+def load_site(owner_id: UUID, *, now: datetime | None = None) -> SiteState:
+    """Nothing is amiss with a service that is on no gateway."""
+    if (gateway := Gateway.objects.filter(sites=owner_id).first()) is None:
+        return SiteState(failure=None, is_counted=True)
+    lately = (now or timezone.now()) - timedelta(seconds=COUNTED_SECONDS)
+    return SiteState(
+        failure=_deleted(gateway) if gateway.is_deleting else None,
+        is_counted=gateway.reported_at is not None and gateway.reported_at > lately,
+    )
+
+
+def explain_site(changes: Changes, owner_id: UUID, *, can_wake: bool, why: str) -> None:
+    """Say whether a request that finds no replica is to wait, and what it is told. Called at every pass."""
+    own, told = Site.objects.filter(id=owner_id), {"can_wake": can_wake, "why_unready": storable(why)}
+    for gateway_id in own.exclude(**told).values_list("gateway_id", flat=True):
+        own.update(**told)
+        changes.nudge(Task.PROCESS_GATEWAY, gateway_id)
 
 
 def set_replicas(changes: Changes, owner_id: UUID, allocation_ids: Collection[UUID]) -> None:
@@ -92,7 +121,7 @@ def withdraw_site(changes: Changes, owner_id: UUID) -> None:
 
 def _registration(upstream: Upstream) -> Registration:
     if upstream.gateway.is_deleting:
-        return Registration(ReplicaState.FAILED, f"Gateway '{upstream.gateway}' was deleted.")
+        return Registration(ReplicaState.FAILED, _deleted(upstream.gateway))
     if upstream.has_failed:
         return Registration(ReplicaState.FAILED, upstream.problem)
     if not upstream.is_wanted:
@@ -100,6 +129,10 @@ def _registration(upstream: Upstream) -> Registration:
     return Registration(
         ReplicaState.SERVING if upstream.is_serving else ReplicaState.JOINING, upstream.problem
     )
+
+
+def _deleted(gateway: Gateway) -> str:
+    return f"Gateway '{gateway}' was deleted."
 
 
 def _draft(project: Project, order: SiteOrder) -> Site | None:

@@ -54,6 +54,7 @@ class Gateway(Stateful):
     # Written apart from the version.
     due_at = models.DateTimeField(null=True)
     checked_at = models.DateTimeField(default=timezone.now)
+    reported_at = models.DateTimeField(null=True, help_text="When its keeper's counts last arrived.")
     generation = models.PositiveBigIntegerField(default=0, help_text="Of the latest plan for its keeper.")
 
     objects = GatewayQuerySet.as_manager()
@@ -87,6 +88,8 @@ class Site(models.Model):
     rate_limits = models.JSONField()
     model = models.JSONField(null=True)
     created_at = models.DateTimeField(default=timezone.now)
+    can_wake = models.BooleanField(default=True, help_text="Whether a request is to wait for a replica.")
+    why_unready = models.TextField(blank=True, help_text="What a request that finds no replica is told.")
 
     was_ready = models.BooleanField(default=False)
     problem = models.TextField(blank=True)

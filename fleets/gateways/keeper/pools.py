@@ -5,11 +5,8 @@ from collections import Counter
 from collections.abc import Container
 
 from .folder import Folder
-from .protocol import Site
+from .protocol import COUNTED_SECONDS, Site
 from .tunnels import Tunnel
-
-# Requests from a time when the server was away would look like a burst to its autoscaler.
-COUNTED_SECONDS = 15
 
 
 class Pool:

@@ -4,6 +4,8 @@ from typing import TypedDict
 
 MODEL_HOST = "gateway"  # Under a gateway's domain, it has the model endpoint.
 MAX_LINE_BYTES = 64 * 1024 * 1024
+# Requests from a time when the server was away would look like a burst to its autoscaler.
+COUNTED_SECONDS = 15
 
 
 class Hop(TypedDict):
