@@ -65,6 +65,10 @@ class Migration(migrations.Migration):
                 ("due_at", models.DateTimeField(null=True)),
                 ("checked_at", models.DateTimeField(default=django.utils.timezone.now)),
                 (
+                    "reported_at",
+                    models.DateTimeField(help_text="When its keeper's counts last arrived.", null=True),
+                ),
+                (
                     "generation",
                     models.PositiveBigIntegerField(default=0, help_text="Of the latest plan for its keeper."),
                 ),
@@ -95,6 +99,16 @@ class Migration(migrations.Migration):
                 ("rate_limits", models.JSONField()),
                 ("model", models.JSONField(null=True)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
+                (
+                    "can_wake",
+                    models.BooleanField(
+                        default=True, help_text="Whether a request is to wait for a replica."
+                    ),
+                ),
+                (
+                    "why_unready",
+                    models.TextField(blank=True, help_text="What a request that finds no replica is told."),
+                ),
                 ("was_ready", models.BooleanField(default=False)),
                 ("problem", models.TextField(blank=True)),
             ],
