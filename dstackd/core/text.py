@@ -18,3 +18,7 @@ def quoted(names: Iterable[str]) -> str:
 def without_markup(text: str) -> str:
     """For a field that the client prints: it reads square brackets as markup, and may crash on them."""
     return text.replace("[", "(").replace("]", ")")
+
+
+def as_sentences(*texts: str | None) -> str:
+    return " ".join(f"{text.rstrip('.')}." for text in texts if text)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import cached_property
 
 from django.conf import settings
 
 from dstackd.core.changes import Changes
 from dstackd.core.nudges import Task
-from fleets.gateways.sites import withdraw_site
+from dstackd.core.text import as_sentences
+from fleets.gateways.sites import SiteState, explain_site, load_site, withdraw_site
 from fleets.traffic import count_requests
 from runs.decisions.probes import why_failing
 from runs.decisions.replicas import Phase, Replica, decide_replicas, is_rolled_out
@@ -79,6 +81,10 @@ class ServicePass(Pass):
 
     def _serve(self) -> None:
         self.registry.admit(self.jobs)
+        if failure := self._site.failure:
+            self.service.note = failure
+            self.changes.transition(self.run, RunStatus.TERMINATING, why=failure, reason=RunReason.JOB_FAILED)
+            return
         self._check_health()
         for job in self._counting():
             if job.status not in JOB_PROGRESS and job.retry_at is None:
@@ -86,6 +92,19 @@ class ServicePass(Pass):
         if not self._failed():
             self._follow_spec()
         self._follow_status()
+        if self.service.is_on_gateway:
+            self._explain_to_gateway()
+
+    @cached_property
+    def _site(self) -> SiteState:
+        return load_site(self.run.id, now=self.now) if self.service.is_on_gateway else SiteState(None, True)
+
+    def _explain_to_gateway(self) -> None:
+        unready = (job for job in self.jobs_in(JobStatus.RUNNING) if job.registered_at is None)
+        problem = next((why_failing(job.probe_results, times=1) for job in unready), None)
+        can_wake = not any(group.listed.replicas.min for group in self.rollout.groups.values())
+        why = as_sentences(f"It is {self.run.status}", self.service.note, problem)
+        explain_site(self.changes, self.run.id, can_wake=can_wake, why=why)
 
     # Replicas that fail.
 
@@ -142,7 +161,8 @@ class ServicePass(Pass):
 
     def _scale(self) -> dict[str, int]:
         last, counts = load_counts(self.service), {}
-        if self.run.due_at and self.now - self.run.due_at > OUTAGE:  # A gateway has served on, uncounted.
+        was_down = self.run.due_at is not None and self.now - self.run.due_at > OUTAGE
+        if was_down or not self._site.is_counted:  # A gateway serves on, uncounted.
             last = {name: replace(count, watched_from=None) for name, count in last.items()}
         for name, group in self.rollout.groups.items():
             scaling = group.listed.scaling

@@ -3,8 +3,9 @@ from datetime import timedelta
 import pytest
 from django.db.models.functions import Now
 
+from fleets.gateways.sites import SiteState
 from fleets.models import Allocation
-from runs.models import Proxy
+from runs.models import Proxy, Service
 from tests.support.api import latest
 
 IN = (0, "in")
@@ -265,3 +266,20 @@ def test_a_replica_is_replaced_even_if_the_only_other_is_done(web):
     web.crash(0, exit_status=0)
     web.probe(1, -3)
     assert list(web.state().values()) == [(0, "provisioning")]
+
+
+def test_a_gateway_out_of_reach_scales_nothing_down_and_a_deleted_one_ends_the_service(web, monkeypatch):
+    web.serve(replicas=2)
+    web.apply(replicas="0..2", scaling=SCALING)
+    Service.objects.update(is_on_gateway=True)
+    site = [SiteState(None, is_counted=False)]
+    monkeypatch.setattr("runs.services.reconciler.load_site", lambda *_, **__: site[0])
+    monkeypatch.setattr("runs.services.registration.set_replicas", lambda *_: None)
+    web.work(minutes=30)
+    assert len(web.state()) == 2
+    site[0] = SiteState(None, is_counted=True)
+    web.work(minutes=2)
+    assert (web.get()["status"], web.state()) == ("pending", {})
+    site[0] = SiteState("Gateway 'main' was deleted.", is_counted=False)
+    web.work()
+    assert web.get()["status_message"] == "failed: gateway 'main' was deleted."
