@@ -50,4 +50,5 @@ def test_a_second_boot_adds_no_second_key_and_keeps_the_others(tmp_path):
     for _ in range(2):
         calls = boot(tmp_path, "apt-get", needs_docker=False)
     assert keys.read_text().splitlines() == ["another key, with no end of line", KEY]
+    assert "tee /etc/ssh/sshd_config.d/dstackd.conf" in calls
     assert not any("docker" in call for call in calls)
