@@ -19,11 +19,20 @@ EDIT_SECONDS = 30
 # `port-forwarding` would also let it listen, so it is left a port of no use. The tunnel's session is idle.
 _OPTIONS = (
     'restrict,port-forwarding,permitopen="{target}",permitlisten="localhost:1",'
-    'pty,command="echo; cat >/dev/null"'
+    'pty,command="exec sh -c {session} {mark}"'
 )
+# It has the mark as an argument, to be found by. The check is for a key that was revoked during the login.
+_SESSION = "grep -q $0 ~/.ssh/authorized_keys && echo && cat >/dev/null; :"
 
 # A jump host may have no Python. The file is replaced whole, so that a full disk locks nobody out.
+# sshd reads a key only at login, so a connection is ended by its process: the present parent of its session.
 _EDIT = """\
+end_sessions() {
+    for found in $(grep -ls "$mark" /proc/[0-9]*/cmdline); do
+        parent=$(sed -n 's/^PPid:[[:space:]]*//p' "${found%/*}/status")
+        if grep -qs ^sshd "/proc/$parent/comm" && grep -qs "$mark" "$found"; then kill "$parent"; fi
+    done
+}
 umask 077
 mkdir -p "$HOME/.ssh" && cd "$HOME/.ssh" || exit
 exec 9<.
@@ -32,7 +41,10 @@ touch authorized_keys && file=$(readlink -f authorized_keys) || exit
 draft=$file.$mark
 { grep -av " $mark\\$" "$file" || [ $? = 1 ]; } >"$draft" &&
     { [ -z "$line" ] || printf '%s %s\\n' "$line" "$mark"; } >>"$draft" &&
-    mv -f "$draft" "$file" && exec echo "$mark is done"
+    mv -f "$draft" "$file" && {
+    [ -n "$line" ] || end_sessions 2>/dev/null
+    exec echo "$mark is done"
+}
 rm -f "$draft"
 """
 
@@ -43,8 +55,9 @@ def grant(instance: Instance, allocation_id: UUID, private_key: str, port: int) 
     public = key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()
     hops: list[Hop] = []
     for role, route, pins, onward in _stops(instance):
-        options = _OPTIONS.format(target=onward or f"localhost:{port}")
-        host_key = _edit(route, pins, f"dstackd-{role}-{allocation_id}", f"{options} {public}")
+        mark = f"dstackd-{role}-{allocation_id}"
+        options = _OPTIONS.format(target=onward or f"localhost:{port}", session=quote(_SESSION), mark=mark)
+        host_key = _edit(route, pins, mark, f"{options} {public}")
         login = route.host
         hops.append(
             {"hostname": login.hostname, "port": login.port, "user": login.user, "host_key": host_key}
@@ -53,7 +66,7 @@ def grant(instance: Instance, allocation_id: UUID, private_key: str, port: int) 
 
 
 def revoke(instance: Instance, allocation_id: UUID) -> None:
-    """Safe to repeat. Raises `HostError`."""
+    """Also ends the tunnel that is open. Safe to repeat. Raises `HostError`."""
     for role, route, pins, _ in _stops(instance):
         _edit(route, pins, f"dstackd-{role}-{allocation_id}", "")
 

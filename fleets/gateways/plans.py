@@ -13,6 +13,7 @@ from django.db.models import F, Q
 from dstackd.core.encryption import decrypt
 from dstackd.core.models import GlobalRole, Member, Token
 from fleets.gateways.keeper import protocol
+from fleets.gateways.keeper.credentials import HINT_LENGTH
 from fleets.models import Allocation
 from fleets.models.gateways import Gateway, Site, Upstream
 
@@ -47,6 +48,7 @@ def load_intent(gateway: Gateway) -> Intent:
         "is_balanced": gateway.is_balanced,
         "wake_seconds": settings.WAKE_TIME_LIMIT.total_seconds(),
         "token_digests": _token_digests(gateway.project_id),
+        "token_hints": sorted(it[:HINT_LENGTH] for it in Token.objects.values_list("digest", flat=True)),
         "sites": [_as_planned(site, replicas[site.id]) for site in sites],
     }
     return Intent(plan, sites, upstreams)
@@ -77,6 +79,8 @@ def _as_planned(site: Site, replicas: list[protocol.Replica]) -> protocol.Site:
         "limits": [_as_limit(limit) for limit in site.rate_limits],
         "model": model,
         "replicas": replicas,
+        "can_wake": site.can_wake,
+        "why_unready": site.why_unready,
     }
 
 

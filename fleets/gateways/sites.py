@@ -17,7 +17,7 @@ from dstackd.core.specs.references import EntityReference
 from dstackd.core.text import storable
 from fleets.gateways.domains import read_domain
 from fleets.gateways.keeper.protocol import COUNTED_SECONDS, MODEL_HOST
-from fleets.models.gateways import Gateway, Site, Upstream
+from fleets.models.gateways import REPLICA_IS_GONE, Gateway, Site, Upstream
 from fleets.statuses import GatewayStatus
 
 MAX_PREFIX_BYTES = 1000  # Escaped, it must fit the 4096 bytes that nginx reads at once.
@@ -97,6 +97,9 @@ def set_replicas(changes: Changes, owner_id: UUID, allocation_ids: Collection[UU
         if is_wanted and allocation_id not in allocation_ids:
             rows.filter(pk=allocation_id).update(is_wanted=False)
             changes.nudge(Task.PROCESS_GATEWAY, gateway_id)
+    if any(allocation_id not in allocation_ids for allocation_id, *_ in known):
+        for allocation_id in rows.filter(REPLICA_IS_GONE, retry_at=None).values_list("pk", flat=True):
+            changes.nudge(Task.PROCESS_GATEWAY, allocation_id)
     if new := set(allocation_ids) - {allocation_id for allocation_id, *_ in known}:
         gateway_id = Site.objects.values_list("gateway_id", flat=True).get(id=owner_id)
         for allocation_id in new:

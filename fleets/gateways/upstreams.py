@@ -14,12 +14,12 @@ from fleets.gateways.observations import note_departure
 from fleets.gateways.plans import host_port
 from fleets.link.channel import HostError
 from fleets.models import Instance
-from fleets.models.gateways import Gateway, Upstream
+from fleets.models.gateways import REPLICA_IS_GONE, Gateway, Upstream
 
 REVOKING_PAUSE = timedelta(minutes=1)
 
 _NEEDS_KEY = Q(is_wanted=True, hops__isnull=True, has_failed=False, gateway__is_deleting=False)
-_IS_OVER = Q(has_left=True) | Q(is_wanted=False, gateway__is_deleting=True)
+_IS_OVER = Q(has_left=True) | Q(is_wanted=False, gateway__is_deleting=True) | REPLICA_IS_GONE
 
 
 def due_upstream_ids(now: datetime) -> list[UUID]:
@@ -32,9 +32,9 @@ def reconcile_upstream(allocation_id: UUID, *, now: datetime) -> None:
     for upstream in own.filter(_NEEDS_KEY):
         _admit(upstream, upstream.allocation.instance)
     for upstream in own.filter(_IS_OVER):
-        if not upstream.has_left:
-            note_departure(upstream)
         _dismiss(upstream, upstream.allocation.instance, now)
+        if not upstream.has_left:  # Only now, as its owner then gives up the port.
+            note_departure(upstream)
 
 
 def _admit(upstream: Upstream, instance: Instance) -> None:

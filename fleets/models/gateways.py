@@ -13,7 +13,12 @@ from dstackd.core.models.base import choices_of
 from fleets.models.allocations import Allocation
 from fleets.models.machines import Fleet
 from fleets.specs.gateway import AcmCertificate, GatewayConfiguration
-from fleets.statuses import GATEWAY_STEPS, GatewayStatus
+from fleets.statuses import GATEWAY_STEPS, Desired, GatewayStatus
+
+# Of upstreams. The port is about to be another job's, whatever the gateway still believes.
+REPLICA_IS_GONE = Q(is_wanted=False) & ~Q(
+    allocation__desired__in=(Desired.HOLD, Desired.RUN), allocation__ending="", allocation__released_at=None
+)
 
 
 class GatewayQuerySet(models.QuerySet["Gateway"]):

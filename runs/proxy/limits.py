@@ -97,5 +97,9 @@ def _key_of(caller: Caller, limit: RateLimit) -> bytes:
         return caller.address.encode()
     name = limit.key.header.lower().encode()
     value = caller.headers.get(name, b"")
-    # One token can be written in many ways.
-    return " ".join(value.decode("latin-1").lower().split()).encode() if name == b"authorization" else value
+    if name == b"authorization":  # Only the last is passed on, and one token can be written in many ways.
+        return " ".join(value.decode("latin-1").lower().split()).encode()
+    # The service might read another than the one that is counted. Some servers read `_` as `-`.
+    if [sent.replace(b"_", b"-") for sent, _ in caller.scope["headers"]].count(name.replace(b"_", b"-")) > 1:
+        raise Failure(400, f"Send the header `{limit.key.header}` only once. A rate limit counts by it.")
+    return value

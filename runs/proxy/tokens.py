@@ -8,6 +8,7 @@ from uuid import UUID
 
 from dstackd.core.async_database import in_database
 from dstackd.core.models import GlobalRole, Member, Project, Token
+from fleets.gateways.keeper.credentials import words_of
 from runs.proxy.failures import Failure
 from runs.proxy.refreshing import Refresher
 from runs.proxy.routes import database_is_away
@@ -47,7 +48,7 @@ class Tokens:
 
     async def is_ours(self, authorization: bytes) -> bool:
         """Whether any word of the header is a token of this server."""
-        words = {Token.digest_of(word): word for word in authorization.decode("latin-1").split()}
+        words = {Token.digest_of(word): word for word in words_of(authorization.decode("latin-1"))}
         maybe_new = {
             digest
             for digest, word in words.items()

@@ -293,6 +293,7 @@ def check_requests(visitor):
         "X-Forwarded-Proto": "http",
     }
     assert visitor.ask("nobody")[0] == 404
+    assert visitor.ask("chat", **{f"Long{number}": "x" * 30_000 for number in range(3)})[0] == 200
     assert [visitor.ask("chat", "/few/1", X_Team=team)[0] for team in "aaab"] == [200, 200, 429, 200]
 
     connection = visitor.connect("chat")

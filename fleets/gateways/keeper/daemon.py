@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .folder import Folder
 from .keeper import Keeper
-from .nginx_config import Ports
+from .nginx_config import MAX_HEAD_BYTES, Ports
 from .protocol import MAX_LINE_BYTES
 
 BACKLOG = 4096
@@ -40,7 +40,7 @@ async def serve(folder: Folder, ports: Ports, version: str) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         traffic, control = _listen(folder.traffic), _listen(folder.control)
         own = _identify(folder)
-    await asyncio.start_unix_server(keeper.traffic.serve, sock=traffic, backlog=BACKLOG)
+    await asyncio.start_unix_server(keeper.traffic.serve, sock=traffic, backlog=BACKLOG, limit=MAX_HEAD_BYTES)
     await asyncio.start_unix_server(attend, sock=control, limit=MAX_LINE_BYTES)
     converging = asyncio.create_task(keeper.converge())
     while _identify(folder) == own:

@@ -4,6 +4,9 @@ import json
 from dataclasses import dataclass
 from http import HTTPStatus
 
+_CLAIMS_OF_ORIGIN = ("x-forwarded-", "x-real-ip", "forwarded")
+_SET_BY_NGINX = ("x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+
 
 class Answer(Exception):
     """The gateway's own."""
@@ -49,7 +52,22 @@ class Head:
     def remove(self, name: str) -> None:
         self.headers = [header for header in self.headers if header[0].lower() != name.lower()]
 
+    def count(self, name: str) -> int:
+        return sum(_as_read(known) == _as_read(name) for known, _ in self.headers)
+
+    def remove_claims_of_origin(self) -> None:
+        self.headers = [
+            (name, value)
+            for name, value in self.headers
+            if name.lower() in _SET_BY_NGINX or not _as_read(name).startswith(_CLAIMS_OF_ORIGIN)
+        ]
+
     @property
     def may_be_repeated(self) -> bool:
         has_body = self.get("Transfer-Encoding") or self.get("Content-Length") not in ("", "0")
         return self.method in ("GET", "HEAD", "OPTIONS") and not has_body and not self.get("Upgrade")
+
+
+def _as_read(name: str) -> str:
+    """nginx, as some services do, reads `_` as `-`."""
+    return name.lower().replace("_", "-")

@@ -6,16 +6,18 @@ from collections.abc import Iterable
 from urllib.parse import quote
 
 from .messages import Answer, Head
+from .pools import Pool
 from .protocol import Model, Site
 
 
-async def route(head: Head, reader: asyncio.StreamReader, sites: Iterable[Site], project: str) -> bytes:
+async def route(head: Head, reader: asyncio.StreamReader, pools: Iterable[Pool], project: str) -> bytes:
     """Return the request as the model's service is to get it. Raises `Answer`."""
     domain = head.get("Host").partition(".")[2]
     models: dict[str, tuple[Site, Model]] = {}
-    for site in sites:  # Of two with one name, the older has it.
+    # Of several with one name, the latest that is ready has it. The plan has the oldest first.
+    for site in (pool.site for pool in sorted(pools, key=lambda pool: pool.is_ready)):
         if site["model"] is not None and site["domain"] == domain:
-            models.setdefault(site["model"]["name"], (site, site["model"]))
+            models[site["model"]["name"]] = (site, site["model"])
     request = (head.method, head.target.partition("?")[0].removeprefix("/v1"))
     if request == ("GET", "/models"):
         listed = [

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from urllib.parse import unquote_to_bytes
 
 from .folder import Folder
 from .programs import Failure
@@ -14,10 +15,13 @@ from .protocol import Limit
 
 SITE_HEADER = "X-Dstackd-Site"
 MAX_MODEL_REQUEST_MIB = 64
+HEADER_KIB = 32  # Of one line. nginx would not count by a key of 64.
+MAX_HEAD_BYTES = 8 * HEADER_KIB * 1024  # nginx takes four such lines, and adds its own.
 _MOST = 10**9  # nginx multiplies rates and bursts by 1000.
 _LABEL = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 HOST = re.compile(rf"(?=.{{1,253}}\Z){_LABEL}(?:\.{_LABEL})*")
 _PRIVATE_NETWORKS = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10")
+_CLIMBS = r"^[^?]*(?:/|%2f)(?:\.|%2e){2}(?:[/?#]|%2f|$)"
 
 _MAIN = """\
 pid {nginx}/pid;
@@ -33,6 +37,8 @@ http {{
     underscores_in_headers on;
     default_type application/json;
     keepalive_requests 1000000;
+    keepalive_timeout {idle_seconds};
+    large_client_header_buffers 4 {header_kib}k;
     client_max_body_size 0;
     send_timeout 5m;
     ssl_protocols TLSv1.2 TLSv1.3;
@@ -44,6 +50,7 @@ http {{
     geo $realip_remote_addr $is_trusted {{ default 0; {trusted} }}
     map $is_trusted:$http_x_forwarded_proto $client_scheme {{ default $scheme; 1:https https; }}
     map $http_upgrade $next_connection {{ default upgrade; "" close; }}
+    map $http_authorization $credentials {{ default $http_authorization; "~^\\S++\\s++(.*\\S)" $1; }}
 
     upstream keeper {{ server unix:{traffic}; }}
     proxy_http_version 1.1;
@@ -106,6 +113,8 @@ def render(folder: Folder, ports: Ports, servers: Iterable[str], mark: str, *, i
         traffic=folder.traffic,
         ports=ports,
         mark=mark,
+        idle_seconds=4100 if is_balanced else 75,  # A balancer must be the first to close, at 4000.
+        header_kib=HEADER_KIB,
         temporary=" ".join(f"{kind}_temp_path {folder.nginx}/{kind};" for kind in kinds),
         real_ip=" ".join(f"set_real_ip_from {network};" for network in trusted),
         trusted=" ".join(f"{network} 1;" for network in trusted),
@@ -134,11 +143,14 @@ def render_server(folder: Folder, ports: Ports, server: Server, *, is_balanced: 
             entry = _answer(503, "The gateway has no certificate for this address yet. Its events say why.")
     if server.site_id is None:
         lines += ["proxy_request_buffering on;", f"client_max_body_size {MAX_MODEL_REQUEST_MIB}m;"]
+    if server.limits:  # nginx resolves `..` to find the limit, and the service may not.
+        refusal = _return(400, "A service with rate limits takes no `..` in a path. Resolve it.")
+        lines.append(f'if ($request_uri ~* "{_CLIMBS}") {{ {refusal} }}')
     zones = []
-    for number, limit in enumerate(sorted(server.limits, key=lambda limit: -len(limit["prefix"]))):
+    for number, limit in enumerate(sorted(server.limits, key=lambda limit: -len(_prefix(limit)))):
         zones.append(_zone(f"{site}_{number}", limit))
         burst = f" burst={min(int(limit['burst']), _MOST)} nodelay" if limit["burst"] else ""
-        pattern = _as_pattern(limit["prefix"])
+        pattern = _as_pattern(_prefix(limit))
         lines.append(f"location ~ ^{pattern} {{ limit_req zone={site}_{number}{burst}; {entry} }}")
     lines += [
         f"location / {{ {entry} }}",
@@ -151,8 +163,9 @@ def render_server(folder: Folder, ports: Ports, server: Server, *, is_balanced: 
 def _zone(name: str, limit: Limit) -> str:
     key = "$binary_remote_addr"
     if limit["header"] is not None:
-        # nginx would not count requests whose key is empty.
-        key = "h$http_" + _plain(limit["header"], "[A-Za-z0-9_-]+").lower().replace("-", "_")
+        header = _plain(limit["header"], "[A-Za-z0-9_-]+").lower().replace("-", "_")
+        # nginx would not count requests whose key is empty. A token's scheme can be written in many ways.
+        key = "h$credentials" if header == "authorization" else f"h$http_{header}"
     rate = min(max(round(limit["rps"] * 60), 1), _MOST)
     return f"    limit_req_zone {key} zone={name}:2m rate={rate}r/m;\n"
 
@@ -163,10 +176,18 @@ def _plain(word: str, pattern: str | re.Pattern[str]) -> str:
     return word
 
 
-def _as_pattern(prefix: str) -> str:
-    data = prefix.encode(errors="replace")
+def _prefix(limit: Limit) -> bytes:
+    """nginx compares it with the decoded path."""
+    return unquote_to_bytes(limit["prefix"].encode(errors="replace"))
+
+
+def _as_pattern(data: bytes) -> str:
     return re.sub(rb"[^A-Za-z0-9/]", lambda byte: b"\\x" + byte[0].hex().encode(), data).decode()
 
 
 def _answer(status: int, message: str) -> str:
-    return f"types {{}} return {status} '{json.dumps({'detail': message})}';"
+    return f"types {{}} {_return(status, message)}"
+
+
+def _return(status: int, message: str) -> str:
+    return f"return {status} '{json.dumps({'detail': message})}';"

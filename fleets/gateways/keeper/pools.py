@@ -32,19 +32,32 @@ class Pool:
         for tunnel in self.tunnels.values():
             tunnel.close()
 
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._usable(besides=()))
+
+    @property
+    def is_worth_waiting_for(self) -> bool:
+        return self.site["can_wake"] or any(self.tunnels[replica_id].is_new for replica_id in self._wanted)
+
     def least_busy(self, *, besides: Container[Tunnel]) -> Tunnel | None:
         """Those that are equally busy take turns."""
         self._wanted = self._wanted[1:] + self._wanted[:1]
-        tunnels = (self.tunnels[replica_id] for replica_id in self._wanted)
-        usable = (tunnel for tunnel in tunnels if tunnel.is_serving and tunnel not in besides)
-        return min(usable, key=lambda tunnel: tunnel.in_flight, default=None)
+        return min(self._usable(besides), key=lambda it: (it.is_silent, it.in_flight), default=None)
+
+    def has_prompt(self, *, besides: Container[Tunnel]) -> bool:
+        return not all(tunnel.is_silent for tunnel in self._usable(besides))
 
     def why_none(self) -> str:
         if not self._wanted:
-            return "No replica has started and passed its probes. See `dstack ps`."
+            return (
+                self.site["why_unready"] or "No replica has started and passed its probes. See `dstack ps`."
+            )
         problems = (self.tunnels[replica_id].problem for replica_id in self._wanted)
         if any(problems):
             return "The gateway cannot reach the hosts of its replicas. Its events say why."
+        if any(self.tunnels[replica_id].is_silent for replica_id in self._wanted):
+            return "The hosts of its replicas do not answer."
         return "Nothing listens on its replicas' port."
 
     def count_request(self) -> None:
@@ -57,6 +70,10 @@ class Pool:
         self._forget_old_counts()
         total, self._counts = self._counts.total(), Counter()
         return total
+
+    def _usable(self, besides: Container[Tunnel]) -> list[Tunnel]:
+        tunnels = (self.tunnels[replica_id] for replica_id in self._wanted)
+        return [tunnel for tunnel in tunnels if tunnel.is_serving and tunnel not in besides]
 
     def _forget_old_counts(self) -> None:
         for second in [second for second in self._counts if second < time.monotonic() - COUNTED_SECONDS]:

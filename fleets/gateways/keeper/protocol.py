@@ -46,6 +46,8 @@ class Site(TypedDict):
     limits: list[Limit]
     model: Model | None
     replicas: list[Replica]
+    can_wake: bool
+    why_unready: str
 
 
 class Acme(TypedDict):
@@ -59,7 +61,8 @@ class Plan(TypedDict):
     acme: Acme | None
     is_balanced: bool  # A load balancer ends TLS.
     wake_seconds: float
-    token_digests: list[str]
+    token_digests: list[str]  # Of those that `auth` admits.
+    token_hints: list[str]  # How the digests of all the server's tokens begin. No service gets those.
     sites: list[Site]
 
 

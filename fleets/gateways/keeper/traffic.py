@@ -1,20 +1,22 @@
 """Takes each request from nginx to a replica: checks its token, counts it, and passes the bytes on."""
 
 import asyncio
-import hashlib
 import select
 import time
 from contextlib import suppress
 
 from . import models
+from .credentials import HINT_LENGTH, digest_of, words_of
 from .folder import Folder
 from .messages import Answer, Head
 from .nginx_config import SITE_HEADER
 from .pools import Pool
 from .protocol import Plan
-from .tunnels import Line, Tunnel
+from .tunnels import OPEN_SECONDS, PROMPT_SECONDS, Line, Tunnel
 
 PIECE_BYTES = 256 * 1024
+MAX_SENDINGS = 3  # A request that crashes replicas must not reach them all.
+MAX_WAITING = 1000  # For one service.
 
 
 class Traffic:
@@ -23,10 +25,11 @@ class Traffic:
         self.in_flight = 0
         self._folder, self._nginx_port = folder, nginx_port
         self._digests: set[str] = set()
+        self._hints: set[str] = set()
         self._project, self._wake_seconds = "", 0.0
 
     def follow(self, plan: Plan) -> None:
-        self._digests = set(plan["token_digests"])
+        self._digests, self._hints = set(plan["token_digests"]), set(plan["token_hints"])
         self._project, self._wake_seconds = plan["project"], plan["wake_seconds"]
         pools = {site["id"]: self.pools.get(site["id"]) or Pool(site) for site in plan["sites"]}
         for withdrawn in self.pools.keys() - pools.keys():
@@ -55,9 +58,10 @@ class Traffic:
     async def _serve(self, head: Head, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         site_id = head.get(SITE_HEADER)
         head.remove(SITE_HEADER)
+        head.remove_claims_of_origin()
         if site_id == "models":
             self._require_token(head)
-            request = await models.route(head, reader, (it.site for it in self.pools.values()), self._project)
+            request = await models.route(head, reader, self.pools.values(), self._project)
             answers, requests = await asyncio.open_connection("127.0.0.1", self._nginx_port)
             await _exchange(request, reader, writer, Line(answers, requests, requests.transport.abort))
             return
@@ -65,15 +69,18 @@ class Traffic:
             raise Answer(404, "This gateway has no service at that address.")
         if pool.site["auth"]:
             self._require_token(head)
-        if self._has_token(head):  # Any other is the service's own business.
-            head.remove("Authorization")
+        for key in filter(None, (limit["header"] for limit in pool.site["limits"])):
+            if head.count(key) > 1:  # The service might read another than the one that nginx has counted.
+                raise Answer(400, f"Send the header `{key}` only once. A rate limit counts by it.")
+        if any(digest_of(word)[:HINT_LENGTH] in self._hints for word in words_of(head.get("Authorization"))):
+            head.remove("Authorization")  # Any other is the service's own business.
         pool.count_request()
         await self._deliver(pool, head, reader, writer)
 
     def _has_token(self, head: Head) -> bool:
         scheme, _, token = head.get("Authorization").partition(" ")
-        digest = hashlib.sha256(token.strip().encode("latin-1")).hexdigest()
-        return scheme.lower() == "bearer" and digest in self._digests
+        # Any other blank would make it a new key for a rate limit.
+        return scheme.lower() == "bearer" and digest_of(token.strip(" ")) in self._digests
 
     def _require_token(self, head: Head) -> None:
         if not head.get("Authorization"):
@@ -84,31 +91,42 @@ class Traffic:
     async def _deliver(
         self, pool: Pool, head: Head, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
+        if not pool.is_ready:
+            await self._wait(pool, writer)
         tried: set[Tunnel] = set()
-        while tunnel := pool.least_busy(besides=tried) or (None if tried else await self._wait(pool, writer)):
-            tried.add(tunnel)
+        hurried: set[Tunnel] = set()
+        hang_ups = 0
+        while hang_ups < (MAX_SENDINGS if head.may_be_repeated else 1):
+            if (tunnel := pool.least_busy(besides=tried)) is None:
+                break
+            may_hurry = tunnel not in hurried and pool.has_prompt(besides={*tried, tunnel})
             tunnel.in_flight += 1
             try:
-                if (line := await tunnel.open()) is None:
-                    continue
-                if await _exchange(bytes(head), reader, writer, line):
-                    return
+                if line := await tunnel.open(PROMPT_SECONDS if may_hurry else OPEN_SECONDS):
+                    if await _exchange(bytes(head), reader, writer, line):
+                        return
+                    hang_ups += 1  # A container's published port does that if nothing listens behind it.
             finally:
                 tunnel.in_flight -= 1
-            # A container's published port accepts a connection even if nothing listens behind it.
-            if not head.may_be_repeated:
-                raise Answer(502, "The replica closed the connection without an answer.")
+            # One that was only slow gets its full time if the others fail.
+            (hurried if line is None and may_hurry and tunnel.is_silent else tried).add(tunnel)
+        if hang_ups:
+            raise Answer(502, "The replica closed the connection without an answer.")
         raise Answer(503, f"Service '{pool.site['name']}' has no ready replica. {pool.why_none()}")
 
-    async def _wait(self, pool: Pool, writer: asyncio.StreamWriter) -> Tunnel | None:
+    async def _wait(self, pool: Pool, writer: asyncio.StreamWriter) -> None:
+        if pool.waiting >= MAX_WAITING:
+            name = pool.site["name"]
+            raise Answer(
+                503, f"{MAX_WAITING:,} requests wait for service '{name}' already. {pool.why_none()}"
+            )
         deadline = time.monotonic() + self._wake_seconds
         pool.waiting += 1
         try:
-            while (tunnel := pool.least_busy(besides=())) is None and time.monotonic() < deadline:
+            while not pool.is_ready and pool.is_worth_waiting_for and time.monotonic() < deadline:
                 if _has_left(writer) or pool.site["id"] not in self.pools:
                     break
                 await asyncio.sleep(0.1)
-            return tunnel
         finally:
             pool.waiting -= 1
 

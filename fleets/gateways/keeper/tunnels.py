@@ -20,6 +20,7 @@ from .programs import MAX_CAUSE_LENGTH, find
 from .protocol import Replica
 
 OPEN_SECONDS = 10
+PROMPT_SECONDS = 1
 _HELLO, _VERSION, _FORWARD, _OPENED = 0x00000001, 4, 0x10000008, 0x80000006
 _SETTINGS = """\
 Host *
@@ -50,8 +51,10 @@ class Line:
 class Tunnel:
     def __init__(self, folder: Folder, replica: Replica) -> None:
         self.is_serving = False
+        self.is_new = True  # Its first try is not over.
         self.problem = ""
         self.in_flight = 0
+        self._silence = asyncio.Event()
         self._replica = replica
         # From the keeper's working folder, as a socket's whole path would be too long.
         self._folder = folder.tunnels.relative_to(folder.path) / f"{os.getpid()}-{replica['id']}"
@@ -60,14 +63,23 @@ class Tunnel:
         self._terminal = "-tt"
         self._holder = asyncio.create_task(self._hold())
 
+    @property
+    def is_silent(self) -> bool:
+        """Opening has timed out, and no knock has been answered since."""
+        return self._silence.is_set()
+
     def close(self) -> None:
         self._holder.cancel()
 
-    async def open(self) -> Line | None:
+    async def open(self, seconds: float = OPEN_SECONDS) -> Line | None:
         """None: the replica has got nothing."""
         with ExitStack() as stack, suppress(OSError, EOFError):
-            async with asyncio.timeout(OPEN_SECONDS):
-                inward, outward = await self._forward(stack)
+            try:
+                async with asyncio.timeout(seconds):
+                    inward, outward = await self._forward(stack)
+            except TimeoutError:
+                self._silence.set()
+                return None
             reader, unused = await asyncio.open_unix_connection(sock=outward)
             stack.callback(unused.close)  # It is kept until then, as dropping it would close the reader.
             _, writer = await asyncio.open_unix_connection(sock=inward)
@@ -111,7 +123,7 @@ class Tunnel:
                     self._terminal = "-T"
                     continue
                 pause = 0.25 if self.is_serving else min(pause * 2, 5)
-                self.is_serving = False
+                self.is_serving = self.is_new = False
                 where = " through ".join(
                     f"{it['hostname']}:{it['port']}" for it in self._replica["hops"][::-1]
                 )
@@ -149,10 +161,14 @@ class Tunnel:
         if not await session.read(1):  # The key's fixed command prints once it has begun.
             return
         self.problem = ""
-        while (line := await self.open()) is None:
-            await asyncio.sleep(0.5)
-        line.close()
-        self.is_serving, self.problem = True, ""
+        while True:
+            while (line := await self.open(PROMPT_SECONDS if self.is_serving else OPEN_SECONDS)) is None:
+                self.is_new = False
+                await asyncio.sleep(0.5)
+            line.close()
+            self.is_serving, self.is_new, self.problem = True, False, ""
+            self._silence.clear()
+            await self._silence.wait()
 
     def _write_files(self) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)

@@ -115,7 +115,18 @@ def test_the_longest_prefix_decides_and_is_taken_literally(serve, visitor):
     assert twice(f"{odd}/more") == [PASSED, 429]
     assert twice(odd.replace(".", "x")) == twice("/h") == twice("/other") == [PASSED, PASSED]
     assert twice("/h/") == twice("/h/", X_K="one") == [PASSED, 429]
-    assert visitor.ask("web", "/x/../%68/")[0] == 429
+    assert visitor.ask("web", "/./%68/")[0] == 429
+
+
+def test_a_limit_holds_however_the_request_is_written(serve, visitor):
+    limits = [limit("/a%20b"), limit("/a%20", rps=1000, burst=99), limit("/t", "Authorization")]
+    serve(Server(f"web.{DOMAIN}", "1", False, limits))
+
+    assert [visitor.ask("web", "/a%20b")[0] for _ in range(2)] == [PASSED, 429]
+    keys = ("Bearer T", "BEARER T", "bearer  T", "Bearer U")
+    assert [visitor.ask("web", "/t", Authorization=key)[0] for key in keys] == [PASSED, 429, 429, PASSED]
+    assert {visitor.ask("web", path)[0] for path in ("/t/../x", "/t%2F%2e.%2fx", "/t/..?a")} == {400}
+    assert visitor.ask("web", "/x/..y?/../", Cookie="c" * 20_000)[0] == PASSED
 
 
 def test_a_site_that_nginx_refuses_takes_down_no_other(serve, folder, visitor):
@@ -142,12 +153,13 @@ def test_an_nginx_that_was_killed_is_started_again(serve, folder, visitor):
     assert visitor.ask("new")[0] == PASSED
 
 
-def test_behind_a_balancer_only_what_came_by_https_is_served(serve, visitor):
+def test_behind_a_balancer_only_what_came_by_https_is_served(serve, folder, visitor):
     serve(Server(f"web.{DOMAIN}", "1", True, [limit()]), is_balanced=True)
 
     def ask(scheme, client):
         return visitor.ask("web", X_Forwarded_Proto=scheme, X_Forwarded_For=client)[0]
 
+    assert int(re.findall(r"keepalive_timeout (\d+)", (folder.nginx / "nginx.conf").read_text())[0]) > 4000
     assert ask("http", "192.0.2.1") == 308
     claimed = "192.0.2.9, 192.0.2.1"
     assert [ask("https", client) for client in ("192.0.2.1", "192.0.2.2", claimed)] == [PASSED, PASSED, 429]

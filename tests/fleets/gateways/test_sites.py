@@ -11,8 +11,11 @@ from dstackd.core.specs.references import EntityReference
 from fleets.gateways.sites import (
     ReplicaState,
     SiteOrder,
+    SiteState,
     check_site,
+    explain_site,
     load_registrations,
+    load_site,
     publish_site,
     set_replicas,
     withdraw_site,
@@ -120,6 +123,27 @@ def test_a_replica_serves_and_leaves_only_on_its_gateways_word(house, replica):
     assert not Upstream.objects.exists()
 
 
+@pytest.mark.parametrize("end", [{"desired": "stop"}, {"ending": "exited"}])
+def test_a_replica_that_ends_loses_its_key_without_its_gateways_word(house, replica, end):
+    replica.want()
+    assert due_upstream_ids(house.sky.now) == []
+    Allocation.objects.update(**end)
+    reconcile_upstream(*due_upstream_ids(house.sky.now), now=house.sky.now)
+    assert not Upstream.objects.exists()
+
+
+def test_a_site_is_explained_to_its_gateway_and_counted_while_that_answers(house, replica):
+    with atomic_changes() as changes:
+        explain_site(changes, replica.owner_id, can_wake=False, why="It halted.")
+    house.work(1)
+    (site,) = house.plan["sites"]
+    assert (site["can_wake"], site["why_unready"]) == (False, "It halted.")
+    assert load_site(replica.owner_id, now=house.sky.now) == load_site(uuid4()) == SiteState(None, True)
+    house.is_away = True
+    house.work(1, every=20)
+    assert load_site(replica.owner_id, now=house.sky.now) == SiteState(None, False)
+
+
 def test_only_a_long_failure_of_its_own_fails_a_replica(house, replica):
     unreachable, reachable = {"is_serving": False, "problem": "No route."}, house.replica
     for house.replica in (unreachable, reachable, unreachable):
@@ -152,6 +176,7 @@ def test_a_deleted_gateway_fails_its_replicas_and_forgets_them(house, replica):
         ReplicaState.FAILED,
         "Gateway 'gate' was deleted.",
     )
+    assert load_site(replica.owner_id).failure == "Gateway 'gate' was deleted."
     with atomic_changes() as changes:
         withdraw_site(changes, replica.owner_id)
     reconcile_upstream(*due_upstream_ids(house.sky.now), now=house.sky.now)
@@ -172,8 +197,9 @@ def test_requests_are_counted_once_and_a_name_is_free_at_once(house, replica, pr
 
 
 def test_the_gateway_knows_the_digests_of_active_members_and_global_admins(house, api, api_as):
-    member, _, _ = api_as("member", "user"), api_as("stranger"), api_as("barred", "admin")
+    member, stranger, _ = api_as("member", "user"), api_as("stranger"), api_as("barred", "admin")
     User.objects.filter(name="barred").update(is_active=False)
     house.start()
 
     assert set(house.plan["token_digests"]) == {Token.digest_of(api.token), Token.digest_of(member.token)}
+    assert Token.digest_of(stranger.token)[:12] in house.plan["token_hints"]

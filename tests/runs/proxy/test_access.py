@@ -1,5 +1,6 @@
 """Tokens and rate limits."""
 
+import base64
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
@@ -59,7 +60,8 @@ def test_an_open_service_sees_its_own_keys_and_no_token_of_the_server(open_servi
     for own in (None, "Basic YTpi", "Bearer sk-own", f"Bearer {secrets.token_hex(24)}"):
         assert seen(own) == own
     _, just_made = new_user(is_member=False)
-    for ours in (just_made, just_made.replace("Bearer", "token "), open_service.api.token):
+    basic = "Basic " + base64.b64encode(f"me:{open_service.api.token}".encode()).decode()
+    for ours in (basic, just_made, just_made.replace("Bearer", "token "), open_service.api.token):
         assert seen(ours) is None
 
 
@@ -74,6 +76,7 @@ def test_a_limit_admits_its_burst_across_web_processes(server, service):
     assert statuses("/limited/less", "a") == statuses("/other", "a") == [200] * 4
     assert statuses("/limited", "b") == statuses("/limited", None) == [200, 200, 200, 429]
     assert statuses("/once", "a", 2) == statuses("/once", "a", 2, X_Forwarded_For="192.0.2.1") == [200, 429]
+    assert service.call("/limited", X_Key="a", x_key="new").status == 400
     assert service.seen("limited") == 3
     refusal = service.call("/limited", X_Key="a")
     assert 0 < int(refusal.headers["Retry-After"]) <= 120
