@@ -55,9 +55,10 @@ def test_a_volume_whose_disk_is_missing_is_reported_once(auditor, cloud):
         auditor.backend.delete_volume(auditor.backend.find_volume(volume.region, disk_id=volume.disk_id))
 
     auditor.audit()
+    assert Audit.objects.values_list("missing_volume_ids", "error").get() == ([str(lost.id)], "")
     cloud.fail("other", "throttled", times=100)
     auditor.audit()
-    assert Audit.objects.values_list("missing_volume_ids", "error").get() == ([str(lost.id)], "")
+    assert Audit.objects.get().missing_volume_ids == [str(lost.id)]
     cloud.mend()
     auditor.audit()
     assert events("is missing") == [f"The volume's disk {lost.disk_id} is missing in {lost.region}"]
