@@ -11,6 +11,7 @@ from django.db.models import Q, QuerySet
 from fleets.decisions.blocks import decide_total_blocks
 from fleets.decisions.capacity import FleetCapacity, Growth, Host
 from fleets.models import Allocation, BlockClaim, Fleet, FleetKind, Instance
+from fleets.models.gateways import Upstream
 from fleets.statuses import READY_STATUSES, FleetStatus, InstanceStatus
 from fleets.volumes.claims import detaching_instance_ids
 
@@ -61,10 +62,14 @@ def taken_blocks(claims: QuerySet[BlockClaim]) -> defaultdict[UUID, set[int]]:
 
 
 def load_taken_ports(project_id: UUID) -> dict[UUID, set[int]]:
-    """By instance: those of the services that share its network."""
-    held = Allocation.objects.filter(released_at=None, is_on_host_network=True, port__isnull=False)
+    """By instance: those of the services that share its network, and those that a gateway may still reach."""
+    own = Allocation.objects.filter(
+        instance__project_id=project_id, is_on_host_network=True, port__isnull=False
+    )
+    held = own.filter(released_at=None).values_list("instance_id", "port")
+    reachable = own.filter(id__in=Upstream.objects.values("pk")).values_list("instance_id", "port")
     taken: defaultdict[UUID, set[int]] = defaultdict(set)
-    for instance_id, port in held.filter(instance__project_id=project_id).values_list("instance_id", "port"):
+    for instance_id, port in held.union(reachable):
         taken[instance_id].add(cast(int, port))
     return taken
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
+from dstackd.core.text import as_sentences
 from fleets.models import Allocation
 from runs.decisions.probes import why_failing
 from runs.models import Job, Run, Service
@@ -58,7 +59,7 @@ def load_services(known: Mapping[UUID, ServiceRecord], served_ids: Collection[UU
                 has_scaling=has_scaling,
                 can_be_at_zero=can_be_at_zero,
                 is_stopping=row.run__status == RunStatus.TERMINATING,
-                why_unready=" ".join(f"{reason.rstrip('.')}." for reason in reasons if reason),
+                why_unready=as_sentences(*reasons),
             )
         )
     return records

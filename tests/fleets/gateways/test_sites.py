@@ -8,6 +8,7 @@ from dstackd.core.encryption import encrypt
 from dstackd.core.errors import Refused
 from dstackd.core.models import Token, User
 from dstackd.core.specs.references import EntityReference
+from fleets.capacity import load_taken_ports
 from fleets.gateways.sites import (
     ReplicaState,
     SiteOrder,
@@ -130,6 +131,13 @@ def test_a_replica_that_ends_loses_its_key_without_its_gateways_word(house, repl
     Allocation.objects.update(**end)
     reconcile_upstream(*due_upstream_ids(house.sky.now), now=house.sky.now)
     assert not Upstream.objects.exists()
+
+
+def test_a_port_stays_taken_for_as_long_as_a_gateway_may_reach_it(house, replica, project):
+    Allocation.objects.update(released_at=house.sky.now)
+    assert list(load_taken_ports(project.id).values()) == [{80}]
+    Upstream.objects.all().delete()
+    assert load_taken_ports(project.id) == {}
 
 
 def test_a_site_is_explained_to_its_gateway_and_counted_while_that_answers(house, replica):
