@@ -102,7 +102,8 @@ def exchange(port, request):
         reply = b""
         with suppress(ConnectionError):
             connection.sendall(request)
-            connection.shutdown(socket.SHUT_WR)
+            with suppress(OSError):  # After a reset it says "not connected", which is no `ConnectionError`.
+                connection.shutdown(socket.SHUT_WR)
             while data := connection.recv(2**20):
                 reply += data
         return reply
