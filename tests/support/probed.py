@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from tests.support.api import latest
+from tests.support.proxied import free_ports
 from tests.support.waiting import wait_until
 
 _REPLICA = Path(__file__).with_name("probed_replica.py").read_text()
@@ -19,6 +20,7 @@ class Probed:
 
     def __init__(self, api, folder, *, name="probed", inside=None):
         self.api, self.folder, self.name, self._inside = api, folder, name, inside or folder
+        self.port = free_ports(8)  # Several servers run side by side on the one loopback address.
 
     def configuration(self, *probes, version="v1", env=None, **fields):
         return {
@@ -26,7 +28,7 @@ class Probed:
             "name": self.name,
             "commands": [f'exec python3 -ISc "$REPLICA" {self._inside} {version} $DSTACKD_PORT'],
             "env": {"REPLICA": _REPLICA, **(env or {})},
-            "port": 18300,
+            "port": self.port,
             "probes": list(probes),
             "resources": _SMALL,
             **fields,
