@@ -1,14 +1,12 @@
 from collections.abc import Collection
 
-from django.contrib import admin, messages
-from django.db import transaction
+from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
 from dstackd.core.admin.sections import Section, Table, link, spec_section
 from dstackd.core.errors import Refused
-from dstackd.core.text import quoted
 from fleets.gateways.actions import delete_gateways, set_default_gateway
 from fleets.models import Instance
 from fleets.models.gateways import Gateway
@@ -71,15 +69,6 @@ class GatewayAdmin(ReadOnlyAdmin[Gateway]):
 
     @admin.action(description="Delete")
     def delete(self, request: HttpRequest, selected: QuerySet[Gateway]) -> HttpResponse | None:
-        if question := self.ask_first(request, selected, "The services that they serve will fail."):
-            return question
-        with transaction.atomic():
-            # The action takes names. Locked, these gateways cannot end and leave their names to others.
-            gateways = list(Gateway.objects.existing().filter(id__in=selected.values("id")).locked())
-            for gateway in gateways:
-                delete_gateways(gateway.project, [gateway.name], actor=actor_of(request))
-        if gateways:
-            self.message_user(request, f"Deleting {quoted(gateway.name for gateway in gateways)}.")
-        else:
-            self.message_user(request, "Those gateways are deleted already.", messages.WARNING)
-        return None
+        return self.delete_by_name(
+            request, selected, delete_gateways, "The services that they serve will fail."
+        )

@@ -2,16 +2,14 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from django.contrib import admin, messages
-from django.db import transaction
+from django.contrib import admin
 from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from backends.matching import MIB_PER_GB
 from backends.offers import Offer
-from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
+from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
 from dstackd.core.admin.sections import Section, spec_section
-from dstackd.core.text import quoted
 from fleets.actions import delete_fleets
 from fleets.decisions.tries import describe
 from fleets.models import Fleet, Instance, Launch
@@ -49,19 +47,7 @@ class FleetAdmin(ReadOnlyAdmin[Fleet]):
 
     @admin.action(description="Delete")
     def delete(self, request: HttpRequest, selected: QuerySet[Fleet]) -> HttpResponse | None:
-        if question := self.ask_first(request, selected, "Their instances are terminated."):
-            return question
-        with transaction.atomic():
-            # The action takes names. Locked, these fleets cannot end and leave their names to others.
-            existing = Fleet.objects.existing().filter(id__in=selected.values("id"))
-            fleets = list(existing.order_by("id").select_for_update(no_key=True))
-            for fleet in fleets:
-                delete_fleets(fleet.project, [fleet.name], actor=actor_of(request))
-        if fleets:
-            self.message_user(request, f"Deleting {quoted(fleet.name for fleet in fleets)}.")
-        else:
-            self.message_user(request, "Those fleets are deleted already.", messages.WARNING)
-        return None
+        return self.delete_by_name(request, selected, delete_fleets, "Their instances are terminated.")
 
 
 @admin.register(Instance)

@@ -1,14 +1,12 @@
 from collections.abc import Collection
 
-from django.contrib import admin, messages
-from django.db import transaction
+from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 
-from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
+from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
 from dstackd.core.admin.sections import Section, link, spec_section
-from dstackd.core.text import quoted
 from fleets.models import Instance
 from fleets.models.volumes import Attachment, Volume
 from fleets.volumes.actions import delete_volumes
@@ -73,15 +71,4 @@ class VolumeAdmin(ReadOnlyAdmin[Volume]):
     @admin.action(description="Delete")
     def delete(self, request: HttpRequest, selected: QuerySet[Volume]) -> HttpResponse | None:
         warning = "Their disks are deleted with all data, except those that were registered."
-        if question := self.ask_first(request, selected, warning):
-            return question
-        with transaction.atomic():
-            # The action takes names. Locked, these volumes cannot end and leave their names to others.
-            volumes = list(Volume.objects.existing().filter(id__in=selected.values("id")).locked())
-            for volume in volumes:
-                delete_volumes(volume.project, [volume.name], actor=actor_of(request))
-        if volumes:
-            self.message_user(request, f"Deleting {quoted(volume.name for volume in volumes)}.")
-        else:
-            self.message_user(request, "Those volumes are deleted already.", messages.WARNING)
-        return None
+        return self.delete_by_name(request, selected, delete_volumes, warning)

@@ -1,6 +1,6 @@
 """What all pages share. The admin writes no row itself: it calls the actions that the API calls."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, Generic, TypeVar, cast
 from uuid import UUID
 
@@ -8,6 +8,7 @@ from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.contrib.admin.utils import display_for_field, label_for_field, lookup_field
 from django.core.exceptions import BadRequest, ValidationError
+from django.db import transaction
 from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
@@ -15,7 +16,7 @@ from django.template.response import TemplateResponse
 from dstackd.core.admin.sections import Section, Table, link, list_url, page_url
 from dstackd.core.errors import Refused
 from dstackd.core.models import Event, Project, User
-from dstackd.core.text import storable
+from dstackd.core.text import quoted, storable
 
 MAX_SEARCH_LENGTH = 200  # Each word adds conditions, and SQLite takes only so many.
 MAX_TABLE_ROWS = 50
@@ -78,6 +79,24 @@ class ReadOnlyAdmin(admin.ModelAdmin, Generic[Row]):  # type: ignore[type-arg]  
         return self.render(
             request, "admin/confirm.html", f"{label}?", action=action, label=label, rows=rows, warning=warning
         )
+
+    def delete_by_name(
+        self, request: HttpRequest, selected: Any, delete: Callable[..., None], warning: str
+    ) -> HttpResponse | None:
+        """Ask first, then call an action that takes a project and names."""
+        if question := self.ask_first(request, selected, warning):
+            return question
+        with transaction.atomic():
+            # Locked, these rows cannot end and leave their names to others.
+            rows = list(selected.model.objects.existing().filter(id__in=selected.values("id")).locked())
+            for row in rows:
+                delete(row.project, [row.name], actor=actor_of(request))
+        if rows:
+            self.message_user(request, f"Deleting {quoted(row.name for row in rows)}.")
+        else:
+            gone = f"Those {self.opts.verbose_name_plural} are deleted already."
+            self.message_user(request, gone, messages.WARNING)
+        return None
 
     def render(self, request: HttpRequest, template: str, title: str, **context: object) -> HttpResponse:
         common = self.admin_site.each_context(request) | {"opts": self.opts, "title": title}
