@@ -12,12 +12,11 @@ from uuid import UUID
 
 from django.conf import settings
 from django.db import InterfaceError, OperationalError, connection, transaction
-from pydantic import ValidationError
 
+from dstackd.command.file_errors import naming_file
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.specs.env import EnvSentinel
-from dstackd.core.specs.problems import describe_error
 from fleets.output import read_output
 from runs.actions import apply_run
 from runs.models import Job, Run
@@ -35,14 +34,8 @@ logger = logging.getLogger(__name__)
 def read_run_files(paths: Sequence[Path]) -> list[RunSpec]:
     specs: list[RunSpec] = []
     for path in dict.fromkeys(paths):
-        try:
+        with naming_file(path):
             spec = _read_run_file(path)
-        except OSError as error:
-            raise Refused(f"{path}: {error.strerror}.") from None
-        except Refused as error:
-            raise Refused(f"{path}: {error}") from None
-        except ValidationError as error:
-            raise Refused(f"{path}: {describe_error(error)}.") from None
         for earlier in specs:
             if spec.run_name is not None and earlier.run_name == spec.run_name:
                 raise Refused(

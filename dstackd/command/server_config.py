@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from django.conf import settings
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict
 
 from backends.actions import find_account, save_backend
 from backends.configs import dump_config, parse_config, type_of
 from backends.models import Account
 from backends.protocol import BackendConfig, Json
+from dstackd.command.file_errors import naming_file
 from dstackd.core.actions.projects import create_project
 from dstackd.core.documents import load_yaml
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.specs.base import Spec
-from dstackd.core.specs.problems import describe_error
 
 logger = logging.getLogger(__name__)
 
@@ -62,14 +62,8 @@ class ServerConfig:
 
 def read_server_config(path: Path) -> ServerConfig:
     """Refuses a file of the wrong shape. A wrong backend in it is found only when it is applied."""
-    try:
+    with naming_file(path):
         file = _File.model_validate(load_yaml(_read(path)))
-    except OSError as error:
-        raise Refused(f"{path}: {error.strerror}.") from None
-    except Refused as error:
-        raise Refused(f"{path}: {error}") from None
-    except ValidationError as error:
-        raise Refused(f"{path}: {describe_error(error)}.") from None
     config = ServerConfig(path, {}, list(_remarks_on_sections(file)))
     for project in file.projects:
         entries = config.projects.setdefault(project.name, {})
