@@ -21,9 +21,7 @@ from runs.models import Job
 from runs.seating import Provisions, fail_replica, note_seat, seat_replica
 from runs.statuses import JobReason, JobStatus
 
-LAUNCH_CHECK_INTERVAL = timedelta(
-    seconds=5
-)  # Instances announce their steps. This is for a nudge that is lost.
+LAUNCH_CHECK_INTERVAL = timedelta(seconds=5)  # Instances announce their steps. This is for a lost nudge.
 
 _REASONS: dict[str, JobReason] = {
     Termination.NOT_UP_IN_TIME: JobReason.NOT_UP_IN_TIME,

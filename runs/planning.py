@@ -98,7 +98,7 @@ def plan_run(project: Project, spec: RunSpec, user: User, *, offers_only: bool =
         parts = [(build_job_specs(spec), build_demand(spec))]
     now = timezone.now()
     supply = load_supply(project.id, load_capacity(project.id), [demand for _, demand in parts], now=now)
-    if offers_only:
+    if offers_only and not supply.market.stalls:  # With a cloud fleet, it is loaded already.
         supply = replace(supply, market=load_market(project.id, now=now))
     asker = Asker(project.name, user.is_global_admin, current.fleet_id if current and is_update else None)
     return Plan(spec, current, is_update, [_plan_part(*part, asker, supply, offers_only) for part in parts])

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from uuid import UUID
 
 import uvicorn
 from celery.beat import Service
@@ -83,9 +84,11 @@ def start_web(shutdown: Shutdown, listeners: Listeners) -> None:
 
 def start_worker(shutdown: Shutdown, queues: Sequence[str], main_project: Project) -> None:
     """Start the link and one Celery worker for each queue, so that slow calls never delay fast passes."""
-    _start_link(shutdown, main_project)
+    has_local_fleet = settings.EMBEDDED or settings.LOCAL_BLOCKS is not None
+    machine_id = local_machine_id() if has_local_fleet else None
+    _start_link(shutdown, main_project, machine_id)
     shutdown.spawn("alarms", ring_alarms)
-    shutdown.spawn("prober", _run_prober)
+    shutdown.spawn("prober", lambda: _run_prober(machine_id))
     app.loader.import_default_modules()
     for queue in dict.fromkeys(queues):
         # Celery has one event loop for a whole process, so each worker blocks on its connection instead.
@@ -115,18 +118,16 @@ def _serve_ssh(listener: socket.socket) -> None:
     asyncio.run(serve(listener))
 
 
-def _run_prober() -> None:
+def _run_prober(machine_id: UUID | None) -> None:
     warnings.filterwarnings("ignore", module="asyncssh")
     from runs.probes.prober import run_prober  # Loaded here, so that the start does not wait for it.
 
-    run_prober()
+    run_prober(machine_id)
 
 
-def _start_link(shutdown: Shutdown, main_project: Project) -> None:
+def _start_link(shutdown: Shutdown, main_project: Project, machine_id: UUID | None) -> None:
     if settings.EMBEDDED:
         forget_all_links()
-    has_local_fleet = settings.EMBEDDED or settings.LOCAL_BLOCKS is not None
-    machine_id = local_machine_id() if has_local_fleet else None
     instance = machine_id and join_local_fleet(main_project, machine_id, blocks=settings.LOCAL_BLOCKS)
     link = Link(machine_id)
     shutdown.spawn("link", link.run, stop=link.stop)

@@ -8,14 +8,12 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 from uuid import UUID
 
-from django.conf import settings
 from django.db import DatabaseError, InterfaceError
 from django.utils import timezone
 
 from dstackd.core.async_database import in_database
 from dstackd.core.coordination import coordinator
 from dstackd.core.nudges import Channel
-from fleets.local import local_machine_id
 from runs.probes.claims import LEASE, Claim, claim_due, next_due_at, probed_job_ids, renew, settle
 
 if TYPE_CHECKING:
@@ -29,10 +27,9 @@ RENEWAL_SECONDS = LEASE.total_seconds() / 4
 logger = logging.getLogger(__name__)
 
 
-def run_prober() -> None:
+def run_prober(local_machine_id: UUID | None) -> None:
     """Never returns. Each worker gives it a thread."""
-    has_local_fleet = settings.EMBEDDED or settings.LOCAL_BLOCKS is not None
-    asyncio.run(Prober(local_machine_id() if has_local_fleet else None).run())
+    asyncio.run(Prober(local_machine_id).run())
 
 
 class Prober:
