@@ -42,6 +42,9 @@ def create_app() -> Celery:
             "fleets.gateways.tasks",
             "fleets.volumes.tasks",
             "runs.tasks",
+            "dstackd.operations.tasks",
+            "dstackd.usage.tasks",
+            "dstackd.webhooks.tasks",
         ],
         task_cls=DatabaseTask,
     )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -57,6 +58,21 @@ class Environment:
     slow_threads: int
     web_threads: int
     worker_threads: int
+    oidc_issuer: str | None
+    oidc_client_id: str | None
+    oidc_client_secret: str | None = field(repr=False)
+    oidc_domains: tuple[str, ...]
+    trusted_proxies: tuple[IPv4Network | IPv6Network, ...]
+    prometheus_token: str | None = field(repr=False)
+    sentry_dsn: str | None = field(repr=False)
+    webhook_networks: tuple[IPv4Network | IPv6Network, ...]
+    plugins: tuple[str, ...]
+    plugin_url: str | None = field(repr=False)
+    plugin_seconds: int
+    logs_keep_days: int | None
+    events_keep_days: int | None
+    code_keep_days: int
+    log_format: str
     log_level: str
 
 
@@ -101,6 +117,21 @@ def read_environment(variables: Mapping[str, str]) -> Environment:
         slow_threads=read.number("SLOW_THREADS", 2, 1024) or 32,
         web_threads=read.number("WEB_THREADS", 1, 256) or 8,
         worker_threads=read.number("WORKER_THREADS", 1, 256) or 4,
+        oidc_issuer=read.text("OIDC_ISSUER"),
+        oidc_client_id=read.text("OIDC_CLIENT_ID"),
+        oidc_client_secret=read.text("OIDC_CLIENT_SECRET"),
+        oidc_domains=tuple(domain.lower() for domain in read.items("OIDC_DOMAINS")),
+        trusted_proxies=read.networks("TRUSTED_PROXIES"),
+        prometheus_token=read.text("PROMETHEUS_TOKEN"),
+        sentry_dsn=read.text("SENTRY_DSN"),
+        webhook_networks=read.networks("WEBHOOK_NETWORKS"),
+        plugins=read.items("PLUGINS"),
+        plugin_url=read.text("PLUGIN_URL"),
+        plugin_seconds=read.number("PLUGIN_SECONDS", 1, 300) or 8,
+        logs_keep_days=read.number("LOGS_KEEP_DAYS", 1, 36500),
+        events_keep_days=read.number("EVENTS_KEEP_DAYS", 1, 36500),
+        code_keep_days=read.number("CODE_KEEP_DAYS", 1, 36500) or 1,
+        log_format=read.choice("LOG_FORMAT", ("plain", "json")) or "plain",
         log_level=(read.choice("LOG_LEVEL", ("debug", "info", "warning", "error")) or "info").upper(),
     )
     _check(environment)
@@ -121,6 +152,11 @@ def _check(environment: Environment) -> None:
         raise CannotStart("DSTACKD_ADMIN_TOKEN travels in a header, so it must be ASCII without spaces.")
     if not all(re.fullmatch(r"https?://[^/\s]+", origin) for origin in environment.public_origins):
         raise CannotStart("DSTACKD_PUBLIC_URL must look like https://gpu.example.com, with no path.")
+    if bool(environment.oidc_issuer) != bool(environment.oidc_client_id):
+        raise CannotStart("Set both DSTACKD_OIDC_ISSUER and DSTACKD_OIDC_CLIENT_ID, or neither.")
+    for name, url in ("OIDC_ISSUER", environment.oidc_issuer), ("PLUGIN_URL", environment.plugin_url):
+        if url and not re.fullmatch(r"https?://\S+", url):
+            raise CannotStart(f"DSTACKD_{name} must begin with https:// or http://.")
     if (host := environment.services_host) and not re.fullmatch(r"[a-z0-9_.-]+", host):
         raise CannotStart("DSTACKD_SERVICES_HOST must look like apps.example.com, with no scheme or port.")
     if host and host in (urlsplit(origin).hostname for origin in environment.public_origins):
@@ -145,6 +181,12 @@ class _Reader:
 
     def items(self, name: str) -> tuple[str, ...]:
         return tuple(filter(None, map(str.strip, (self.text(name) or "").split(","))))
+
+    def networks(self, name: str) -> tuple[IPv4Network | IPv6Network, ...]:
+        try:
+            return tuple(ip_network(item, strict=False) for item in self.items(name))
+        except ValueError as error:
+            raise CannotStart(f"DSTACKD_{name} must look like 10.0.0.0/8,127.0.0.1: {error}.") from None
 
     def choice(self, name: str, choices: Collection[str]) -> str | None:
         value = self.text(name)

@@ -11,8 +11,11 @@ SWEEP_SECONDS = {
     "process_gateways": 5,
     "refresh_backends": 15,
     "audit_backends": 300,
+    "process_webhooks": 10,
+    "record_usage": 60,
     "prune_metrics": 300,
     "prune_code": 3600,
+    "prune_history": 3600,
 }
 EXPIRE_SECONDS = 60  # Sweeps that piled up while no worker ran are dropped.
 

@@ -9,6 +9,7 @@ from django.utils.functional import lazy
 
 from dstackd.core.encryption import signing_key
 from dstackd.environment import read_environment
+from dstackd.monitoring.logs import logging_config
 
 _environment = read_environment(os.environ)
 
@@ -46,6 +47,20 @@ REPLICA_TIMEOUT = timedelta(seconds=_environment.replica_timeout_seconds)
 SERVICES_HOST = _environment.services_host
 ACME_DIRECTORY = _environment.acme_directory
 ACME_EMAIL = _environment.acme_email
+OIDC_ISSUER = _environment.oidc_issuer
+OIDC_CLIENT_ID = _environment.oidc_client_id
+OIDC_CLIENT_SECRET = _environment.oidc_client_secret
+OIDC_DOMAINS = _environment.oidc_domains
+TRUSTED_PROXIES = _environment.trusted_proxies
+PROMETHEUS_TOKEN = _environment.prometheus_token
+SENTRY_DSN = _environment.sentry_dsn
+WEBHOOK_NETWORKS = _environment.webhook_networks
+PLUGINS = _environment.plugins
+PLUGIN_URL = _environment.plugin_url
+PLUGIN_TIME_LIMIT = timedelta(seconds=_environment.plugin_seconds)
+LOGS_KEPT_FOR = timedelta(days=days) if (days := _environment.logs_keep_days) else None
+EVENTS_KEPT_FOR = timedelta(days=days) if (days := _environment.events_keep_days) else None
+CODE_KEPT_FOR = timedelta(days=_environment.code_keep_days)
 SLOW_THREADS = _environment.slow_threads
 WEB_THREADS = _environment.web_threads
 WORKER_THREADS = _environment.worker_threads
@@ -71,10 +86,15 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.staticfiles",
     "django_celery_beat",
+    "drf_spectacular_sidecar",  # Swagger UI's files.
     "dstackd.core",
     "backends",
     "fleets",
     "runs",
+    "dstackd.usage",
+    "dstackd.monitoring",
+    "dstackd.webhooks",
+    "dstackd.console",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
@@ -157,6 +177,9 @@ _SLOW_TASKS = (
     "audit_backend",
     "prune_metrics",
     "prune_code",
+    "prune_history",
+    "record_usage",
+    "process_webhook",
 )
 CELERY_TASK_ROUTES = {name: {"queue": "slow"} for name in _SLOW_TASKS}
 CELERY_TASK_IGNORE_RESULT = True
@@ -167,17 +190,4 @@ CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_DISABLE_RATE_LIMITS = True
 CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"  # For `celery -A dstackd beat`.
 
-LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "filters": {"one_line": {"()": "dstackd.log_filters.WithoutTraceback"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {"handlers": ["stderr"], "level": "WARNING"},
-    "loggers": {
-        "paramiko": {"level": "CRITICAL"},  # It logs a traceback for each host that is away.
-        **{name: {"filters": ["one_line"]} for name in ("celery.beat", "django_celery_beat.schedulers")},
-        "django": {"handlers": [], "level": "ERROR"},
-        **{app: {"level": _environment.log_level} for app in ("dstackd", "backends", "fleets", "runs")},
-    },
-}
+LOGGING = logging_config(_environment.log_level, _environment.log_format)

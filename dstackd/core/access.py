@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from dstackd.core.errors import Forbidden
 from dstackd.core.models import Project, ProjectRole, User
 
-_RANKS = {None: 0, ProjectRole.USER: 1, ProjectRole.MANAGER: 2, ProjectRole.ADMIN: 3}
+_RANKS = {None: 0, ProjectRole.VIEWER: 1, ProjectRole.USER: 2, ProjectRole.MANAGER: 3, ProjectRole.ADMIN: 4}
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,18 @@ def find_access(user: User, project_name: str) -> Access | None:
     return Access(user, project, ProjectRole(role) if role else None)
 
 
+def projects_of(user: User, role: ProjectRole) -> QuerySet[Project]:
+    """Those in which the user has at least that role."""
+    projects = Project.objects.existing()
+    if user.is_global_admin:
+        return projects
+    roles = [each for each in ProjectRole if _RANKS[each] >= _RANKS[role]]
+    return projects.filter(members__user=user, members__role__in=roles)
+
+
 def visible_projects(user: User, names: Collection[str] | None = None) -> QuerySet[Project]:
     """Those whose runs, fleets and events the user may see, among `names` if given."""
-    projects = Project.objects.existing()
-    if not user.is_global_admin:
-        projects = projects.filter(members__user=user)
+    projects = projects_of(user, ProjectRole.VIEWER)
     return projects if names is None else projects.filter(name__in=names)
 
 

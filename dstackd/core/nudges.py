@@ -29,6 +29,7 @@ class Task(StrEnum):
     PROCESS_PLACEMENT_GROUP = "process_placement_group"
     PROCESS_VOLUME = "process_volume"
     PROCESS_GATEWAY = "process_gateway"
+    PROCESS_WEBHOOK = "process_webhook"
     REFRESH_BACKEND = "refresh_backend"
     AUDIT_BACKEND = "audit_backend"
 

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field
 from backends.wire import DEFAULT_MAX_OFFERS, present_offer
 from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import PageByCreation
-from dstackd.core.api.routes import Call, ProjectCall, Routes
+from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes
 from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json, Names
 from dstackd.core.errors import NotFound, Refused
 from dstackd.core.specs.scalars import Count
@@ -82,7 +82,7 @@ def list_fleets(call: Call, body: ListFleetsBody) -> list[Json]:
     ]
 
 
-@routes.project("fleets/list")
+@routes.project("fleets/list", READERS)
 def list_project_fleets(call: ProjectCall, body: ListProjectFleetsBody) -> list[Json]:
     return [
         present_fleet(fleet, call.client_version)
@@ -90,7 +90,7 @@ def list_project_fleets(call: ProjectCall, body: ListProjectFleetsBody) -> list[
     ]
 
 
-@routes.project("fleets/get")
+@routes.project("fleets/get", READERS)
 def get_fleet(call: ProjectCall, body: GetFleetBody) -> Json:
     if body.id is None and body.name is None:
         raise Refused("Give the fleet's `name` or `id`.")

@@ -3,7 +3,7 @@ from uuid import UUID
 from django.db.models import Prefetch, QuerySet
 from pydantic import ConfigDict
 
-from dstackd.core.api.routes import ProjectCall, Routes, at_least
+from dstackd.core.api.routes import READERS, ProjectCall, Routes, at_least
 from dstackd.core.api.wire import Body, ClientVersion, Json, Names
 from dstackd.core.errors import NotFound
 from dstackd.core.models import ProjectRole
@@ -67,12 +67,12 @@ class SetDomainBody(Body):
     wildcard_domain: str
 
 
-@routes.project("gateways/list")
+@routes.project("gateways/list", READERS)
 def list_gateways(call: ProjectCall, body: ListGatewaysBody) -> list[Json]:
     return [_present(gateway, call.client_version) for gateway in _whole(call).order_by("created_at")]
 
 
-@routes.project("gateways/get")
+@routes.project("gateways/get", READERS)
 def get_gateway(call: ProjectCall, body: GetGatewayBody) -> Json:
     return _present_afresh(call, actions.find_gateway(call.project, body.name))
 

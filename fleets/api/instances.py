@@ -6,7 +6,7 @@ from pydantic import Field
 
 from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import Moment, PageByCreation
-from dstackd.core.api.routes import Call, ProjectCall, Routes
+from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes
 from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json, Names
 from dstackd.core.errors import NotFound
 from dstackd.core.specs.scalars import Count
@@ -46,14 +46,14 @@ def list_instances(call: Call, body: ListInstancesBody) -> list[Json]:
     return [present_instance(instance) for instance in body.of(_whole(instances), body.limit)]
 
 
-@routes.project("instances/get")
+@routes.project("instances/get", READERS)
 def get_instance(call: ProjectCall, body: GetInstanceBody) -> Json:
     for instance in _whole(call.project.instances.listed().filter(id=body.id)):
         return present_instance(instance)
     raise NotFound(f"Instance '{body.id}' does not exist in project '{call.project}'.")
 
 
-@routes.project("instances/get_instance_health_checks")
+@routes.project("instances/get_instance_health_checks", READERS)
 def get_health_checks(call: ProjectCall, body: HealthChecksBody) -> Json:
     """Hosts tell only of changes, and only the latest is kept. Its events have the earlier ones."""
     instance = (

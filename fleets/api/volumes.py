@@ -6,7 +6,7 @@ from pydantic import Field
 
 from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import PageByCreation
-from dstackd.core.api.routes import Call, ProjectCall, Routes
+from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes
 from dstackd.core.api.wire import Body, Json, Names
 from dstackd.core.errors import NotFound
 from dstackd.core.text import without_markup
@@ -44,12 +44,12 @@ def list_volumes(call: Call, body: ListVolumesBody) -> list[Json]:
     return [_present(volume) for volume in body.of(_whole(volumes.filter(project__in=projects)), body.limit)]
 
 
-@routes.project("volumes/list")
+@routes.project("volumes/list", READERS)
 def list_project_volumes(call: ProjectCall) -> list[Json]:
     return [_present(volume) for volume in _whole(call.project.volumes.existing().order_by("created_at"))]
 
 
-@routes.project("volumes/get")
+@routes.project("volumes/get", READERS)
 def get_volume(call: ProjectCall, body: GetVolumeBody) -> Json:
     for volume in _whole(call.project.volumes.existing().filter(name=body.name)):
         return _present(volume)

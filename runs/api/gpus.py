@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from backends.offers import Offer
-from dstackd.core.api.routes import ProjectCall, Routes
+from dstackd.core.api.routes import READERS, ProjectCall, Routes
 from dstackd.core.api.wire import Body, Json
 from dstackd.core.errors import Refused
 from runs.api.runs import PlanRunBody
@@ -33,7 +33,7 @@ class _Item(NamedTuple):
     amount: int  # Of one model of GPU, or of CPUs.
 
 
-@routes.project("gpus/list")
+@routes.project("gpus/list", READERS)
 def list_gpus(call: ProjectCall, body: ListGpusBody) -> Json:
     by = set(body.group_by or ())
     if "region" in by and "backend" not in by:

@@ -6,7 +6,7 @@ from uuid import UUID
 from pydantic import Field
 
 from dstackd.core.api.paging import Moment
-from dstackd.core.api.routes import ProjectCall, Routes
+from dstackd.core.api.routes import READERS, ProjectCall, Routes
 from dstackd.core.api.wire import Body, Json
 from dstackd.core.errors import NotFound
 from dstackd.core.models import Event
@@ -27,7 +27,7 @@ class PollLogsBody(Body):
     diagnose: bool = False
 
 
-@routes.project("logs/poll")
+@routes.project("logs/poll", READERS)
 def poll_logs(call: ProjectCall, body: PollLogsBody) -> Json:
     job_id = body.job_submission_id
     if not Job.objects.filter(id=job_id, project=call.project, run__name=body.run_name).exists():

@@ -5,7 +5,7 @@ from uuid import UUID
 from pydantic import Field
 
 from dstackd.core.api.paging import Moment
-from dstackd.core.api.routes import ProjectCall, Routes
+from dstackd.core.api.routes import READERS, ProjectCall, Routes
 from dstackd.core.api.wire import Body, Json
 from dstackd.core.errors import NotFound
 from dstackd.core.specs.scalars import Count
@@ -28,7 +28,7 @@ class MetricsQuery(Body):
     limit: Annotated[int, Field(ge=0, le=MAX_SAMPLES)] = 1
 
 
-@routes.project("metrics/job/<str:run_name>", method="get")
+@routes.project("metrics/job/<str:run_name>", READERS, method="get")
 def get_job_metrics(call: ProjectCall, body: MetricsQuery) -> Json:
     run = get_run(call.project, name=body.run_name, run_id=body.run_id)
     job = run.jobs.current().filter(replica_num=body.replica_num, job_num=body.job_num).first()

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 from backends.wire import DEFAULT_MAX_OFFERS, present_offer
 from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import Moment, page_of
-from dstackd.core.api.routes import Call, ProjectCall, Routes
+from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes
 from dstackd.core.api.wire import Body, Json, Names
 from dstackd.core.errors import Refused
 from dstackd.core.specs.scalars import Count
@@ -123,7 +123,7 @@ def list_runs(call: Call, body: ListRunsBody) -> list[Json]:
     return present_runs(page, call, submissions=limit if body.include_jobs else None)
 
 
-@routes.project("runs/get")
+@routes.project("runs/get", READERS)
 def get_run(call: ProjectCall, body: GetRunBody) -> Json:
     return present_run(actions.get_run(call.project, name=body.run_name, run_id=body.id), call)
 
@@ -159,7 +159,7 @@ def apply_run(call: ProjectCall, body: ApplyRunBody) -> Json:
     return present_run(run, call)
 
 
-@routes.project("runs/list_deployments")
+@routes.project("runs/list_deployments", READERS)
 def list_deployments(call: ProjectCall, body: ServiceBody) -> list[Json]:
     deployments = actions.get_run(call.project, name=body.run_name).deployments.select_related("user")
     return [

@@ -57,6 +57,7 @@ def at_least(role: ProjectRole) -> Guard:
     return lambda access: access.require(role)
 
 
+READERS = at_least(ProjectRole.VIEWER)
 MEMBERS = at_least(ProjectRole.USER)
 
 

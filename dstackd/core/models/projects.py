@@ -13,6 +13,7 @@ class ProjectRole(models.TextChoices):
     ADMIN = "admin"
     MANAGER = "manager"
     USER = "user"
+    VIEWER = "viewer"
 
 
 class ProjectQuerySet(models.QuerySet["Project"]):

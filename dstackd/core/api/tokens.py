@@ -1,0 +1,3 @@
+from dstackd.core.api.routes import Routes
+
+routes = Routes()
