@@ -11,7 +11,7 @@ from django.db import models, transaction
 from django.utils import timezone
 
 from dstackd.core.bulk import update_rows
-from dstackd.core.models import Event, EventTarget, Stateful, Subject, User
+from dstackd.core.models import Event, EventTarget, Stateful, Subject, TargetKind, User
 from dstackd.core.nudges import LEASES, Channel, Nudge, Task, send_nudges
 from dstackd.core.text import storable
 
@@ -101,6 +101,8 @@ class Changes:
         groups: defaultdict[str, list[Stateful]] = defaultdict(list)
         for row in self._changed_fields:
             groups[row._meta.label].append(row)
+            if row.KIND == TargetKind.RUN:
+                self._calls[Channel.RUNS].add(row.id)
         for _, rows in sorted(groups.items()):
             self._write_updates(rows)
         for model, new_rows in self._created.items():

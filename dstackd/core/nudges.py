@@ -41,6 +41,7 @@ class Channel(StrEnum):
     OUTPUT = "output"  # Allocations that have more output, or have ended.
     ROUTES = "routes"  # Services that have come or gone, or whose registered replicas have changed.
     PROBES = "probes"  # Jobs whose first probes are due.
+    RUNS = "runs"  # Runs whose rows have changed.
 
 
 Nudge = tuple[Task, UUID]

@@ -87,6 +87,19 @@ def test_nudges_wait_for_the_outermost_commit_and_die_with_a_rollback(embedded_b
     assert (take_messages(embedded_broker), woken) == ([("process_run", str(kept))], [str(kept)])
 
 
+def test_a_changed_run_is_called_out_after_the_commit(api, django_capture_on_commit_callbacks):
+    api.submit()
+    run, heard = Run.objects.get(), []
+    end = coordinator().subscribe(Channel.RUNS, heard.append)
+    with django_capture_on_commit_callbacks(execute=True):
+        with atomic_changes() as changes:
+            changes.update(run, priority=5)
+            changes.update(run.jobs.get())
+        assert heard == []
+    end()
+    assert heard == [str(run.id)]
+
+
 @pytest.mark.parametrize("mishap", [signal.SIGKILL, signal.SIGSTOP], ids=["down", "frozen"])
 def test_a_lost_broker_neither_fails_nor_hangs_a_request(
     api, production_broker, on_redis, django_capture_on_commit_callbacks, caplog, mishap
