@@ -18,6 +18,8 @@ _API = (
     *(usage, webhooks),
 )
 
+ROUTES = [route for module in _API for route in module.routes.records]
+
 urlpatterns = [
     *(url for module in _API for url in module.routes.urls),
     *server.urls,

@@ -23,7 +23,7 @@ def get_archive_by_hash(call: Call, body: HashBody) -> Json:
     return _present(find_upload(call.user, body.hash, now=timezone.now()))
 
 
-@routes.server("files/upload_archive")
+@routes.server("files/upload_archive", upload_query=Body)
 def upload_archive(call: Call) -> Json:
     file, name = uploaded_file(call)
     return _present(store_upload(call.user, file, named=name, kind="files", now=timezone.now()))

@@ -62,7 +62,7 @@ def delete_repos(call: ProjectCall, body: DeleteReposBody) -> None:
     repos.delete_repos(call.project, body.repos_ids)
 
 
-@routes.project("repos/upload_code")
+@routes.project("repos/upload_code", upload_query=UploadCodeQuery)
 def upload_code(call: ProjectCall) -> None:
     file, digest = uploaded_file(call)
     name = parse_query(call.request, UploadCodeQuery, {}).repo_id

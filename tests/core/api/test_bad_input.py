@@ -12,17 +12,18 @@ from hypothesis import HealthCheck, given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
+from dstackd.core.api.routes import Callers
+from dstackd.core.api.wire import Body
 from dstackd.core.ssh_keys import generate_key_pair
-from dstackd.urls import urlpatterns
+from dstackd.urls import ROUTES
 from tests.core.api.rows import everything_stored
 from tests.support.api import task
 
 # Each path, and the model of its body.
 BODIES = {
-    "/" + str(url.pattern).replace("<slug:project_name>", "main"): url.callback.cls.body_model
-    for url in urlpatterns
-    if str(url.pattern).startswith("api/") and str(url.pattern) != "api/server/get_info"
-    if "post" in url.callback.cls.http_method_names
+    route.path.replace("{project_name}", "main").replace("{backend_name}", "aws"): route.body or Body
+    for route in ROUTES
+    if route.method == "post" and route.callers is not Callers.ANYONE
 }
 FIELDS = [(path, name) for path, model in BODIES.items() for name in model.model_fields]
 YAML = {"Content-Type": "application/yaml"}
