@@ -1,0 +1,42 @@
+"""A run's rank in its project's queue."""
+
+from uuid import UUID
+
+from dstackd.core.changes import atomic_changes
+from dstackd.core.errors import Refused
+from dstackd.core.models import Project, User
+from dstackd.core.nudges import Task
+from runs.actions import get_run
+from runs.admission import admit
+from runs.models import Run
+from runs.specs.base import MAX_PRIORITY
+from runs.specs.run import RunSpec
+
+
+def change_priority(
+    project: Project, priority: int, *, name: str | None = None, run_id: UUID | None = None, actor: User
+) -> Run:
+    """Change nothing else, and start no deployment. As at apply, a policy may refuse it or pick another."""
+    if not 0 <= priority <= MAX_PRIORITY:
+        raise Refused(f"A priority is from 0 to {MAX_PRIORITY}, and the highest goes first.")
+    seen = _active(get_run(project, name=name, run_id=run_id))
+    priority = admit(_with_priority(seen.run_spec, priority), project, actor).configuration.priority or 0
+    with atomic_changes(actor) as changes:
+        run = _active(Run.objects.locked().get(id=seen.id))
+        if run.priority != priority:
+            changes.record(f"Run priority changed: {run.priority} -> {priority}", run)
+            run.run_spec = _with_priority(run.run_spec, priority)
+            changes.update(run, priority=priority, spec=run.run_spec.model_dump(mode="json"))
+            changes.nudge(Task.PROCESS_DOMAIN, project.id)
+        return run
+
+
+def _active(run: Run) -> Run:
+    if run.finished_at is not None:
+        raise Refused(f"Run '{run}' has finished, so its priority cannot change.")
+    return run
+
+
+def _with_priority(spec: RunSpec, priority: int) -> RunSpec:
+    configuration = spec.configuration.model_copy(update={"priority": priority})
+    return spec.model_copy(update={"configuration": configuration})
