@@ -112,7 +112,8 @@ def _shortfalls(instance: Instance, facts: HostFacts) -> Iterator[str]:
 def _note_facts(changes: Changes, instance: Instance, facts: HostFacts, now: datetime) -> None:
     kind = "local" if instance.local_machine_id else "ssh"
     region = "local" if instance.local_machine_id else "remote"
-    offer, before = Offer(BackendType.REMOTE, region, kind, as_advertised(facts.hardware)), instance.offer
+    offer = Offer(BackendType.REMOTE, region, kind, as_advertised(facts.hardware), instance.hourly_price)
+    before = instance.offer
     if instance.is_cloud and before is not None:
         # What is paid for. A host shows less memory and disk than that, and would not fit its own run.
         offer = before

@@ -40,3 +40,11 @@ def describe_placement(seat: Seat, workload: Workload | None) -> dict[str, Any]:
 
 def with_ports(placement: Any, ports: dict[str, int]) -> Any:
     return placement | {"job_runtime_data": placement["job_runtime_data"] | {"ports": ports}}
+
+
+def with_price(placement: Any, price: float) -> Any:
+    provisioning, runtime = placement["job_provisioning_data"], placement["job_runtime_data"]
+    return {
+        "job_provisioning_data": provisioning | {"price": price},
+        "job_runtime_data": runtime | {"offer": runtime["offer"] | {"price": price}},
+    }

@@ -2,7 +2,7 @@ from fleets.models import audit, gateways, volumes
 from fleets.models.allocations import Allocation, BlockClaim, OutputChunk, UsageSample
 from fleets.models.blobs import Blob, BlobPiece
 from fleets.models.launches import Launch, PlacementGroup
-from fleets.models.machines import Fleet, FleetKind, Instance, Link
+from fleets.models.machines import Fleet, FleetKind, Instance, Link, PriceChange
 from fleets.models.traffic import RequestCount
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Link",
     "OutputChunk",
     "PlacementGroup",
+    "PriceChange",
     "RequestCount",
     "UsageSample",
     "audit",

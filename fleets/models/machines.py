@@ -223,6 +223,13 @@ class Instance(Stateful):
         return self.offer_data and self.read_offer(self.offer_data)
 
     @property
+    def hourly_price(self) -> float:
+        """A host may be given one before it has been reached."""
+        if self.offer_data:
+            return float(self.offer_data["price"])
+        return self.price_changes.order_by("id").values_list("price", flat=True).last() or 0.0
+
+    @property
     def is_cloud(self) -> bool:
         return self.requisition is not None
 
@@ -258,3 +265,14 @@ class Instance(Stateful):
     @staticmethod
     def dump_offer(offer: Offer) -> Any:
         return _OFFER.dump_python(offer, mode="json")
+
+
+class PriceChange(models.Model):
+    """A host of one's own is free until its first. The latest is also in its offer."""
+
+    instance = models.ForeignKey(Instance, models.CASCADE, related_name="price_changes")
+    since = models.DateTimeField()
+    price = models.FloatField(help_text="In dollars an hour.")
+
+    def __str__(self) -> str:
+        return f"price of instance {self.instance_id} since {self.since}"

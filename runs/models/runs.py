@@ -85,6 +85,7 @@ class Run(Stateful):
             ),
             models.Index(fields=["project", "submitted_at", "id"], name="runs_by_project"),
             models.Index(fields=["submitted_at", "id"], name="runs_by_time"),
+            models.Index(fields=["finished_at"], condition=Q(status="failed"), name="runs_failed"),
         ]
 
     @cached_property
@@ -147,6 +148,9 @@ class Job(Stateful):
     has_volumes = models.BooleanField(default=False)
     on_spot = models.BooleanField(default=False)
     earlier_cost = models.FloatField(default=0, help_text="Of the submissions before this one.")
+    cost_correction = models.FloatField(
+        default=0, db_default=0, help_text="For the hours before its host's price changed."
+    )
 
     status = models.CharField(max_length=16, choices=choices_of(JobStatus), default=JobStatus.SUBMITTED.value)
     reason = models.CharField(max_length=64, choices=choices_of(JobReason), blank=True)
@@ -195,6 +199,7 @@ class Job(Stateful):
             models.Index(fields=["project"], condition=Q(awaited__isnull=False), name="jobs_awaiting"),
             models.Index(fields=["probe_due_at"], condition=Q(probe_due_at__isnull=False), name="probes_due"),
             models.Index(fields=["submitted_at", "id"], name="jobs_by_time"),
+            models.Index(fields=["finished_at"], condition=Q(placed_at__isnull=False), name="jobs_by_end"),
         ]
 
     @property
@@ -209,10 +214,12 @@ class Job(Stateful):
     def is_finished(self) -> bool:
         return self.status in FINAL_JOB_STATUSES
 
+    def held_hours(self, now: datetime) -> float:
+        return ((self.finished_at or now) - self.placed_at) / timedelta(hours=1) if self.placed_at else 0.0
+
     def total_cost(self, now: datetime) -> float:
         """Of this submission and those before it. Waiting for room is free."""
-        held_for = (self.finished_at or now) - self.placed_at if self.placed_at else timedelta()
-        return self.earlier_cost + self.price * (held_for / timedelta(hours=1))
+        return self.earlier_cost + self.cost_correction + self.price * self.held_hours(now)
 
     @property
     def last_active_at(self) -> datetime | None:
