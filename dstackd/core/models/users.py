@@ -1,12 +1,17 @@
 import hashlib
+from datetime import timedelta
 from uuid import uuid4
 
 from django.contrib.auth.base_user import AbstractBaseUser
-from django.db import models
+from django.db import models, transaction
 from django.db.models import Q
 from django.utils import timezone
 
 from dstackd.core.models.base import Subject, TargetKind
+
+DEFAULT_TOKEN_NAME = "default"
+MAX_TOKEN_NAME_LENGTH = 100
+LAST_USE_PRECISION = timedelta(minutes=10)
 
 
 class GlobalRole(models.TextChoices):
@@ -35,6 +40,9 @@ class User(Subject, AbstractBaseUser):
 
     objects = UserQuerySet.as_manager()
 
+    # The token behind this request or its session. Those that the user makes meanwhile cannot outlast it.
+    presented_token: "Token | None" = None
+
     class Meta:
         constraints = [
             models.UniqueConstraint(fields=["name"], condition=Q(deleted_at=None), name="one_user_per_name")
@@ -56,16 +64,36 @@ class User(Subject, AbstractBaseUser):
         return self.is_staff
 
 
+class TokenQuerySet(models.QuerySet["Token"]):
+    def unexpired(self) -> "TokenQuerySet":
+        return self.filter(Q(expires_at=None) | Q(expires_at__gt=timezone.now()))
+
+    def working(self) -> "TokenQuerySet":
+        return self.unexpired().filter(user__is_active=True)
+
+
 class Token(models.Model):
     """Only its digest is kept. A token is random, so a fast hash is enough, and can be looked up."""
 
     id = models.UUIDField(primary_key=True, default=uuid4, editable=False)
     user = models.ForeignKey(User, models.CASCADE, related_name="tokens")
+    name = models.CharField(max_length=MAX_TOKEN_NAME_LENGTH, default=DEFAULT_TOKEN_NAME)
     digest = models.CharField(max_length=64, unique=True)
+    # The nearest unrevoked one of the tokens that led to its making. `origin` says it in words, and stays.
+    parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
+    origin = models.TextField(default="")
     created_at = models.DateTimeField(default=timezone.now)
+    expires_at = models.DateTimeField(null=True)
+    last_used_at = models.DateTimeField(null=True)
+
+    objects = TokenQuerySet.as_manager()
 
     def __str__(self) -> str:
-        return f"token {self.id}"
+        return self.name
+
+    @property
+    def is_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= timezone.now()
 
     @staticmethod
     def digest_of(token: str) -> str:
@@ -73,11 +101,21 @@ class Token(models.Model):
 
     @classmethod
     def holder_of(cls, token: str) -> User | None:
-        """The active user whom `token` stands for."""
+        """The active user whom `token` stands for, with it as their `presented_token`."""
         try:
-            return User.objects.get(tokens__digest=cls.digest_of(token), is_active=True)
-        except User.DoesNotExist:
+            row = cls.objects.working().select_related("user").get(digest=cls.digest_of(token))
+        except cls.DoesNotExist:
             return None
+        row.user.presented_token = row
+        return row.user
+
+    def note_use(self) -> None:
+        now = timezone.now()
+        if self.last_used_at is None or now - self.last_used_at >= LAST_USE_PRECISION:
+            own = Token.objects.filter(id=self.id, last_used_at=self.last_used_at)
+            self.last_used_at = now
+            # Robust, so that a database that takes no writes still serves reads.
+            transaction.on_commit(lambda: own.update(last_used_at=now), robust=True)
 
 
 class PublicKey(models.Model):
