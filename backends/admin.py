@@ -4,6 +4,7 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
+from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
@@ -13,9 +14,10 @@ from backends.configs import HIDDEN, present_yaml, read_yaml_entry, type_of, wit
 from backends.models import Account, CatalogueCopy
 from backends.protocol import Json
 from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
+from dstackd.core.admin.pages import ProjectForm
 from dstackd.core.admin.sections import Section, Text, page_url
 from dstackd.core.errors import Refused
-from dstackd.core.models import Project
+from dstackd.core.models import ProjectRole
 from dstackd.core.text import quoted
 
 _EXAMPLE = "type: aws\nregions: [us-east-1]\ncreds:\n  type: access_key\n  access_key: ...\n  secret_key: ..."
@@ -26,21 +28,11 @@ class ConfigForm(forms.Form):
         label="Configuration",
         strip=False,
         help_text=f"An entry of backends in dstack's config.yml. {HIDDEN} keeps a stored secret.",
-        widget=forms.Textarea(
-            {
-                "rows": 20,
-                "cols": 100,
-                "placeholder": _EXAMPLE,
-                "spellcheck": "false",
-                "style": "display: block",
-            }
-        ),
+        widget=forms.Textarea({"rows": 20, "placeholder": _EXAMPLE, "spellcheck": "false"}),
     )
 
 
-class NewBackendForm(ConfigForm):
-    project = forms.ModelChoiceField(Project.objects.existing().order_by("name"))
-
+class NewBackendForm(ProjectForm, ConfigForm):
     field_order = ["project"]
 
 
@@ -48,6 +40,7 @@ class NewBackendForm(ConfigForm):
 class AccountAdmin(ReadOnlyAdmin[Account]):
     """It has forms of its own: Django's save in a transaction, where no provider may be called."""
 
+    view_role = action_role = ProjectRole.ADMIN
     list_display = ("name", "project", "provider_id", "offers", "last_survey", "trouble")
     list_select_related = ("project", "stock")
     list_filter = (("project", ProjectFilter),)
@@ -61,7 +54,7 @@ class AccountAdmin(ReadOnlyAdmin[Account]):
         return super().get_queryset(request).filter(deleted_at=None)
 
     def has_add_permission(self, request: HttpRequest) -> bool:
-        return True
+        return self.has_view_permission(request)
 
     def sections(self, request: HttpRequest, row: Account) -> list[Section]:
         return [Text("Configuration", present_yaml(row)), *super().sections(request, row)]
@@ -83,7 +76,9 @@ class AccountAdmin(ReadOnlyAdmin[Account]):
         return f"{version}read {copy.fetched_at:%Y-%m-%d %H:%M} UTC, bad rows skipped: {copy.skipped}"
 
     def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
-        form = NewBackendForm(request.POST.copy() if request.method == "POST" else None)
+        if not self.has_add_permission(request):
+            raise PermissionDenied
+        form = NewBackendForm(request, ProjectRole.ADMIN)
 
         def save(entry: Json) -> Account:
             return actions.create_backend(form.cleaned_data["project"], entry, actor=actor_of(request))
@@ -103,7 +98,8 @@ class AccountAdmin(ReadOnlyAdmin[Account]):
                 raise Refused(f"The `type` must stay '{account}'. Add another backend instead.")
             return actions.update_backend(account.project, entry, actor=actor_of(request))
 
-        return self._answer_form(request, form, save, f"Edit {account} of {account.project}", account=account)
+        title = f"Edit {account} of {account.project}"
+        return self._answer_form(request, form, save, title, action="edit", rows=selected)
 
     @admin.action(description="Refresh now")
     def refresh(self, request: HttpRequest, selected: QuerySet[Account]) -> None:
@@ -141,4 +137,4 @@ class AccountAdmin(ReadOnlyAdmin[Account]):
             )
             with suppress(Refused):  # In text that does not parse, no secret can be told from the rest.
                 form.data["config_yaml"] = without_secrets(read_yaml_entry(typed))
-        return self.render(request, "admin/backend_form.html", title, form=form, **context)
+        return self.render(request, "admin/form.html", title, form=form, label="Check and save", **context)

@@ -1,6 +1,14 @@
 """The sweeps. They live in django-celery-beat's tables, where operators may edit them."""
 
+from collections.abc import Iterable
+
+from celery import current_app
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
+from kombu.exceptions import OperationalError
+
+from dstackd.core.changes import atomic_changes
+from dstackd.core.errors import Refused
+from dstackd.core.models import User
 
 SWEEP_SECONDS = {
     "process_runs": 5,
@@ -18,6 +26,7 @@ SWEEP_SECONDS = {
     "prune_history": 3600,
 }
 EXPIRE_SECONDS = 60  # Sweeps that piled up while no worker ran are dropped.
+_LONGEST_SECONDS = {"process_instances": 15}
 
 
 def add_missing_sweeps() -> None:
@@ -25,9 +34,42 @@ def add_missing_sweeps() -> None:
     known = set(PeriodicTask.objects.values_list("task", flat=True))
     for task, seconds in SWEEP_SECONDS.items():
         if task not in known:
-            every = {"every": seconds, "period": IntervalSchedule.SECONDS}
-            interval = IntervalSchedule.objects.filter(**every).first() or IntervalSchedule.objects.create(
-                **every
-            )
-            defaults = {"task": task, "interval": interval, "expire_seconds": EXPIRE_SECONDS}
+            defaults = {"task": task, "interval": _interval(seconds), "expire_seconds": EXPIRE_SECONDS}
             PeriodicTask.objects.get_or_create(name=task, defaults=defaults)
+
+
+def set_interval(sweeps: Iterable[PeriodicTask], seconds: int, *, actor: User) -> None:
+    with atomic_changes(actor) as changes:
+        for sweep in sweeps:
+            if seconds > (longest := _LONGEST_SECONDS.get(sweep.task, seconds)):
+                raise Refused(
+                    f"'{sweep.name}' must run every {longest} s or more often. "
+                    "A longer gap is taken for the server's own downtime."
+                )
+            sweep.interval, sweep.crontab = _interval(seconds), None
+            sweep.save()
+            changes.record(f"Sweep {sweep.name} runs every {seconds} s", actor)
+
+
+def set_enabled(sweeps: Iterable[PeriodicTask], *, enabled: bool, actor: User) -> None:
+    with atomic_changes(actor) as changes:
+        for sweep in sweeps:
+            if sweep.enabled != enabled:
+                sweep.enabled = enabled
+                sweep.save()
+                changes.record(f"Sweep {sweep.name} {'resumed' if enabled else 'paused'}", actor)
+
+
+def run_now(sweeps: Iterable[PeriodicTask], *, actor: User) -> None:
+    for sweep in sweeps:
+        try:
+            current_app.send_task(sweep.task, ignore_result=True)
+        except OperationalError:
+            raise Refused(f"The broker is unavailable, so '{sweep.name}' was not started.") from None
+        with atomic_changes(actor) as changes:
+            changes.record(f"Sweep {sweep.name} started by hand", actor)
+
+
+def _interval(seconds: int) -> IntervalSchedule:
+    every = {"every": seconds, "period": IntervalSchedule.SECONDS}
+    return IntervalSchedule.objects.filter(**every).first() or IntervalSchedule.objects.create(**every)

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import dj_database_url
@@ -71,15 +72,21 @@ CSRF_TRUSTED_ORIGINS = list(_environment.public_origins)
 SESSION_COOKIE_NAME = "dstackd_session"
 CSRF_COOKIE_NAME = "dstackd_csrf"
 SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = "/admin/"
-SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = bool(CSRF_TRUSTED_ORIGINS) and all(
-    origin.startswith("https://") for origin in CSRF_TRUSTED_ORIGINS
-)
+_is_behind_tls = bool(CSRF_TRUSTED_ORIGINS) and all(it.startswith("https://") for it in CSRF_TRUSTED_ORIGINS)
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = _is_behind_tls
+if _is_behind_tls:
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")  # Whoever forges it fools only themselves.
+    SECURE_SSL_HOST = CSRF_TRUSTED_ORIGINS[0].removeprefix("https://")
+    # Health checks and scrapers come by plain HTTP, and a redirect would turn a client's POST into a GET.
+    SECURE_REDIRECT_EXEMPT = [r"^(?!admin/)"]
+    SECURE_HSTS_SECONDS = 365 * 86400
 # The default keeps messages in a cookie for the whole site, which services would get.
 MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
 DATA_UPLOAD_MAX_MEMORY_SIZE = 8 * 1024 * 1024
 
 INSTALLED_APPS = [
-    "django.contrib.admin",
+    "unfold.apps.BasicAppConfig",
+    "dstackd.core.apps.ConsoleConfig",
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.messages",
@@ -87,7 +94,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "django_celery_beat",
     "drf_spectacular_sidecar",  # Swagger UI's files.
-    "dstackd.core",
+    "dstackd.core.apps.CoreConfig",
     "backends",
     "fleets",
     "runs",
@@ -109,6 +116,7 @@ MIDDLEWARE = [
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [Path(__file__).parent / "core/templates"],  # Some take the place of the theme's.
         "APP_DIRS": True,
         "OPTIONS": {
             "context_processors": [
@@ -124,10 +132,27 @@ STATIC_URL = "/static/"
 WHITENOISE_USE_FINDERS = True  # Served from the installed packages, so there is nothing to collect.
 TIME_ZONE = "UTC"
 USE_I18N = False
+FORMAT_MODULE_PATH = "dstackd.core.formats"
+UNFOLD = {
+    "SITE_TITLE": "dstackd",
+    "SITE_HEADER": "dstackd",
+    "SITE_SYMBOL": "memory",
+    "SITE_URL": None,
+    "SITE_FAVICONS": [{"rel": "icon", "type": "image/svg+xml", "href": f"{STATIC_URL}console/icon.svg"}],
+    "SHOW_HISTORY": False,
+    "STYLES": [f"{STATIC_URL}console/console.css"],
+    "SCRIPTS": [f"{STATIC_URL}console/charts.js"],
+    "SIDEBAR": {"navigation": "dstackd.console.menu.menu"},
+}
 
 AUTH_USER_MODEL = "core.User"
 AUTHENTICATION_BACKENDS = ["dstackd.core.sign_in.TokenBackend"]
-SILENCED_SYSTEM_CHECKS = ["auth.W004"]  # A name is unique among undeleted users, as the backend expects.
+SILENCED_SYSTEM_CHECKS = [
+    "auth.W004",  # A name is unique among undeleted users, as the backend expects.
+    # HSTS for subdomains, and its preload list: those names may be other servers', such as gateways.
+    "security.W005",
+    "security.W021",
+]
 LOGIN_REDIRECT_URL = "/admin/"
 
 

@@ -1,23 +1,28 @@
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from functools import reduce
+from operator import or_
+from typing import Any
 
 from django.contrib import admin, messages
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from django.utils.html import format_html_join
 
 from backends.protocol import ResourceKind
+from dstackd.core.access import projects_of
 from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
 from dstackd.core.admin.sections import Section, link
-from dstackd.core.models import Event
+from dstackd.core.models import Event, ProjectRole
 from fleets.audit.actions import keep_orphans, remove_orphans, start_audits
-from fleets.models.audit import Audit, AuditedAccount, Orphan, Totals
+from fleets.models.audit import Audit, AuditedAccount, Orphan
 from fleets.models.volumes import Volume
 
 
 @admin.register(AuditedAccount)
 class AuditAdmin(ReadOnlyAdmin[AuditedAccount]):
+    view_role = action_role = ProjectRole.ADMIN
     list_display = ("name", "project", "provider_id", "whole_at", "error", "missing_volume_count")
     list_select_related = ("project", "audit")
     list_filter = (("project", ProjectFilter),)
@@ -60,6 +65,7 @@ class AuditAdmin(ReadOnlyAdmin[AuditedAccount]):
 
 @admin.register(Orphan)
 class OrphanAdmin(ReadOnlyAdmin[Orphan]):
+    view_role = action_role = ProjectRole.ADMIN
     table_columns = ("resource_id", "kind", "region", "state", "hourly_cost", "cost_so_far", "removed_after")
     list_display = (*table_columns, "backend", "origin", "instance_type", "error")
     list_select_related = ("account__project",)
@@ -73,10 +79,17 @@ class OrphanAdmin(ReadOnlyAdmin[Orphan]):
     )
     id_fields = ("id", "account_id", "token")
     big_columns = ("account__encrypted_config",)
-    change_list_template = "admin/orphans.html"
+    list_before_template = "admin/orphan_totals.html"
 
-    def totals(self) -> Totals:
-        return Orphan.objects.totals(timezone.now())
+    def scope(self, request: HttpRequest, role: ProjectRole | None) -> Q:
+        if (user := actor_of(request)).is_global_admin:
+            return Q()
+        own = projects_of(user, ProjectRole.ADMIN).values_list("id", flat=True)
+        return reduce(or_, (Q(id__in=Orphan.objects.shown_to(it).values("id")) for it in own), Q(id=None))
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        totals = Orphan.objects.filter(self.scope(request, self.view_role)).totals(timezone.now())
+        return super().changelist_view(request, {"totals": totals})
 
     def buttons(self, row: Orphan) -> Collection[str]:
         return () if row.closed_at or row.kind == ResourceKind.VOLUME or row.is_leaving else self.actions

@@ -5,8 +5,10 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
+from dstackd.core.admin.cells import badge
 from dstackd.core.admin.sections import Section, Table, link, spec_section
 from dstackd.core.errors import Refused
+from dstackd.core.models import ProjectRole
 from fleets.gateways.actions import delete_gateways, set_default_gateway
 from fleets.models import Instance
 from fleets.models.gateways import Gateway
@@ -14,7 +16,8 @@ from fleets.models.gateways import Gateway
 
 @admin.register(Gateway)
 class GatewayAdmin(ReadOnlyAdmin[Gateway]):
-    list_display = ("name", "project", "account", "region", "state", "domain", "address", "is_default")
+    action_role = ProjectRole.ADMIN
+    list_display = ("name", "project", "backend", "region", "state", "domain", "address", "is_default")
     list_select_related = ("project", "account")
     list_filter = ("status", ("project", ProjectFilter))
     search_fields = ("name", "project__name", "address", "status_message")
@@ -25,7 +28,7 @@ class GatewayAdmin(ReadOnlyAdmin[Gateway]):
         "user",
         "state",
         "status_message",
-        "account",
+        "backend",
         "region",
         "domain",
         "address",
@@ -43,14 +46,20 @@ class GatewayAdmin(ReadOnlyAdmin[Gateway]):
         serving = list(row.upstreams.filter(is_serving=True).values_list("owner_id", flat=True))
         sites = [(it.url, serving.count(it.id), it.problem or "-") for it in row.sites.order_by("name")]
         return [
-            Table("Services", ("address", "replicas serving", "problem"), sites, None),
+            Table("Services", ("address", "replicas serving", "problem"), sites),
             spec_section(row.spec),
             *super().sections(request, row),
         ]
 
+    @admin.display(ordering="account__name")
+    def backend(self, gateway: Gateway) -> str:
+        return gateway.account.name
+
     @admin.display(description="status", ordering="status")
     def state(self, gateway: Gateway) -> str:
-        return "deleted" if gateway.deleted_at else "being deleted" if gateway.is_deleting else gateway.status
+        return badge(
+            "deleted" if gateway.deleted_at else "being deleted" if gateway.is_deleting else gateway.status
+        )
 
     def domain(self, gateway: Gateway) -> str:
         return gateway.spec.get("domain") or "-"

@@ -6,6 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 
 from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
+from dstackd.core.admin.cells import badge, dollars
 from dstackd.core.admin.sections import Section, link, spec_section
 from fleets.models import Instance
 from fleets.models.volumes import Attachment, Volume
@@ -17,7 +18,7 @@ class VolumeAdmin(ReadOnlyAdmin[Volume]):
     list_display = (
         "name",
         "project",
-        "account",
+        "backend",
         "zone",
         "state",
         "size_gb",
@@ -35,7 +36,7 @@ class VolumeAdmin(ReadOnlyAdmin[Volume]):
         "user",
         "state",
         "status_message",
-        "account",
+        "backend",
         "region",
         "zone",
         "disk_id",
@@ -55,9 +56,15 @@ class VolumeAdmin(ReadOnlyAdmin[Volume]):
     def sections(self, request: HttpRequest, row: Volume) -> list[Section]:
         return [spec_section(row.spec), *super().sections(request, row)]
 
+    @admin.display(ordering="account__name")
+    def backend(self, volume: Volume) -> str:
+        return volume.account.name
+
     @admin.display(description="status", ordering="status")
     def state(self, volume: Volume) -> str:
-        return "deleted" if volume.deleted_at else "being deleted" if volume.is_deleting else volume.status
+        return badge(
+            "deleted" if volume.deleted_at else "being deleted" if volume.is_deleting else volume.status
+        )
 
     def instance(self, volume: Volume) -> str:
         attachment: Attachment | None = getattr(volume, "attachment", None)
@@ -66,7 +73,7 @@ class VolumeAdmin(ReadOnlyAdmin[Volume]):
         return link(Instance, attachment.instance_id, f"{attachment.instance} ({attachment.status})")
 
     def cost(self, volume: Volume) -> str:
-        return f"${volume.cost(timezone.now()):.2f}"
+        return dollars(volume.cost(timezone.now()))
 
     @admin.action(description="Delete")
     def delete(self, request: HttpRequest, selected: QuerySet[Volume]) -> HttpResponse | None:

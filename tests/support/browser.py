@@ -3,6 +3,7 @@
 import html
 import shutil
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from django.db import connection
 from django.test import Client
@@ -22,8 +23,8 @@ _STAY_OFF_THE_NETWORK = [
 
 
 @contextmanager
-def chromium_page(url):
-    """Fails on the way out if a script crashed, or a page or one of its files did not load."""
+def chromium_page(url, **options):
+    """Fails on the way out if a script crashed, or a page or one of its files did not load or is not local."""
     executable = shutil.which("chromium") or shutil.which("chromium-browser")
     assert executable, "The browser tests need Chromium. Install the package `chromium`."
     problems = []
@@ -32,10 +33,15 @@ def chromium_page(url):
         if response.status >= 400 and not response.url.endswith("/favicon.ico"):
             problems.append(f"{response.status} {response.url}")
 
+    def check_origin(request):
+        if urlsplit(request.url).hostname not in ("127.0.0.1", None):
+            problems.append(f"from outside: {request.url}")
+
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=executable, args=_STAY_OFF_THE_NETWORK)
-        page = browser.new_page(base_url=url, viewport={"width": 1400, "height": 900})
+        page = browser.new_page(base_url=url, viewport={"width": 1400, "height": 900}, **options)
         page.on("response", check)
+        page.on("request", check_origin)
         page.on("pageerror", problems.append)
         yield page
     assert problems == []
@@ -67,8 +73,9 @@ class Console(Client):
     def rows(self, model, **query):
         return list(self.get(list_url(model), query).context["cl"].result_list)
 
-    def act(self, action, *rows, confirmed=True):
+    def act(self, action, *rows, confirmed=True, **fields):
         form = {"action": action, "_selected_action": [row.pk for row in rows]}
+        form |= fields and fields | {"save": ""}
         return self.post(list_url(rows[0]), form | ({"confirmed": ""} if confirmed else {}), follow=True)
 
     def list_queries(self, model):

@@ -3,22 +3,13 @@
 from typing import Any, ClassVar
 
 from django import forms
-from django.contrib.admin import site
-from django.contrib.admin.widgets import AutocompleteSelect
-from django.db.models import Model
 from django.http import HttpRequest, HttpResponse
 
 from dstackd.core.admin.base import ReadOnlyAdmin, Row
+from dstackd.core.admin.pages import has_role
 from dstackd.core.errors import Refused
-from dstackd.core.models import User
 
 _REFUSAL = "dstackd.refusal"
-
-
-def user_choice(model: type[Model], field: str) -> "forms.ModelChoiceField[User]":
-    """Unlike Django's own field, it takes no deleted user and has no pop-ups."""
-    widget = AutocompleteSelect(model._meta.get_field(field), site)
-    return forms.ModelChoiceField(User.objects.existing(), widget=widget)
 
 
 class RefusableForm(forms.ModelForm):  # type: ignore[type-arg]  # Generic only in the stubs.
@@ -38,10 +29,11 @@ class EditableAdmin(ReadOnlyAdmin[Row]):
     form = RefusableForm
 
     def has_add_permission(self, request: HttpRequest) -> bool:
-        return True
+        """A form that offers projects keeps to those in which the visitor has that role."""
+        return has_role(request, self.action_role)
 
     def has_change_permission(self, request: HttpRequest, obj: Row | None = None) -> bool:
-        return True
+        return self.has_add_permission(request) if obj is None else self.may(request, self.action_role, obj)
 
     def get_fields(self, request: HttpRequest, obj: Row | None = None) -> Any:
         return self.add_fields if obj is None else self.fields

@@ -2,13 +2,16 @@ from uuid import UUID
 
 from django.apps import apps
 from django.contrib import admin
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.http import HttpRequest
 from django.utils.html import format_html_join
+from unfold.paginator import InfinitePaginator
 
+from dstackd.core.access import visible_projects
 from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
+from dstackd.core.admin.pages import actor_of
 from dstackd.core.admin.sections import Section, link
-from dstackd.core.models import Event, EventTarget, Subject
+from dstackd.core.models import Event, EventTarget, ProjectRole, Subject
 
 
 @admin.register(Event)
@@ -19,6 +22,13 @@ class EventAdmin(ReadOnlyAdmin[Event]):
     search_fields = ("message", "actor__name", "targets__name", "targets__project__name")
     ordering = ("-recorded_at", "-id")
     fields = (*table_columns, "id")
+    paginator = InfinitePaginator  # Counting millions of them would take longer than all the rest.
+
+    def scope(self, request: HttpRequest, role: ProjectRole | None) -> Q:
+        if (user := actor_of(request)).is_global_admin:
+            return Q()
+        own = Q(project__in=visible_projects(user).values("id")) | Q(subject_id=user.id)
+        return Q(Exists(EventTarget.objects.filter(own, event=OuterRef("id"))))
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Event]:
         return super().get_queryset(request).prefetch_related("targets")
@@ -45,4 +55,4 @@ class EventAdmin(ReadOnlyAdmin[Event]):
         for model in filter(self.admin_site.is_registered, apps.get_models()):
             if issubclass(model, Subject) and target.kind == model.KIND:
                 return link(model, target.subject_id, target)
-        return str(target)  # A secret has no page.
+        return str(target)

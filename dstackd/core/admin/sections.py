@@ -1,19 +1,31 @@
-"""What a row's page shows under its fields."""
+"""The parts that pages are made of."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from typing import Any, ClassVar, Protocol
 
 import yaml
 from django.db.models import Model
 from django.urls import reverse
 from django.utils.html import format_html
 
+from dstackd.core.admin.cells import Tone
+
 HIDDEN = "(hidden)"
 
 _SECRET_FIELDS = ("password", "private")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/]*(?=@)")
+
+
+class Section(Protocol):
+    """Its template gets it as `section`, inside a card that shows the title if there is one."""
+
+    template: ClassVar[str]
+
+    @property
+    def title(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -31,10 +43,69 @@ class Table:
     title: str
     headers: Sequence[str]
     rows: Sequence[Sequence[object]]
-    rest_url: str | None  # Set if some rows were left out.
+    rest_url: str | None = None  # Set if some rows were left out.
+    if_empty: str = "None."
 
 
-Section = Text | Table
+@dataclass(frozen=True)
+class Facts:
+    template: ClassVar[str] = "admin/sections/facts.html"
+
+    values: Mapping[str, object]
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Tile:
+    label: str
+    value: object
+    note: object = ""
+    tone: Tone | None = None
+
+
+@dataclass(frozen=True)
+class Tiles:
+    template: ClassVar[str] = "admin/sections/tiles.html"
+
+    tiles: Sequence[Tile]
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    values: Sequence[float | None]  # One for each of the chart's `along`. None is a gap.
+    tone: Tone | None = None  # Without one, it gets the palette's next colour.
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Lines along times, or bars along names."""
+
+    template: ClassVar[str] = "admin/sections/chart.html"
+
+    title: str
+    along: Sequence[datetime] | Sequence[str]
+    series: Sequence[Series]
+    unit: str = ""  # `$` goes before a number, any other after it.
+    is_stacked: bool = False
+    highest: float | None = None  # The axis reaches at least this far.
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return asdict(self) | {
+            "along": [it if isinstance(it, str) else it.timestamp() * 1000 for it in self.along]
+        }
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Sections side by side, as far as there is room."""
+
+    template: ClassVar[str] = "admin/sections/columns.html"
+
+    sections: Sequence[Section]
+    title: str = ""
 
 
 def list_url(model: type[Model]) -> str:
