@@ -1,6 +1,14 @@
 from celery import shared_task
+from django.utils import timezone
+
+from dstackd.core.locks import exclusively
+from dstackd.core.models import Project
+from dstackd.usage.ledger import catch_up
+from dstackd.usage.readings import add_look
+from dstackd.usage.standing import load_standing
 
 
 @shared_task(name="record_usage")
 def record_usage() -> None:
-    pass
+    add_look(load_standing(Project.objects.existing()).by_project, now=timezone.now())
+    exclusively([("usage", "ledger")], lambda: catch_up(now=timezone.now()))

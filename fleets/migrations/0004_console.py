@@ -4,6 +4,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
+        ("backends", "0001_clouds"),
         ("fleets", "0003_services"),
     ]
 
@@ -19,14 +20,24 @@ class Migration(migrations.Migration):
                 ),
                 ("since", models.DateTimeField()),
                 ("price", models.FloatField(help_text="In dollars an hour.")),
-                (
-                    "instance",
-                    models.ForeignKey(
-                        on_delete=django.db.models.deletion.CASCADE,
-                        related_name="price_changes",
-                        to="fleets.instance",
-                    ),
-                ),
             ],
+        ),
+        migrations.AddField(
+            model_name="allocation",
+            name="output_pruned_at",
+            field=models.DateTimeField(help_text="Since then, a note stands for its output.", null=True),
+        ),
+        migrations.AddIndex(
+            model_name="launch",
+            index=models.Index(fields=["closed_at"], name="launches_by_end"),
+        ),
+        migrations.AddField(
+            model_name="pricechange",
+            name="instance",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.CASCADE,
+                related_name="price_changes",
+                to="fleets.instance",
+            ),
         ),
     ]

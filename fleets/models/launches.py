@@ -69,7 +69,10 @@ class Launch(models.Model):
             )
         ]
         indexes = [
-            models.Index(fields=["shunned_until"], condition=Q(shunned_until__isnull=False), name="shortages")
+            models.Index(
+                fields=["shunned_until"], condition=Q(shunned_until__isnull=False), name="shortages"
+            ),
+            models.Index(fields=["closed_at"], name="launches_by_end"),
         ]
 
     def __str__(self) -> str:
