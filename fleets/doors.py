@@ -81,9 +81,11 @@ class Doors:
     async def _take_shortcut(self, door: _Door, port: int) -> tuple[Reader, Writer] | None:
         """None leaves it to the door, which also tries IPv6, and explains a refusal."""
         if not door.is_local:
-            connection = await self._hosts.to(door.instance_id)
             with suppress(asyncssh.ChannelOpenError):
-                return await connection.open_connection("127.0.0.1", port, window=_WINDOW_BYTES)
+                return await self._hosts.open(
+                    door.instance_id,
+                    lambda host: host.open_connection("127.0.0.1", port, window=_WINDOW_BYTES),
+                )
             return None
         if door.is_next_door is None:
             door.is_next_door = await _shares_network(door)
@@ -95,14 +97,7 @@ class Doors:
     async def _knock(self, door: _Door) -> tuple[Reader, Writer]:
         if door.is_local:
             return await asyncio.open_unix_connection(door.address, limit=PIECE_BYTES)
-        connection = await self._hosts.to(door.instance_id)
-        try:
-            return await connection.open_unix_connection(door.address)
-        except asyncssh.ChannelOpenError:
-            if not connection.is_closed():
-                raise
-        # It had died unnoticed, as in an outage of the network.
-        return await (await self._hosts.to(door.instance_id)).open_unix_connection(door.address)
+        return await self._hosts.open(door.instance_id, lambda host: host.open_unix_connection(door.address))
 
 
 async def _shares_network(door: _Door) -> bool:

@@ -1,8 +1,9 @@
 """A web process's own SSH connections to hosts, so that users' traffic never delays the link."""
 
 import asyncio
-from collections.abc import Container
+from collections.abc import Awaitable, Callable, Container
 from contextlib import AsyncExitStack
+from typing import TypeVar
 from uuid import UUID
 
 import asyncssh
@@ -16,12 +17,15 @@ from fleets.ssh.hosts import Login, Route
 CONNECT_SECONDS = 15
 _KEEPALIVES = 8  # Spread over the time for which a host may be silent.
 
+Connection = asyncssh.SSHClientConnection
+Opened = TypeVar("Opened")
+
 
 class HostConnections:
     """One for each instance, made when it is first needed."""
 
     def __init__(self) -> None:
-        self._dials: dict[UUID, asyncio.Future[asyncssh.SSHClientConnection]] = {}
+        self._dials: dict[UUID, asyncio.Future[Connection]] = {}
         self._holders: dict[UUID, asyncio.Task[None]] = {}
         self._learnt: dict[UUID, Instance] = {}
 
@@ -29,18 +33,31 @@ class HostConnections:
         """Reach it without the database from now on."""
         self._learnt[instance.id] = instance
 
-    async def to(self, instance_id: UUID) -> asyncssh.SSHClientConnection:
-        """Raises `OSError` or `asyncssh.Error`."""
-        if instance_id not in self._dials:
-            self._dials[instance_id] = asyncio.get_running_loop().create_future()
-            self._holders[instance_id] = asyncio.create_task(self._hold(instance_id))
-        return await asyncio.shield(self._dials[instance_id])
+    async def open(self, instance_id: UUID, opener: Callable[[Connection], Awaitable[Opened]]) -> Opened:
+        """Open a channel. Raises `OSError` or `asyncssh.Error`."""
+        connection = await self._to(instance_id)
+        try:
+            return await opener(connection)
+        except asyncssh.ChannelOpenError:
+            await asyncio.sleep(0)  # A connection that has just been lost says so one turn later.
+            if not connection.is_closed():
+                raise
+        return await opener(await self._to(instance_id))  # It had died unnoticed, as in an outage.
 
     def close_all_but(self, instance_ids: Container[UUID]) -> None:
         self._learnt = {known: instance for known, instance in self._learnt.items() if known in instance_ids}
         for instance_id, holder in self._holders.items():
             if instance_id not in instance_ids and self._dials[instance_id].done():
                 holder.cancel()
+
+    async def _to(self, instance_id: UUID) -> Connection:
+        dial = self._dials.get(instance_id)
+        if dial is not None and dial.done() and not dial.exception() and dial.result().is_closed():
+            await asyncio.wait([self._holders[instance_id]])  # It is about to make way for a new one.
+        if instance_id not in self._dials:
+            self._dials[instance_id] = asyncio.get_running_loop().create_future()
+            self._holders[instance_id] = asyncio.create_task(self._hold(instance_id))
+        return await asyncio.shield(self._dials[instance_id])
 
     async def _hold(self, instance_id: UUID) -> None:
         dial = self._dials[instance_id]
@@ -58,7 +75,7 @@ class HostConnections:
                 del self._dials[instance_id], self._holders[instance_id]
 
 
-async def _connect_by_any_route(stack: AsyncExitStack, instance: Instance) -> asyncssh.SSHClientConnection:
+async def _connect_by_any_route(stack: AsyncExitStack, instance: Instance) -> Connection:
     try:
         return await _connect(stack, instance.route, instance.host_keys)
     except asyncssh.PermissionDenied:
@@ -67,14 +84,12 @@ async def _connect_by_any_route(stack: AsyncExitStack, instance: Instance) -> as
         return await _connect(stack, fallback, instance.host_keys)
 
 
-async def _connect(stack: AsyncExitStack, route: Route, pins: dict[str, str]) -> asyncssh.SSHClientConnection:
+async def _connect(stack: AsyncExitStack, route: Route, pins: dict[str, str]) -> Connection:
     tunnel = await _sign_in(stack, route.jump, pins["jump"], None) if route.jump else None
     return await _sign_in(stack, route.host, pins["host"], tunnel)
 
 
-async def _sign_in(
-    stack: AsyncExitStack, login: Login, pin: str, tunnel: asyncssh.SSHClientConnection | None
-) -> asyncssh.SSHClientConnection:
+async def _sign_in(stack: AsyncExitStack, login: Login, pin: str, tunnel: Connection | None) -> Connection:
     key_type = pin.split()[0]
     connection = await asyncssh.connect(
         login.hostname,

@@ -24,7 +24,7 @@ _STAY_OFF_THE_NETWORK = [
 
 @contextmanager
 def chromium_page(url, **options):
-    """Fails on the way out if a script crashed, or a page or one of its files did not load or is not local."""
+    """Fails on the way out if a script crashed, or a page or its files did not load from loopback."""
     executable = shutil.which("chromium") or shutil.which("chromium-browser")
     assert executable, "The browser tests need Chromium. Install the package `chromium`."
     problems = []

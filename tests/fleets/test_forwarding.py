@@ -1,0 +1,51 @@
+import asyncio
+from types import SimpleNamespace
+from uuid import uuid4
+
+import asyncssh
+import pytest
+
+from fleets.ssh.forwarding import HostConnections
+
+
+class Forwarding(asyncssh.SSHServer):
+    def begin_auth(self, username):
+        return False
+
+    def connection_requested(self, dest_host, dest_port, orig_host, orig_port):
+        return dest_port == 80 and (lambda reader, writer: writer.write(b"hello\n"))
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_lost_connection_is_made_again_however_lately_it_was_lost_and_a_refusal_keeps_it(turns):
+    async def scenario():
+        key = asyncssh.generate_private_key("ssh-ed25519")
+        async with await asyncssh.create_server(Forwarding, "127.0.0.1", 0, server_host_keys=[key]) as server:
+            own = SimpleNamespace(openssh=key.export_private_key())
+            login = SimpleNamespace(hostname="127.0.0.1", port=server.get_port(), user="ann", key=own)
+            pins = {"host": f"ssh-ed25519 {key.get_fingerprint()}"}
+            host = SimpleNamespace(id=uuid4(), route=SimpleNamespace(host=login, jump=None), host_keys=pins)
+            hosts, used = HostConnections(), []
+            hosts.learn(host)
+
+            async def greeting(port=80):
+                def opener(connection):
+                    used.append(connection)
+                    return connection.open_connection("127.0.0.1", port)
+
+                reader, _ = await hosts.open(host.id, opener)
+                return await reader.readline()
+
+            await greeting()
+            used[0].abort()
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            assert await greeting() == b"hello\n"
+
+            with pytest.raises(asyncssh.ChannelOpenError):
+                await greeting(81)
+            assert await greeting() == b"hello\n"
+            assert len(set(used)) == 2
+            used[-1].abort()
+
+    asyncio.run(scenario())
