@@ -27,6 +27,11 @@ class Migration(migrations.Migration):
             name="output_pruned_at",
             field=models.DateTimeField(help_text="Since then, a note stands for its output.", null=True),
         ),
+        migrations.AddField(
+            model_name="volume",
+            name="given_spec",
+            field=models.JSONField(help_text="As its user gave it, if a policy changed it.", null=True),
+        ),
         migrations.AddIndex(
             model_name="launch",
             index=models.Index(fields=["closed_at"], name="launches_by_end"),

@@ -38,6 +38,7 @@ class Volume(Stateful):
     )
     status_message = models.TextField(blank=True, help_text="Why it failed, or what holds it up.")
     spec = models.JSONField()
+    given_spec = models.JSONField(null=True, help_text="As its user gave it, if a policy changed it.")
     is_external = models.BooleanField("registered", default=False, help_text="Its disk is never deleted.")
     is_deleting = models.BooleanField("being deleted", default=False)
     was_used = models.BooleanField(default=False, help_text="A job has run with it.")

@@ -12,11 +12,21 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.AddField(
+            model_name="deployment",
+            name="given_spec",
+            field=models.JSONField(help_text="As its user gave it, if a policy changed it.", null=True),
+        ),
+        migrations.AddField(
             model_name="job",
             name="cost_correction",
             field=models.FloatField(
                 db_default=0, default=0, help_text="For the hours before its host's price changed."
             ),
+        ),
+        migrations.AddField(
+            model_name="run",
+            name="given_spec",
+            field=models.JSONField(help_text="As its user gave it, if a policy changed it.", null=True),
         ),
         migrations.AddIndex(
             model_name="job",

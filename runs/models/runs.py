@@ -43,6 +43,7 @@ class Run(Stateful):
     user = models.ForeignKey(User, models.PROTECT, related_name="runs")
     fleet = models.ForeignKey(Fleet, models.PROTECT, null=True, related_name="+")
     spec = models.JSONField()
+    given_spec = models.JSONField(null=True, help_text="As its user gave it, if a policy changed it.")
     repo_name = models.CharField(max_length=200)
     uploads = models.ManyToManyField(Upload, related_name="runs")
     priority = models.PositiveSmallIntegerField()

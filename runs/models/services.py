@@ -34,6 +34,7 @@ class Deployment(models.Model):
     run = models.ForeignKey(Run, models.CASCADE, related_name="deployments", db_index=False)
     num = models.PositiveIntegerField("number")
     spec = models.JSONField()
+    given_spec = models.JSONField(null=True, help_text="As its user gave it, if a policy changed it.")
     revisions = models.JSONField(default=dict, help_text="By group.")
     changes = models.TextField(blank=True, help_text="The fields that differ from the one before.")
     is_completed = models.BooleanField("completed", default=False, help_text="It replaced all before it.")

@@ -56,6 +56,7 @@ def keep_deployment(changes: Changes, run: Run, fields: Sequence[str], user: Use
             run=run,
             num=run.deployment_num,
             spec=run.spec,
+            given_spec=run.given_spec,
             revisions={
                 name: group.revision for name, group in groups_of(RunSpec.model_validate(run.spec)).items()
             },

@@ -46,7 +46,7 @@ def test_a_backend_is_added_and_edited_as_yaml_and_no_page_has_its_secret(consol
 def test_the_list_shows_offers_and_trouble_and_a_backend_is_refreshed_and_deleted(console, account):
     Stock.objects.update(trouble=MARKUP)
 
-    assert f'"field-offers">{Stock.objects.get().listing_count}<' in text_of(console.get(list_url(Account)))
+    assert f"<dd>{Stock.objects.get().listing_count}</dd>" in console.read(account)
     assert console.shows_markup_as_text(list_url(Account))
     assert console.shows_markup_as_text(row_url(account))
     assert "packed_listings" not in "".join(console.list_queries(Account))
