@@ -104,6 +104,7 @@ INSTALLED_APPS = [
     "dstackd.console",
 ]
 MIDDLEWARE = [
+    "dstackd.monitoring.middleware.time_requests",
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
@@ -133,12 +134,15 @@ WHITENOISE_USE_FINDERS = True  # Served from the installed packages, so there is
 TIME_ZONE = "UTC"
 USE_I18N = False
 FORMAT_MODULE_PATH = "dstackd.core.formats"
+_SHADES = ("50", *map(str, range(100, 1000, 100)), "950")
+_INDIGO = "#eef2ff #e0e7ff #c7d2fe #a5b4fc #818cf8 #6366f1 #4f46e5 #4338ca #3730a3 #312e81 #1e1b4b".split()  # noqa: SIM905
 UNFOLD = {
     "SITE_TITLE": "dstackd",
     "SITE_HEADER": "dstackd",
     "SITE_SYMBOL": "memory",
     "SITE_URL": None,
     "SITE_FAVICONS": [{"rel": "icon", "type": "image/svg+xml", "href": f"{STATIC_URL}console/icon.svg"}],
+    "COLORS": {"primary": dict(zip(_SHADES, _INDIGO, strict=True))},
     "SHOW_HISTORY": False,
     "STYLES": [f"{STATIC_URL}console/console.css"],
     "SCRIPTS": [f"{STATIC_URL}console/charts.js"],
