@@ -49,7 +49,7 @@ def test_a_new_users_token_is_shown_once_and_kept_nowhere(console, api):
     assert token not in str([session.get_decoded() for session in Session.objects.all()]) + console.read(bob)
     assert api.events(target_users=[str(bob.id)]) == [
         "User created with the global role user",
-        "Token created",
+        "Token 'default' created by admin. It never expires",
     ]
     assert not LogEntry.objects.exists()
 

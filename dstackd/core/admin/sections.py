@@ -1,6 +1,5 @@
 """The parts that pages are made of."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
@@ -12,11 +11,7 @@ from django.urls import reverse
 from django.utils.html import format_html
 
 from dstackd.core.admin.cells import Tone
-
-HIDDEN = "(hidden)"
-
-_SECRET_FIELDS = ("password", "private")
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/]*(?=@)")
+from dstackd.core.concealing import conceal
 
 
 class Section(Protocol):
@@ -122,21 +117,11 @@ def link(model: type[Model], row_id: object, text: object) -> str:
 
 def spec_section(spec: dict[str, Any]) -> Text:
     """Takes the stored JSON, not the parsed spec, so that even a spec that broke its run can be read."""
-    return Text("Spec", yaml.safe_dump(_presentable(spec), allow_unicode=True))
+    return Text("Spec", yaml.safe_dump(_without_unset(conceal(spec)), allow_unicode=True))
 
 
-def _presentable(value: Any, field: str = "") -> Any:
-    """Leave out what is unset, and hide whatever may be a secret."""
-    match value:
-        case dict() if field == "env":
-            return dict.fromkeys(value, HIDDEN)
-        case dict():
-            fields = {name: _presentable(item, name) for name, item in value.items()}
-            return {name: item for name, item in fields.items() if item not in (None, [], {})}
-        case list():
-            return [_presentable(item) for item in value]
-        case str() if field in _SECRET_FIELDS:
-            return HIDDEN
-        case str() if field == "url":
-            return _URL_CREDENTIALS.sub(HIDDEN, value)
-    return value
+def _without_unset(value: Any) -> Any:
+    if isinstance(value, dict):
+        fields = {name: _without_unset(item) for name, item in value.items()}
+        return {name: item for name, item in fields.items() if item not in (None, [], {})}
+    return [_without_unset(item) for item in value] if isinstance(value, list) else value
