@@ -11,6 +11,7 @@ from dstackd.core.errors import AlreadyExists, NotFound, Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
+from dstackd.core.policies.rulings import under_policies
 from dstackd.core.text import quoted
 from fleets.admission import AdmittedFleet, admit_fleet
 from fleets.cloud.upkeep import follow_terms
@@ -24,16 +25,32 @@ from fleets.ssh.hosts import ListedHost
 from fleets.statuses import FleetStatus, Health, InstanceStatus
 
 
+def plan_fleet(
+    project: Project, spec: FleetSpec, user: User, *, edited: Sequence[str] | None = None
+) -> AdmittedFleet:
+    """What applying would store. It asks the policies: hold no transaction.
+
+    For a spec that is a stored one but for some fields, `edited` names those.
+    """
+    with under_policies("fleet", spec, project, user, edited=edited) as ruled:
+        return admit_fleet(ruled, project)
+
+
 def apply_fleet(
-    project: Project, spec: FleetSpec, *, was_planned: Callable[[Fleet], bool], actor: User
+    project: Project,
+    spec: FleetSpec,
+    *,
+    was_planned: Callable[[Fleet], bool],
+    actor: User,
+    edited: Sequence[str] | None = None,
 ) -> Fleet:
     """Create the fleet, or update it in place if it is still as the plan saw it."""
-    admitted = admit_fleet(spec, project)
+    admitted = plan_fleet(project, spec, actor, edited=edited)
     try:
         with atomic_changes(actor) as changes:
             lock_project(project)
             fleets = project.fleets.listed().existing()
-            name = spec.configuration.name or generate_name(fleets)
+            name = admitted.spec.configuration.name or generate_name(fleets)
             configuration = admitted.spec.configuration.model_copy(update={"name": name})
             fields = {
                 "spec": admitted.spec.model_copy(update={"configuration": configuration}).model_dump(

@@ -13,7 +13,7 @@ from dstackd.core.models import Project, User
 from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
 from dstackd.core.text import quoted
-from runs.admission import admit
+from runs.admission import admit, with_defaults
 from runs.code import check_login
 from runs.decisions.updates import changed_fields, frozen_changes
 from runs.jobs import submit_jobs
@@ -38,7 +38,14 @@ def get_run(project: Project, *, name: str | None = None, run_id: UUID | None = 
 
 def apply_run(project: Project, spec: RunSpec, *, was_planned: Callable[[Run], bool], actor: User) -> Run:
     """Create the run, or update the active one of that name if it is still as the plan saw it."""
-    spec = admit(spec, project, actor)
+    return apply_admitted(project, admit(spec, project, actor), spec, was_planned=was_planned, actor=actor)
+
+
+def apply_admitted(
+    project: Project, spec: RunSpec, given: RunSpec, *, was_planned: Callable[[Run], bool], actor: User
+) -> Run:
+    """The half of `apply_run` that may be in a transaction. `spec` is what `admit` made of `given`."""
+    given_spec = None if spec == with_defaults(given, actor) else given.model_dump(mode="json")
     with atomic_changes(actor) as changes:
         lock_project(project)
         now = timezone.now()
@@ -50,10 +57,11 @@ def apply_run(project: Project, spec: RunSpec, *, was_planned: Callable[[Run], b
                     f"Run '{current}' is active, and is not as the plan saw it. "
                     "Plan again, or use another name."
                 )
+            changes.update(current, given_spec=given_spec)
             return _update(changes, current, spec, actor, now)
         if current is not None:
             _delete(changes, current, now)
-        return _create(changes, project, spec, actor, now)
+        return _create(changes, project, spec, given_spec, actor, now)
 
 
 def roll_back(project: Project, name: str, deployment_num: int | None = None, *, actor: User) -> Run:
@@ -62,6 +70,7 @@ def roll_back(project: Project, name: str, deployment_num: int | None = None, *,
         for run in project.runs.existing().filter(name=name).locked():
             earlier = find_rollback(run, deployment_num)
             changes.record(f"Rolling back to the spec of {earlier}", run)
+            changes.update(run, given_spec=earlier.given_spec)
             return _deploy(changes, run, earlier.run_spec, actor, timezone.now())
     raise NotFound(f"Run '{name}' does not exist in project '{project}'.")
 
@@ -98,7 +107,9 @@ def _lock_runs(project: Project, names: Collection[str]) -> list[Run]:
     return list(project.runs.existing().filter(name__in=names).defer("spec").locked())
 
 
-def _create(changes: Changes, project: Project, spec: RunSpec, user: User, now: datetime) -> Run:
+def _create(
+    changes: Changes, project: Project, spec: RunSpec, given_spec: object, user: User, now: datetime
+) -> Run:
     check_login(spec, project, user)
     uploads = claim_uploads(spec, user, now=now)
     schedule = spec.merged_profile.schedule
@@ -108,6 +119,7 @@ def _create(changes: Changes, project: Project, spec: RunSpec, user: User, now: 
         user=user,
         name=spec.run_name or "",
         spec=spec.model_dump(mode="json"),
+        given_spec=given_spec,
         repo_name=spec.repo_id or "",
         priority=spec.configuration.priority or 0,
         status=RunStatus.PENDING if trigger else RunStatus.SUBMITTED,

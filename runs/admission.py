@@ -9,6 +9,7 @@ from backends.resources import DEFAULT_GPU
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import RESOURCE_NAME
+from dstackd.core.policies.rulings import under_policies
 from dstackd.core.specs.env import EnvSentinel
 from fleets.cloud.admission import admit_provisioning
 from fleets.specs.mounts import VolumeMount
@@ -28,7 +29,13 @@ from runs.workloads import load_secrets
 
 
 def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
-    """Return the effective spec. Admitting that again changes nothing."""
+    """Return the effective spec. It asks the policies: hold no transaction."""
+    with under_policies("run", spec, project, user) as ruled:
+        return admit_as_given(ruled, project, user)
+
+
+def admit_as_given(spec: RunSpec, project: Project, user: User) -> RunSpec:
+    """Without the policies. Admitting the result again changes nothing."""
     if spec.run_name is not None:
         RESOURCE_NAME.check("run", spec.run_name)
     check_code(spec, project)

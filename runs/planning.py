@@ -13,7 +13,7 @@ from dstackd.core.models import Project, User
 from fleets.capacity import load_capacity
 from fleets.cloud.market import load_market
 from fleets.decisions.capacity import imagined_fleet
-from runs.admission import admit
+from runs.admission import admit, admit_as_given
 from runs.code import check_login
 from runs.decisions.candidates import Candidate, Candidates, Supply, find_candidates
 from runs.decisions.demand import Asker, Demand
@@ -83,8 +83,8 @@ class Plan:
 
 
 def plan_run(project: Project, spec: RunSpec, user: User, *, offers_only: bool = False) -> Plan:
-    """With `offers_only`, a spec that names no fleet sees the offers that no fleet would take, too."""
-    spec = admit(spec, project, user)
+    """With `offers_only`, no policy is asked, and a spec that names no fleet sees offers that none takes."""
+    spec = (admit_as_given if offers_only else admit)(spec, project, user)
     current = project.runs.existing().filter(name=spec.run_name or "").with_names().first()
     is_update = (
         current is not None and current.finished_at is None and not frozen_changes(current.run_spec, spec)

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from django.utils import timezone
 
@@ -9,13 +9,14 @@ from dstackd.core.errors import AlreadyExists, NotFound, Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
+from dstackd.core.policies.rulings import under_policies
 from dstackd.core.text import quoted
 from fleets.decisions.terminations import Termination
 from fleets.gateways.admission import admit_gateway
 from fleets.gateways.machines import give_machine_back
 from fleets.models import Fleet, FleetKind
 from fleets.models.gateways import Gateway
-from fleets.specs.gateway import GatewayConfiguration
+from fleets.specs.gateway import GatewayConfiguration, GatewaySpec
 
 UPDATABLE_FIELDS = ("domain", "default")
 
@@ -35,15 +36,27 @@ def why_not_updatable(gateway: Gateway, wanted: GatewayConfiguration) -> str | N
     return None
 
 
+def plan_gateway(
+    project: Project, spec: GatewaySpec, user: User, *, edited: Sequence[str] | None = None
+) -> tuple[Account, GatewaySpec]:
+    """What applying would store. It asks the policies and the provider: hold no transaction."""
+    bare = GatewaySpec(configuration=spec.configuration)  # As they see it at apply, which has no path.
+    with under_policies("gateway", bare, project, user, edited=edited) as ruled:
+        account = admit_gateway(ruled.configuration, project)
+    return account, spec.model_copy(update={"configuration": ruled.configuration})
+
+
 def apply_gateway(
     project: Project,
     wanted: GatewayConfiguration,
     *,
     was_planned: Callable[[Gateway], bool] | None,
     actor: User,
+    edited: Sequence[str] | None = None,
 ) -> Gateway:
     """Create it or, unless `was_planned` is None, update the one of that name."""
-    account = admit_gateway(wanted, project)
+    account, spec = plan_gateway(project, GatewaySpec(configuration=wanted), actor, edited=edited)
+    wanted = spec.configuration
     with atomic_changes(actor) as changes:
         lock_project(project)
         gateways = {gateway.name: gateway for gateway in project.gateways.existing().locked()}
@@ -75,7 +88,9 @@ def set_domain(project: Project, name: str, domain: str | None, *, actor: User) 
     """Services keep the address that they have."""
     seen = find_gateway(project, name)
     wanted = seen.configuration.model_copy(update={"domain": domain, "default": None})
-    return apply_gateway(project, wanted, was_planned=lambda gateway: gateway == seen, actor=actor)
+    return apply_gateway(
+        project, wanted, was_planned=lambda gateway: gateway == seen, actor=actor, edited=["domain"]
+    )
 
 
 def delete_gateways(project: Project, names: Collection[str], *, actor: User) -> None:

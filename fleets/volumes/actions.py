@@ -9,15 +9,24 @@ from dstackd.core.errors import AlreadyExists, NotFound, Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
+from dstackd.core.policies.rulings import under_policies
 from dstackd.core.text import quoted
 from fleets.models.volumes import Attachment, Volume
-from fleets.specs.volume import VolumeConfiguration
+from fleets.specs.volume import DiskVolumeConfiguration, VolumeConfiguration, VolumeSpec
 from fleets.volumes.admission import admit_volume
 from fleets.volumes.deletion import begin_deletion
 
 
-def create_volume(project: Project, wanted: VolumeConfiguration, *, actor: User) -> Volume:
+def plan_volume(project: Project, wanted: VolumeConfiguration, user: User) -> DiskVolumeConfiguration:
+    """What creating would store. It asks the policies: hold no transaction."""
+    with under_policies("volume", VolumeSpec(configuration=wanted), project, user) as ruled:
+        account = project.accounts.existing().filter(name=ruled.configuration.backend).first()
+        return admit_volume(ruled.configuration, account, project)[1]
+
+
+def create_volume(project: Project, given: VolumeConfiguration, *, actor: User) -> Volume:
     """Record the volume. Its disk is made, or looked up, afterwards."""
+    wanted = plan_volume(project, given, actor)
     with atomic_changes(actor) as changes:
         lock_project(project)
         # Locked, so that the backend cannot be deleted or lose the region meanwhile.
@@ -34,6 +43,7 @@ def create_volume(project: Project, wanted: VolumeConfiguration, *, actor: User)
             user=actor,
             name=name,
             spec=configuration.model_copy(update={"name": name}).model_dump(mode="json"),
+            given_spec=None if wanted == given else given.model_dump(mode="json") | {"name": name},
             is_external=configuration.volume_id is not None,
             region=configuration.region.lower(),
             due_at=timezone.now(),
