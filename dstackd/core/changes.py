@@ -13,6 +13,7 @@ from django.utils import timezone
 from dstackd.core.bulk import update_rows
 from dstackd.core.models import Event, EventTarget, Stateful, Subject, TargetKind, User
 from dstackd.core.nudges import LEASES, Channel, Nudge, Task, send_nudges
+from dstackd.core.tallies import stepping
 from dstackd.core.text import storable
 
 Row = TypeVar("Row", bound=models.Model)
@@ -46,6 +47,7 @@ class Changes:
         self._changed_fields: defaultdict[Stateful, set[str]] = defaultdict(set)
         self._first_copies: dict[Stateful, Stateful] = {}  # Copies of one row are equal as keys.
         self._created: defaultdict[type[models.Model], list[Any]] = defaultdict(list)
+        self._recorded: set[Subject] = set()
         self._nudges: dict[Nudge, None] = {}
         self._calls: defaultdict[Channel, set[UUID]] = defaultdict(set)
         self._last_event_at: datetime | None = None
@@ -56,7 +58,9 @@ class Changes:
         if status not in row.STEPS.get(row.status, ()):
             raise IllegalStep(f"{row._meta.model_name} {row.id} cannot go from {row.status} to {status}")
         step = f"{row.status} -> {status}" + (f" ({why})" if why else "")
-        self.record(f"{row.KIND.capitalize()} status changed: {step}", row)
+        message = f"{row.KIND.capitalize()} status changed: {step}"
+        self._add_event(message, [row], status=status, previous_status=row.status)
+        stepping.send(type(row), row=row, status=status)
         self._set(row, fields | {"status": status})
 
     def update(self, row: Stateful, **fields: object) -> None:
@@ -71,11 +75,12 @@ class Changes:
         return row
 
     def record(self, message: str, *subjects: Subject) -> None:
-        event = self.create(
-            Event(message=storable(message), actor=self._actor, recorded_at=self._event_time())
-        )
-        for subject in subjects:
-            self.create(EventTarget.of(subject, event))
+        """The event is about the first subject. A new row's first event tells its first status."""
+        row = subjects[0]
+        if isinstance(row, Stateful) and row._state.adding and row not in self._recorded:
+            self._add_event(message, subjects, status=row.status)
+        else:
+            self._add_event(message, subjects)
 
     def nudge(self, task: Task, subject_id: UUID) -> None:
         self._nudges[task, subject_id] = None
@@ -109,6 +114,13 @@ class Changes:
             model._base_manager.bulk_create(new_rows)
         if self._nudges or self._calls:
             transaction.on_commit(lambda: send_nudges(self._nudges, self._calls), robust=True)
+
+    def _add_event(self, message: str, subjects: Sequence[Subject], **step: str) -> None:
+        event = Event(message=storable(message), actor=self._actor, recorded_at=self._event_time(), **step)
+        self.create(event)
+        self._recorded.add(subjects[0])
+        for subject in subjects:
+            self.create(EventTarget.of(subject, event))
 
     def _catch_up(self, row: Stateful) -> None:
         """A row may be loaded twice, as a run is with each of its jobs. The first copy is the one written."""

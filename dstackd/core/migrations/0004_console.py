@@ -25,6 +25,16 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.AddField(
+            model_name="event",
+            name="previous_status",
+            field=models.CharField(blank=True, db_default="", default="", max_length=16),
+        ),
+        migrations.AddField(
+            model_name="event",
+            name="status",
+            field=models.CharField(blank=True, db_default="", default="", max_length=16),
+        ),
+        migrations.AddField(
             model_name="installation",
             name="encrypted_host_seed",
             field=models.TextField(blank=True),

@@ -14,6 +14,9 @@ class Event(models.Model):
     recorded_at = models.DateTimeField()
     actor = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")  # None: the server.
     message = models.TextField()
+    # Of its first target, if it is about a step. A new row has a status, and no previous one.
+    status = models.CharField(max_length=16, blank=True, default="", db_default="")
+    previous_status = models.CharField(max_length=16, blank=True, default="", db_default="")
 
     class Meta:
         indexes = [models.Index(fields=["recorded_at", "id"], name="events_by_time")]
@@ -23,7 +26,10 @@ class Event(models.Model):
 
 
 class EventTarget(models.Model):
-    """Names its subject by kind and id, so that core depends on no other app and events outlive rows."""
+    """Names its subject by kind and id, so that core depends on no other app and events outlive rows.
+
+    Webhooks follow the table by its serial id, so keep the ids and their sequence when it is copied.
+    """
 
     event = models.ForeignKey(Event, models.CASCADE, related_name="targets")
     kind = models.CharField(max_length=16, choices=TargetKind)
