@@ -34,7 +34,11 @@ class DialogAdmin(ScopedAdmin[Row]):
         )
 
     def ask_for(
-        self, request: HttpRequest, rows: QuerySet[Row], form_class: type[Form], act: Callable[[Form], str]
+        self,
+        request: HttpRequest,
+        rows: QuerySet[Row],
+        form_class: Callable[[Any], Form],
+        act: Callable[[Form], str],
     ) -> HttpResponse | None:
         """Return an action's form until `act` has taken it, and said what it did."""
         form = form_class(request.POST if "save" in request.POST else None)
