@@ -1,6 +1,7 @@
 """The Celery app. It carries wake-ups and nothing else: results, retries and due times live in rows."""
 
 import logging
+import time
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,6 +10,7 @@ from django.conf import settings
 from django.db import InterfaceError, OperationalError, close_old_connections
 
 from dstackd.core.connections import borrowed_connection
+from dstackd.core.tallies import TASK_TIMES
 
 logger = logging.getLogger(__name__)
 
@@ -20,13 +22,17 @@ class DatabaseTask(Task):  # type: ignore[type-arg]  # Only its stubs are generi
         is_slow = self.name in settings.CELERY_TASK_ROUTES
         with borrowed_connection() if is_slow else nullcontext():
             close_old_connections()
+            started_at, outcome = time.monotonic(), "failed"
             try:
                 self.run(*arguments, **keywords)
+                outcome = "ok"
             except (OperationalError, InterfaceError) as error:
                 cause = str(error).partition("\n")[0]
                 logger.warning(
                     "%s failed on the database, so the work waits for a sweep: %s", self.name, cause
                 )
+            finally:
+                TASK_TIMES.observe(time.monotonic() - started_at, self.name, outcome)
 
 
 def create_app() -> Celery:

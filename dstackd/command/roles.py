@@ -1,27 +1,28 @@
 """The three roles. Embedded or not, each is the same threads; only the broker and the database differ."""
 
 import asyncio
-import logging
 import socket
 import threading
 import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from uuid import UUID
 
 import uvicorn
-from celery.beat import Service
 from django.conf import settings
-from django.db import connection
 from django.urls import get_resolver
-from django_celery_beat.schedulers import DatabaseScheduler
 
 from dstackd.celery import app, create_app
 from dstackd.command.shutdown import GRACE_SECONDS, Shutdown
 from dstackd.core.alarms import ring_alarms
 from dstackd.core.errors import CannotStart
 from dstackd.core.models import Project
+from dstackd.monitoring.beat import Beat
+from dstackd.monitoring.pulse import Pulse
+from dstackd.monitoring.queues import examine_worker
+from dstackd.monitoring.readiness import with_readiness
 from fleets.link.leases import forget_all_links
 from fleets.link.link import Link
 from fleets.local import join_local_fleet, local_machine_id
@@ -31,8 +32,6 @@ from runs.attach.address import note_listening_port, port_to_listen_on
 from runs.proxy.client_connections import ClientConnection, prepare_for_streams
 
 LOCAL_SET_UP_SECONDS = 30
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def start_web(shutdown: Shutdown, listeners: Listeners) -> None:
     _ = get_resolver().url_patterns  # Loaded now, not by the first request.
     prepare_for_streams(listeners.web)
     config = uvicorn.Config(
-        application,
+        with_readiness(application),
         interface="asgi3",
         lifespan="off",
         http=ClientConnection,
@@ -80,6 +79,7 @@ def start_web(shutdown: Shutdown, listeners: Listeners) -> None:
         "web", lambda: server.run([listeners.web]), stop=lambda: setattr(server, "should_exit", True)
     )
     shutdown.spawn("ssh", lambda: _serve_ssh(listeners.ssh))
+    _pulse(shutdown).add("web")
 
 
 def start_worker(shutdown: Shutdown, queues: Sequence[str], main_project: Project) -> None:
@@ -103,10 +103,21 @@ def start_worker(shutdown: Shutdown, queues: Sequence[str], main_project: Projec
             without_heartbeat=True,
         )
         shutdown.spawn(f"worker-{queue}", worker.start)
+        _pulse(shutdown).add("worker", partial(examine_worker, worker, queue), queue=queue)
 
 
 def start_beat(shutdown: Shutdown) -> None:
-    shutdown.spawn("beat", lambda: _keep_beating(shutdown.requested))
+    beat = Beat(app, is_alone=settings.EMBEDDED)
+    shutdown.spawn("beat", beat.run, stop=beat.stop)
+    _pulse(shutdown).add("beat", beat.examine)
+
+
+@cache
+def _pulse(shutdown: Shutdown) -> Pulse:
+    """One for the process, whatever its roles."""
+    pulse = Pulse(is_alone=settings.EMBEDDED)
+    shutdown.spawn("pulse", pulse.run, stop=pulse.stop)
+    return pulse
 
 
 def _serve_ssh(listener: socket.socket) -> None:
@@ -142,14 +153,3 @@ def _await_set_up(instance: Instance, stopping: threading.Event) -> None:
         instance.refresh_from_db()
         if time.monotonic() > deadline:
             raise CannotStart(f"The local fleet's agent does not start. {instance.status_message}")
-
-
-def _keep_beating(stopping: threading.Event) -> None:
-    while not stopping.is_set():
-        try:
-            # `Service` ignores the setting, and would default to an empty schedule in a file.
-            Service(app, scheduler_cls=DatabaseScheduler).start()
-        except Exception as error:  # noqa: BLE001  # Beat gives up when the database or the broker is away.
-            logger.warning("Beat starts over: %s", error)
-            connection.close()
-            stopping.wait(2)

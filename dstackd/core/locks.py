@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from dstackd.core.coordination import Unavailable, coordinator
+from dstackd.core.tallies import LOCK_CONFLICTS
 
 LOCK_TTL = timedelta(seconds=6)
 
@@ -29,6 +30,8 @@ def exclusively(
             finally:
                 _renewer.forget(owner)
                 wanted = _release(keys, owner)
+        if wanted:
+            LOCK_CONFLICTS.add(str(subjects[0][0]))
     except Unavailable as error:
         logger.warning("Locks are unavailable, so the work waits for a sweep: %s", error)
 

@@ -11,6 +11,7 @@ from django.utils import timezone
 from dstackd.core.changes import Conflict
 from dstackd.core.locks import exclusively
 from dstackd.core.nudges import Task, accept_nudge, send_nudges
+from dstackd.core.tallies import VERSION_CONFLICTS
 
 ATTEMPTS = 3
 
@@ -35,6 +36,7 @@ def answer_nudge(task: Task, subject_id: str, reconcile: Reconciler) -> None:
             try:
                 return reconcile(subject, now=timezone.now())
             except Conflict as conflict:
+                VERSION_CONFLICTS.add(task.value)
                 logger.debug("Another writer came first: %s", conflict)
         return fan_out(task, [subject])
 
