@@ -3,28 +3,23 @@
 import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
-from uuid import UUID
 
-from django.db.models import QuerySet
-
-from dstackd.core.models import Member, ProjectRole, User
+from dstackd.core.models import ProjectRole, User
 
 HIDDEN = "(hidden)"
 
 _SECRET_FIELDS = ("password", "private")
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 
 Row = TypeVar("Row", bound=Mapping[str, Any])
 
 
-def as_shown_to(user: User, project_id: UUID, spec: Any) -> Any:
-    """For a page of the admin."""
-    return conceal(spec) if _viewed_by(user).filter(project_id=project_id).exists() else spec
-
-
 def as_listed_to(user: User, rows: list[Row]) -> list[Row]:
     """For a reply that spans projects."""
-    viewed = set(_viewed_by(user).values_list("project__name", flat=True))
+    if user.is_global_admin:
+        return rows
+    memberships = user.memberships.filter(role=ProjectRole.VIEWER, project__deleted_at=None)
+    viewed = set(memberships.values_list("project__name", flat=True))
     return [conceal(row) if row["project_name"] in viewed else row for row in rows]
 
 
@@ -40,12 +35,8 @@ def conceal(document: Any) -> Any:
 def _conceal_field(name: str, value: Any) -> Any:
     if name == "env" and isinstance(value, dict):
         return dict.fromkeys(value, HIDDEN)
+    if name == "headers" and isinstance(value, list):  # A probe's, which the client fills from `env`.
+        return [{**header, "value": HIDDEN} for header in value]
     if name in _SECRET_FIELDS and isinstance(value, str):
         return HIDDEN
     return conceal(value)
-
-
-def _viewed_by(user: User) -> QuerySet[Member]:
-    if user.is_global_admin:
-        return Member.objects.none()
-    return user.memberships.filter(role=ProjectRole.VIEWER, project__deleted_at=None)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
@@ -11,7 +12,7 @@ from django.db import transaction
 from django.db.models import F, Q
 
 from dstackd.core.encryption import decrypt
-from dstackd.core.models import GlobalRole, Member, Token
+from dstackd.core.models import GlobalRole, Member, ProjectRole, Token
 from fleets.gateways.keeper import protocol
 from fleets.gateways.keeper.credentials import HINT_LENGTH
 from fleets.models import Allocation
@@ -41,13 +42,15 @@ def load_intent(gateway: Gateway) -> Intent:
                 {"id": upstream.pk.hex, "hops": upstream.hops, "port": port, "key": key}
             )
     uses_acme = gateway.configuration.certificate is not None and not gateway.is_balanced
+    admitted = _admitted_tokens(gateway.project_id)
     plan: protocol.Plan = {
         "generation": generation,
         "project": gateway.project.name,
         "acme": {"directory": settings.ACME_DIRECTORY, "email": settings.ACME_EMAIL} if uses_acme else None,
         "is_balanced": gateway.is_balanced,
         "wake_seconds": settings.WAKE_TIME_LIMIT.total_seconds(),
-        "token_digests": _token_digests(gateway.project_id),
+        "token_digests": sorted(admitted),
+        "token_expiries": {digest: at.timestamp() for digest, at in admitted.items() if at},
         "token_hints": sorted(it[:HINT_LENGTH] for it in Token.objects.values_list("digest", flat=True)),
         "sites": [_as_planned(site, replicas[site.id]) for site in sites],
     }
@@ -59,10 +62,11 @@ def host_port(allocation: Allocation) -> int | None:
     return allocation.port if allocation.is_on_host_network else allocation.ports.get(str(allocation.port))
 
 
-def _token_digests(project_id: UUID) -> list[str]:
-    members = Member.objects.filter(project_id=project_id).values("user_id")
-    tokens = Token.objects.filter(Q(user__in=members) | Q(user__global_role=GlobalRole.ADMIN))
-    return sorted(tokens.filter(user__is_active=True).values_list("digest", flat=True))
+def _admitted_tokens(project_id: UUID) -> dict[str, datetime | None]:
+    """When each expires, by its digest."""
+    members = Member.objects.filter(project_id=project_id).exclude(role=ProjectRole.VIEWER).values("user_id")
+    tokens = Token.objects.working().filter(Q(user__in=members) | Q(user__global_role=GlobalRole.ADMIN))
+    return dict(tokens.order_by("digest").values_list("digest", "expires_at"))
 
 
 def _as_planned(site: Site, replicas: list[protocol.Replica]) -> protocol.Site:

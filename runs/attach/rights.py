@@ -1,4 +1,4 @@
-"""Who may attach to a job: its run's owner while in the project, and the admins.
+"""Who may attach to a job: its run's owner while a member who may run things, and the admins.
 
 On the local fleet a job runs as the server's own user, so only global admins may.
 """
@@ -38,7 +38,7 @@ def load_guest_lists(job_ids: Collection[UUID]) -> dict[UUID, GuestList]:
     owner_ids = {job[2] for job in jobs}
     members = Member.objects.filter(
         Q(role=ProjectRole.ADMIN) | Q(user__in=owner_ids), project__in={job[1] for job in jobs}
-    )
+    ).exclude(role=ProjectRole.VIEWER)
     roles: defaultdict[UUID, dict[UUID, str]] = defaultdict(dict)
     for member in members:
         roles[member.project_id][member.user_id] = member.role

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from uuid import UUID
 
 from dstackd.core.async_database import in_database
-from dstackd.core.models import GlobalRole, Member, Project, Token
+from dstackd.core.models import GlobalRole, Member, Project, ProjectRole, Token
 from fleets.gateways.keeper.credentials import words_of
 from runs.proxy.failures import Failure
 from runs.proxy.refreshing import Refresher
@@ -19,14 +19,21 @@ _MAX_FOREIGN = 10_000
 
 @dataclass(frozen=True)
 class _Holder:
+    token: Token
     is_active: bool
     projects: frozenset[str]
+
+    @property
+    def works(self) -> bool:
+        """The clock is read here, so a token expires on time even while the database is away."""
+        return self.is_active and not self.token.is_expired
 
 
 class Tokens:
     def __init__(self, is_in_use: Callable[[], bool]) -> None:
         self._holders: dict[str, _Holder] = {}
         self._foreign: set[str] = set()  # Services' own keys that look like ours.
+        self._used: set[str] = set()  # Since the last load.
         self._refresher = Refresher(self._load, is_in_use)
 
     async def require_member(self, authorization: bytes, project: str) -> None:
@@ -39,12 +46,13 @@ class Tokens:
         if self._refresher.is_stale or not self._admits(digest, project):
             await self._refresher.refresh()
         if self._admits(digest, project):
+            self._used.add(digest)
             return
         if self._refresher.is_failing:
             raise database_is_away()
-        if digest in self._holders and self._holders[digest].is_active:
-            raise Failure(403, f"This takes a role in project '{project}', if that exists.")
-        raise Failure(403, "The token is unknown or revoked, or its user is inactive.")
+        if digest in self._holders and self._holders[digest].works:
+            raise Failure(403, f"This takes the role 'user' in project '{project}', if that exists.")
+        raise Failure(403, "The token is unknown, expired or revoked, or its user is inactive.")
 
     async def is_ours(self, authorization: bytes) -> bool:
         """Whether any word of the header is a token of this server."""
@@ -65,21 +73,31 @@ class Tokens:
 
     def _admits(self, digest: str, project: str) -> bool:
         holder = self._holders.get(digest)
-        return holder is not None and holder.is_active and project in holder.projects
+        return holder is not None and holder.works and project in holder.projects
 
     async def _load(self) -> None:
-        self._holders = await in_database(_load_holders)
+        used, self._used = self._used, set()
+        self._holders = await in_database(_load_holders, used)
 
 
-def _load_holders() -> dict[str, _Holder]:
+def _load_holders(used: set[str]) -> dict[str, _Holder]:
     names = dict(Project.objects.existing().values_list("id", "name"))
     every_project = frozenset(names.values())
     joined: defaultdict[UUID, set[str]] = defaultdict(set)
-    for user_id, project_id in Member.objects.values_list("user_id", "project_id"):
+    # A call can change things, wake the service and cost money, so viewers make none.
+    for user_id, project_id in Member.objects.exclude(role=ProjectRole.VIEWER).values_list(
+        "user_id", "project_id"
+    ):
         if project_id in names:
             joined[user_id].add(names[project_id])
-    tokens = Token.objects.values_list("digest", "user_id", "user__is_active", "user__global_role")
-    return {
-        digest: _Holder(is_active, every_project if role == GlobalRole.ADMIN else frozenset(joined[user_id]))
-        for digest, user_id, is_active, role in tokens
-    }
+    holders = {}
+    columns = "digest", "id", "expires_at", "last_used_at", "user_id", "user__is_active", "user__global_role"
+    for digest, token_id, expires_at, last_used_at, user_id, is_active, role in Token.objects.values_list(
+        *columns
+    ):
+        token = Token(id=token_id, expires_at=expires_at, last_used_at=last_used_at)
+        if digest in used:
+            token.note_use()
+        projects = every_project if role == GlobalRole.ADMIN else frozenset(joined[user_id])
+        holders[digest] = _Holder(token, is_active, projects)
+    return holders

@@ -1,14 +1,16 @@
-import secrets
 from collections.abc import Collection
 from uuid import UUID
 
 from django.db import IntegrityError
 from django.utils import timezone
 
+from dstackd.core.actions.members import keep_project_admins
+from dstackd.core.actions.tokens import NewToken, create_token, erase_tokens
+from dstackd.core.actions.tokens import generate_token as generate_token
 from dstackd.core.changes import atomic_changes
 from dstackd.core.encryption import encrypt
 from dstackd.core.errors import AlreadyExists, NotFound, Refused
-from dstackd.core.models import GlobalRole, PublicKey, Token, User
+from dstackd.core.models import GlobalRole, PublicKey, User
 from dstackd.core.names import USER_NAME
 from dstackd.core.ssh_keys import generate_key_pair, parse_public_key
 
@@ -51,8 +53,10 @@ def delete_users(names: Collection[str], *, actor: User) -> None:
     users = [get_user(name) for name in set(names)]
     with atomic_changes(actor) as changes:
         _keep_an_admin(without=users)
+        keep_project_admins(without=users)
         for user in users:
-            user.tokens.all().delete()
+            erase_tokens(user.tokens.all())
+            user.identities.all().delete()
             user.public_keys.all().delete()
             user.memberships.all().delete()
             user.is_active, user.deleted_at = False, timezone.now()
@@ -61,27 +65,20 @@ def delete_users(names: Collection[str], *, actor: User) -> None:
 
 
 def add_token(user: User, token: str | None = None, *, actor: User | None) -> str:
-    """Return the token. It cannot be read again."""
-    token = token or generate_token()
-    with atomic_changes(actor) as changes:
-        changes.create(Token(user=user, digest=Token.digest_of(token)))
-        changes.record("Token created", user)
-    return token
+    """Return a new token with the default name. It cannot be read again."""
+    return create_token(user, secret=token, actor=actor).secret
 
 
-def refresh_token(user: User, *, actor: User | None) -> str:
-    """Replace the user's tokens with a new one, and end the admin sessions that they opened."""
-    token = generate_token()
+def refresh_token(user: User, *, actor: User | None) -> NewToken:
+    """Replace all of the user's tokens with a new one, and end their admin sessions."""
     with atomic_changes(actor) as changes:
         end_sessions(user)  # Locks the user's row, so of two refreshes only the later token is left.
-        user.tokens.all().delete()
-        changes.create(Token(user=user, digest=Token.digest_of(token)))
-        changes.record("Token refreshed", user)
-    return token
-
-
-def generate_token() -> str:
-    return secrets.token_hex(24)
+        in_use = actor.presented_token if actor else None
+        erase_tokens(user.tokens.exclude(id=in_use and in_use.id))  # First, in case they are at the limit.
+        new = create_token(user, actor=actor)
+        erase_tokens(user.tokens.exclude(id=new.row.id))
+        changes.record("Token refreshed: all others are revoked", user)
+    return new
 
 
 def end_sessions(user: User) -> None:

@@ -13,8 +13,9 @@ class BearerAuthentication(BaseAuthentication):
         if scheme.lower() != "bearer" or not (token := token.strip()):
             raise NotAuthenticated("Send a token, as the header `Authorization: Bearer <token>`.")
         user = Token.holder_of(token)
-        if user is None:
-            raise PermissionDenied("The token is unknown or revoked, or its user is inactive.")
+        if user is None or user.presented_token is None:
+            raise PermissionDenied("The token is unknown, expired or revoked, or its user is inactive.")
+        user.presented_token.note_use()
         return user, token
 
     def authenticate_header(self, request: Request) -> str:

@@ -54,14 +54,14 @@ class User(Subject, AbstractBaseUser):
 
     @property
     def is_staff(self) -> bool:
-        """Django's admin asks this, and the two below."""
-        return self.is_active and self.is_global_admin
+        """Django's admin asks this, and the two below. Its pages for members check their roles themselves."""
+        return self.is_active
 
     def has_perm(self, perm: str, obj: object = None) -> bool:
-        return self.is_staff
+        return self.is_active and self.is_global_admin
 
     def has_module_perms(self, app_label: str) -> bool:
-        return self.is_staff
+        return self.is_active and self.is_global_admin
 
 
 class TokenQuerySet(models.QuerySet["Token"]):

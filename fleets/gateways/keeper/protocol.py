@@ -62,6 +62,7 @@ class Plan(TypedDict):
     is_balanced: bool  # A load balancer ends TLS.
     wake_seconds: float
     token_digests: list[str]  # Of those that `auth` admits.
+    token_expiries: dict[str, float]  # Unix times by digest, which hold while the server is away too.
     token_hints: list[str]  # How the digests of all the server's tokens begin. No service gets those.
     sites: list[Site]
 

@@ -1,6 +1,7 @@
 """Takes each request from nginx to a replica: checks its token, counts it, and passes the bytes on."""
 
 import asyncio
+import math
 import select
 import time
 from contextlib import suppress
@@ -24,12 +25,14 @@ class Traffic:
         self.pools: dict[str, Pool] = {}
         self.in_flight = 0
         self._folder, self._nginx_port = folder, nginx_port
-        self._digests: set[str] = set()
+        self._expiries: dict[str, float] = {}  # Of the admitted tokens, by digest.
         self._hints: set[str] = set()
         self._project, self._wake_seconds = "", 0.0
 
     def follow(self, plan: Plan) -> None:
-        self._digests, self._hints = set(plan["token_digests"]), set(plan["token_hints"])
+        expiries = plan.get("token_expiries", {})  # A plan that an earlier release stored has none.
+        self._expiries = {digest: expiries.get(digest, math.inf) for digest in plan["token_digests"]}
+        self._hints = set(plan["token_hints"])
         self._project, self._wake_seconds = plan["project"], plan["wake_seconds"]
         pools = {site["id"]: self.pools.get(site["id"]) or Pool(site) for site in plan["sites"]}
         for withdrawn in self.pools.keys() - pools.keys():
@@ -80,7 +83,7 @@ class Traffic:
     def _has_token(self, head: Head) -> bool:
         scheme, _, token = head.get("Authorization").partition(" ")
         # Any other blank would make it a new key for a rate limit.
-        return scheme.lower() == "bearer" and digest_of(token.strip(" ")) in self._digests
+        return scheme.lower() == "bearer" and time.time() < self._expiries.get(digest_of(token.strip(" ")), 0)
 
     def _require_token(self, head: Head) -> None:
         if not head.get("Authorization"):

@@ -3,12 +3,12 @@
 import pytest
 from django.db import transaction
 
-from dstackd.core.api import events, projects, secrets, users
+from dstackd.core.api import events, projects, secrets, tokens, users
 from dstackd.core.models import Project
 from dstackd.core.ssh_keys import generate_key_pair
 from tests.core.api.rows import everything_stored
 
-RANKS = ("stranger", "user", "manager", "admin", "global admin")
+RANKS = ("stranger", "viewer", "user", "manager", "admin", "global admin")
 
 
 def member(name, role):
@@ -17,7 +17,7 @@ def member(name, role):
 
 def members(*more):
     """The project's present members, and more."""
-    present = [member("admin", "admin"), *(member(f"a-{role}", role) for role in RANKS[1:4])]
+    present = [member("admin", "admin"), *(member(f"a-{role}", role) for role in RANKS[1:5])]
     return {"members": [*present, *more]}
 
 
@@ -35,18 +35,25 @@ CALLS = [
     ("users/public_keys/list", {}, "stranger"),
     ("users/public_keys/add", NEW_KEY, "stranger"),
     ("users/public_keys/delete", {"ids": []}, "stranger"),
+    ("users/tokens/list", {}, "stranger"),
+    ("users/tokens/list", {"username": "other"}, "global admin"),
+    ("users/tokens/create", {"name": "ci"}, "stranger"),
+    ("users/tokens/create", {"name": "ci", "username": "other"}, "global admin"),
+    ("users/tokens/revoke", {"ids": []}, "stranger"),
     ("events/list", {}, "stranger"),
     ("projects/list", {}, "stranger"),
     ("projects/list", {"username": "other"}, "global admin"),
     ("projects/create", {"project_name": "new"}, "stranger"),
     ("projects/delete", {"projects_names": ["main"]}, "admin"),
-    ("projects/main/get", {}, "user"),
+    ("projects/main/get", {}, "viewer"),
     ("projects/main/update", {"is_public": True}, "admin"),
     ("projects/main/set_members", members(member("other", "manager")), "manager"),
     ("projects/main/set_members", members(member("other", "admin")), "admin"),
     ("projects/main/add_members", {"members": [member("other", "manager")]}, "manager"),
     ("projects/main/add_members", {"members": [member("a-manager", "admin")]}, "admin"),
     ("projects/main/add_members", {"members": [member("a-user", "manager")]}, "manager"),
+    ("projects/main/add_members", {"members": [member("a-viewer", "user")]}, "manager"),
+    ("projects/main/add_members", {"members": [member("other", "viewer")]}, "manager"),
     ("projects/main/add_members", {"members": [member("admin", "user")]}, "admin"),
     ("projects/main/remove_members", {"usernames": ["a-user"]}, "user"),
     ("projects/main/remove_members", {"usernames": ["a-manager"]}, "manager"),
@@ -62,7 +69,7 @@ CALLS = [
 def callers(api, api_as):
     api.post("secrets/create_or_update", {"name": "key", "value": "old"})
     api_as("other")
-    in_project = {role: api_as(f"a-{role}", role) for role in RANKS[1:4]}
+    in_project = {role: api_as(f"a-{role}", role) for role in RANKS[1:5]}
     return {"stranger": api_as("a-stranger"), **in_project, "global admin": api}
 
 
@@ -78,7 +85,7 @@ def check_ranks(callers, route, body, lowest, ranks=RANKS):
 
 
 def test_the_table_names_every_route():
-    urls = [url for module in (events, projects, secrets, users) for url in module.routes.urls]
+    urls = [url for module in (events, projects, secrets, tokens, users) for url in module.routes.urls]
     routes = {str(url.pattern).replace("<slug:project_name>", "main") for url in urls}
     assert {f"api/{route}" for route, _, _ in CALLS} == routes
 
@@ -100,7 +107,7 @@ def test_the_client_is_told_who_may_manage_secrets(callers, settings, allowed):
     settings.MANAGERS_MANAGE_SECRETS = allowed
     listed = callers["user"].post("/api/projects/main/get")["members"]
     told = {each["project_role"]: each["permissions"]["can_manage_secrets"] for each in listed}
-    assert told == {"admin": True, "manager": allowed, "user": False}
+    assert told == {"admin": True, "manager": allowed, "user": False, "viewer": False}
 
 
 def test_a_public_project_lets_strangers_look_and_nothing_more(callers):

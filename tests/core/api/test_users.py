@@ -28,7 +28,7 @@ def shown_to(api):
 
 def test_a_token_is_stored_hashed_and_shown_only_when_made(api):
     ann = create(api, "ann")
-    assert ann.post(ME)["creds"] == {"token": ann.token}
+    assert ann.post(ME)["creds"] == {"token": ann.token, "expires_at": None}
     assert hashlib.sha256(ann.token.encode()).hexdigest() in everything_stored()
     assert ann.token not in everything_stored() + shown_to(api) + shown_to(ann)
 
@@ -44,7 +44,7 @@ def test_a_private_key_is_encrypted_at_rest_and_goes_to_its_owner_alone(api):
     ann = create(api, "ann")
     old = ann.post(ME)
     by_admin = api.post("/api/users/refresh_ssh_key", {"username": "ann"})
-    assert (by_admin["ssh_private_key"], by_admin["creds"]) == (None, {"token": ""})
+    assert (by_admin["ssh_private_key"], by_admin["creds"]) == (None, {"token": "", "expires_at": None})
     new = ann.post(ME)
     assert new["ssh_public_key"] != old["ssh_public_key"]
     public = load_ssh_private_key(new["ssh_private_key"].encode(), None).public_key().public_bytes_raw()
