@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dstackd.core.specs.base import ShorthandSpec, Spec
 from dstackd.core.specs.scalars import MAX_COUNT, Count
+from dstackd.core.specs.schemas import NULL, NUMBER, TEXT, JsonSchema, Shorthand, text_like
 
 T = TypeVar("T", int, float)
 
@@ -16,6 +17,8 @@ _GB_IN = {"mb": 1 / 1024, "gb": 1, "tb": 1024}
 
 class Range(ShorthandSpec, Generic[T]):
     """Includes both ends; a missing end is open. Shorthand: `2`, `2..8`, `2..` or `..8`."""
+
+    SHORTHAND = (NUMBER, text_like("2", "2..8", "2..", "..8"))
 
     min: T | None = None
     max: T | None = None
@@ -64,8 +67,15 @@ def _to_range_of_gigabytes(value: Any) -> Any:
     return {end: _to_gigabytes(size) for end, size in ends.items()} if isinstance(ends, dict) else ends
 
 
-Memory = Annotated[float, Field(ge=0, le=MAX_COUNT), BeforeValidator(_to_gigabytes)]
-MemoryRange = Annotated[Range[float], BeforeValidator(_to_range_of_gigabytes)]
+def _ends(*forms: JsonSchema) -> JsonSchema:
+    end = {"anyOf": [NUMBER, *forms, NULL]}
+    return {"type": "object", "properties": {"min": end, "max": end}, "additionalProperties": False}
+
+
+_SIZE = text_like("512MB", "24GB", "1TB")
+
+Memory = Annotated[float, Field(ge=0, le=MAX_COUNT), BeforeValidator(_to_gigabytes), Shorthand(_SIZE)]
+MemoryRange = Annotated[Range[float], BeforeValidator(_to_range_of_gigabytes), Shorthand(_ends(_SIZE))]
 
 
 class CpuArch(StrEnum):
@@ -134,7 +144,9 @@ DEFAULT_MEMORY = Range[float].model_construct(min=8.0)
 class CpuSpec(ShorthandSpec):
     """Shorthand: a range of counts, an architecture, or both, as in `arm:4..8`."""
 
-    arch: Annotated[CpuArch, BeforeValidator(_fold_case)] | None = None
+    SHORTHAND = (NUMBER, text_like("4..8", "arm:4..8"), _ends())
+
+    arch: Annotated[CpuArch, BeforeValidator(_fold_case), Shorthand(text_like("ARM"))] | None = None
     count: Range[int] = DEFAULT_CPU_COUNT
 
     @classmethod
@@ -156,17 +168,25 @@ def _gpu_field_of(part: str) -> str:
     return "memory" if any(character.isalpha() for character in part) else "count"
 
 
+_GpuName = Annotated[str, AfterValidator(_drop_tpu_prefix), Shorthand(NUMBER)]
+_ComputeCapability = Annotated[
+    tuple[Count, Count], BeforeValidator(_to_major_and_minor), Shorthand(text_like("7.5"), NUMBER)
+]
+
+
 class GpuSpec(ShorthandSpec):
     """Shorthand: any of vendor, names, memory of each and count, as in `nvidia:A100,H100:80GB:2..8`."""
 
-    vendor: Annotated[GpuVendor, BeforeValidator(_to_vendor)] | None = None
-    name: (
-        Annotated[list[Annotated[str, AfterValidator(_drop_tpu_prefix)]], BeforeValidator(_to_list)] | None
+    SHORTHAND = (NUMBER, text_like("H100:8", "24GB..", "nvidia:A100,H100:80GB:2..8"))
+
+    vendor: (
+        Annotated[GpuVendor, BeforeValidator(_to_vendor), Shorthand(text_like("NVIDIA", "tpu"))] | None
     ) = None
+    name: Annotated[list[_GpuName], BeforeValidator(_to_list), Shorthand(TEXT, NUMBER)] | None = None
     count: Range[int] = Range[int].model_construct(min=1)
     memory: MemoryRange | None = None
     total_memory: MemoryRange | None = None
-    compute_capability: Annotated[tuple[Count, Count], BeforeValidator(_to_major_and_minor)] | None = None
+    compute_capability: _ComputeCapability | None = None
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -182,6 +202,8 @@ class GpuSpec(ShorthandSpec):
 
 class DiskSpec(ShorthandSpec):
     """Shorthand: the size."""
+
+    SHORTHAND = (NUMBER, text_like("100GB..", "1TB"))
 
     size: MemoryRange
 

@@ -5,6 +5,7 @@ from pydantic import Field
 from backends.types import BackendType
 from dstackd.core.specs.base import ShorthandSpec, Spec
 from dstackd.core.specs.scalars import NonEmptyText
+from dstackd.core.specs.schemas import NULL, JsonSchema
 from dstackd.core.specs.tags import Tags
 from dstackd.core.specs.unions import problem_at, tagged
 from fleets.specs.sizes import MAX_REPLICAS
@@ -58,6 +59,10 @@ class GatewayConfiguration(ShorthandSpec):
                 "router", "A gateway cannot have a router. Set it on a replica group of the service"
             )
         return {key: item for key, item in value.items() if key != "router"}
+
+    @classmethod
+    def loosen(cls, mapping: JsonSchema) -> None:
+        mapping["properties"]["router"] = NULL | {"deprecated": True}
 
 
 class GatewaySpec(Spec):

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from dstackd.core.specs.base import ShorthandSpec, Spec
+from dstackd.core.specs.schemas import text_like
 from dstackd.core.specs.unions import one_of
 
 
@@ -32,6 +33,8 @@ _Names = Annotated[list[str], Field(min_length=1)]
 class VolumeMount(ShorthandSpec):
     """Of several names, the volume that is in the instance's backend and region is mounted."""
 
+    SHORTHAND = (text_like("volume-name:/path"),)
+
     name: Annotated[str | list[str], one_of(lambda value: _Names if isinstance(value, list) else str)]
     path: _AbsolutePath
 
@@ -46,6 +49,8 @@ class VolumeMount(ShorthandSpec):
 
 class InstanceMount(ShorthandSpec):
     """If `optional`, the job may also run where the instance's folders cannot be mounted."""
+
+    SHORTHAND = (text_like("/instance/path:/path"),)
 
     instance_path: _AbsolutePath
     path: _AbsolutePath

@@ -13,6 +13,7 @@ from dstackd.core.specs.base import ShorthandSpec, Spec
 from dstackd.core.specs.durations import Duration, DurationOrOff, IdleDuration
 from dstackd.core.specs.references import EntityReference
 from dstackd.core.specs.scalars import Count, NonEmptyText
+from dstackd.core.specs.schemas import TEXT, Shorthand, text_like
 from dstackd.core.specs.tags import Tags
 from dstackd.core.specs.unions import one_of
 
@@ -85,6 +86,7 @@ class Schedule(Spec):
         list[Annotated[str, AfterValidator(_check_cron)]],
         Field(min_length=1, max_length=MAX_CRON_EXPRESSIONS),
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+        Shorthand(text_like("30 2 * * mon-fri")),
     ]
 
     def next_after(self, moment: datetime) -> datetime | None:
@@ -99,6 +101,8 @@ class Schedule(Spec):
 
 class InstanceByName(ShorthandSpec):
     """Shorthand: the name."""
+
+    SHORTHAND = (TEXT,)
 
     name: NonEmptyText
 

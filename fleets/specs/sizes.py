@@ -7,6 +7,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from backends.resources import Range
 from dstackd.core.specs.base import ShorthandSpec
 from dstackd.core.specs.scalars import PositiveCount
+from dstackd.core.specs.schemas import NULL, JsonSchema, or_else
 from dstackd.core.specs.unions import one_of
 
 MAX_NODES = 1_000
@@ -25,6 +26,8 @@ Blocks = Annotated[int | Literal["auto"], one_of(_choose_blocks_type)]
 class FleetNodes(ShorthandSpec):
     """A fleet starts with `target` instances, and stays between `min` and `max`. Shorthand: a range."""
 
+    SHORTHAND = Range.SHORTHAND
+
     min: _NodeCount
     target: _NodeCount
     max: _NodeCount | None = None
@@ -38,6 +41,11 @@ class FleetNodes(ShorthandSpec):
             fields["target"] = fields["min"]
         return fields
 
+    @classmethod
+    def loosen(cls, mapping: JsonSchema) -> None:
+        for name in mapping.pop("required"):
+            mapping["properties"][name] = or_else(mapping["properties"][name], NULL)
+
     @model_validator(mode="after")
     def _check_order(self) -> Self:
         if self.target < self.min or (self.max is not None and self.max < self.target):
@@ -45,8 +53,8 @@ class FleetNodes(ShorthandSpec):
         return self
 
     @model_serializer(mode="wrap")
-    def _omit_implied_target(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields: dict[str, Any] = dump(self)
+    def _omit_implied_target(self, dump: SerializerFunctionWrapHandler) -> dict[str, int | None]:
+        fields: dict[str, int | None] = dump(self)
         if self.target == self.min:  # As the client does.
             fields.pop("target", None)
         return fields

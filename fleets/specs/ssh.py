@@ -53,7 +53,7 @@ class SshHost(Spec):
 
 
 # A bare hostname stays text, as the client compares what it sent with what comes back.
-_HostOrHostname = Annotated[SshHost | str, one_of(lambda value: SshHost if isinstance(value, dict) else str)]
+HostOrHostname = Annotated[SshHost | str, one_of(lambda value: SshHost if isinstance(value, dict) else str)]
 
 
 class SshConfig(Spec):
@@ -62,5 +62,5 @@ class SshConfig(Spec):
     identity_file: str | None = None
     ssh_key: SshKey | None = None
     proxy_jump: SshProxy | None = None
-    hosts: Annotated[list[_HostOrHostname], Field(max_length=MAX_NODES)]
+    hosts: Annotated[list[HostOrHostname], Field(max_length=MAX_NODES)]
     network: Annotated[str, AfterValidator(_check_private_network)] | None = None

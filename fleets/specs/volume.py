@@ -6,6 +6,7 @@ from backends.resources import Memory
 from backends.types import BackendType
 from dstackd.core.specs.base import ShorthandSpec, Spec
 from dstackd.core.specs.durations import IdleDuration
+from dstackd.core.specs.schemas import NULL, JsonSchema
 from dstackd.core.specs.tags import Tags
 from dstackd.core.specs.unions import tagged
 
@@ -26,6 +27,11 @@ class BaseVolumeConfiguration(ShorthandSpec):
         return {
             key: item for key, item in value.items() if item is not None or key not in _FORMERLY_SHARED_FIELDS
         }
+
+    @classmethod
+    def loosen(cls, mapping: JsonSchema) -> None:
+        for name in _FORMERLY_SHARED_FIELDS:
+            mapping["properties"].setdefault(name, NULL | {"deprecated": True})
 
 
 class DiskVolumeConfiguration(BaseVolumeConfiguration):

@@ -8,6 +8,7 @@ from backends.resources import DEFAULT_RESOURCES, ResourcesSpec
 from dstackd.core.specs.base import ExclusiveSpec, ShorthandSpec, Spec
 from dstackd.core.specs.env import Env
 from dstackd.core.specs.scalars import Port, matching
+from dstackd.core.specs.schemas import NUMBER, Shorthand, text_like
 from fleets.specs.mounts import Mount
 from fleets.specs.profile import ProfileParams
 from runs.specs.code import FileMapping, RepoMapping
@@ -25,7 +26,9 @@ def _to_version_text(value: Any) -> Any:
 
 
 PythonVersion = Annotated[
-    Literal["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"], BeforeValidator(_to_version_text)
+    Literal["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"],
+    BeforeValidator(_to_version_text),
+    Shorthand(NUMBER),
 ]
 
 
@@ -36,6 +39,8 @@ class RegistryAuth(Spec):
 
 class PortMapping(ShorthandSpec):
     """Shorthand: `8000`, `80:8000`, or `*:8000` for any free local port."""
+
+    SHORTHAND = (NUMBER, text_like("8000", "80:8000", "*:8000"))
 
     local_port: Port | None = None
     container_port: Port
@@ -103,7 +108,7 @@ class BaseRunConfiguration(ProfileParams, ExclusiveSpec):
     docker: bool | None = None
     privileged: bool = False
 
-    user: Annotated[str, AfterValidator(_check_user)] | None = None
+    user: Annotated[str, AfterValidator(_check_user), Shorthand(NUMBER)] | None = None
     shell: Annotated[str, matching(r"sh|bash|/.*", "Use `sh`, `bash` or an absolute path")] | None = None
     entrypoint: str | None = None
     working_dir: str | None = None

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from dstackd.core.specs.base import Spec
+from dstackd.core.specs.schemas import Shorthand, text_like
 from dstackd.core.specs.unions import tagged
 
 
@@ -31,4 +32,5 @@ ChatModel = Annotated[
     OpenAiModel | TgiModel,
     tagged("format", {"openai": OpenAiModel, "tgi": TgiModel}),
     BeforeValidator(_expand_name),
+    Shorthand(text_like("model-name")),
 ]

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from dstackd.core.specs.base import ExclusiveSpec, ShorthandSpec, Spec
 from dstackd.core.specs.scalars import matching
+from dstackd.core.specs.schemas import text_like
 from dstackd.core.specs.unions import tagged
 
 # A colon sets off the path in the job, unless it follows a Windows drive, a URL's scheme or `user@host`.
@@ -42,6 +43,7 @@ class RepoMapping(ShorthandSpec, ExclusiveSpec):
     """An entry of `repos`. Shorthand: a local path or a URL, then optionally `:path`."""
 
     EXCLUSIVE = {"local_path": ("url",)}
+    SHORTHAND = (text_like(".", "https://example.com/repo.git:~/repo"),)
 
     local_path: str | None = None
     url: str | None = None
@@ -65,6 +67,8 @@ class RepoMapping(ShorthandSpec, ExclusiveSpec):
 
 class FileMapping(ShorthandSpec):
     """An entry of `files`. Shorthand: `local_path:path`, or one path for both."""
+
+    SHORTHAND = (text_like("data", "data:/srv/data"),)
 
     local_path: str
     path: Annotated[str, AfterValidator(_check_unix_path)]

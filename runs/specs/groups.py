@@ -7,16 +7,18 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from backends.resources import DEFAULT_RESOURCES, ResourcesSpec
 from dstackd.core.specs.base import Spec, require_distinct
 from dstackd.core.specs.scalars import matching
+from dstackd.core.specs.schemas import NULL, NUMBER, Shorthand
 
 # The one group of a run that lists none.
 DEFAULT_GROUP_NAME = "0"
 MAX_GROUPS = 1_000
 
 _NAME_ADVICE = "A group's name is 1 to 40 lowercase letters, digits and `-`, and does not start with `-`"
+_Name = Annotated[str, matching(r"[a-z0-9][a-z0-9-]{0,39}", _NAME_ADVICE), Shorthand(NUMBER, NULL)]
 
 
 class Group(Spec):
-    name: Annotated[str, matching(r"[a-z0-9][a-z0-9-]{0,39}", _NAME_ADVICE)] = DEFAULT_GROUP_NAME
+    name: _Name = DEFAULT_GROUP_NAME
     resources: ResourcesSpec = DEFAULT_RESOURCES
     commands: list[str] = []
 

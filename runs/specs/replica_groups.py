@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, model_validator
 
 from dstackd.core.specs.base import ExclusiveSpec, ShorthandSpec, Spec
+from dstackd.core.specs.schemas import JsonSchema, Shorthand
 from fleets.specs.profile import SpotPolicy
 from runs.specs.base import IMAGE_CHOICES, PythonVersion
 from runs.specs.groups import Group
@@ -19,7 +20,9 @@ class RouterType(StrEnum):
 
 class Router(Spec):
     type: Annotated[
-        RouterType, BeforeValidator(lambda value: RouterType.SMG if value == "smg" else value)
+        RouterType,
+        BeforeValidator(lambda value: RouterType.SMG if value == "smg" else value),
+        Shorthand({"const": "smg"}),
     ] = RouterType.SMG
 
 
@@ -48,6 +51,11 @@ class ReplicaGroup(Group, ShorthandSpec, ExclusiveSpec):
         fields = dict(value)
         fields.setdefault("replicas", fields.pop("count"))
         return fields
+
+    @classmethod
+    def loosen(cls, mapping: JsonSchema) -> None:
+        del mapping["required"]
+        mapping["properties"]["count"] = mapping["properties"]["replicas"] | {"deprecated": True}
 
     @model_validator(mode="after")
     def _check_group(self) -> Self:

@@ -4,6 +4,7 @@ from pydantic import BeforeValidator, ValidationError, model_validator
 
 from dstackd.core.specs.base import ShorthandSpec
 from dstackd.core.specs.references import EntityReference
+from dstackd.core.specs.schemas import JsonSchema, or_else
 from dstackd.core.specs.unions import one_of, parse_as
 from fleets.specs.sizes import MAX_REPLICAS
 from runs.specs.base import IMAGE_CHOICES, BaseRunConfiguration, PortMapping
@@ -75,6 +76,11 @@ class ServiceConfiguration(BaseRunConfiguration, ShorthandSpec):
         ):
             return value | {"groups": value["replicas"], "replicas": None}
         return value
+
+    @classmethod
+    def loosen(cls, mapping: JsonSchema) -> None:
+        fields = mapping["properties"]
+        fields["replicas"] = or_else(fields["replicas"], fields["groups"]["anyOf"][0] | {"deprecated": True})
 
     @property
     def replica_groups(self) -> list[ReplicaGroup]:

@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, model_validator
+from pydantic_core import CoreSchema
+
+from dstackd.core.specs.schemas import JsonSchema, or_else
 
 # Also holds for values that are parsed outside a model.
 VALUE_RULES = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False, hide_input_in_errors=True)
@@ -17,6 +20,8 @@ class Spec(BaseModel):
 class ShorthandSpec(Spec):
     """A spec that can be written in other forms than the mapping that it dumps."""
 
+    SHORTHAND: ClassVar[tuple[JsonSchema, ...]] = ()  # Those forms, for the API's description.
+
     @classmethod
     def expand(cls, value: Any) -> Any:
         """Return the mapping that `value` stands for. Leave other values alone, for pydantic to judge."""
@@ -26,6 +31,21 @@ class ShorthandSpec(Spec):
     @classmethod
     def _expand(cls, value: Any) -> Any:
         return cls.expand(value)
+
+    @classmethod
+    def loosen(cls, mapping: JsonSchema) -> None:
+        """Change the schema of the mapping, if `expand` takes fields that it lacks or fills some in."""
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchema:
+        described = handler(schema)
+        mapping = handler.resolve_ref_schema(described)
+        if handler.mode == "validation" and "properties" in mapping:
+            cls.loosen(mapping)
+            widened = or_else(dict(mapping), *cls.SHORTHAND)
+            mapping.clear()  # In place, since references lead to it.
+            mapping.update(widened)
+        return described
 
 
 class ExclusiveSpec(Spec):

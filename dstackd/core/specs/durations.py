@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from dstackd.core.specs.schemas import BOOLEAN, Shorthand, text_like
+
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _AMOUNT_AND_UNIT = re.compile(r"([+-]?\d{1,30}) *([smhdw]?)")
 
@@ -38,11 +40,16 @@ def _to_idle_seconds(value: Any) -> int | str | None:
     return NEVER if value in (NEVER, str(NEVER)) else _to_seconds_or(value, off=NEVER)
 
 
-Duration = Annotated[int, BeforeValidator(_to_seconds)]
+_WITH_UNIT = text_like("90s", "5m", "2h", "3d", "1w")
+_SWITCHABLE = Shorthand(_WITH_UNIT, BOOLEAN)
+
+Duration = Annotated[int, BeforeValidator(_to_seconds), Shorthand(_WITH_UNIT)]
 
 # These three take `off`, and differ in how the wire spells it. In all of them, None means the default.
 DurationOrOff = Annotated[
-    int | Literal["off"] | None, BeforeValidator(lambda value: _to_seconds_or(value, off="off"))
+    int | Literal["off"] | None, BeforeValidator(lambda value: _to_seconds_or(value, off="off")), _SWITCHABLE
 ]
-IdleDuration = Annotated[int | None, BeforeValidator(_to_idle_seconds)]
-OffByDefaultDuration = Annotated[int | None, BeforeValidator(lambda value: _to_seconds_or(value, off=None))]
+IdleDuration = Annotated[int | None, BeforeValidator(_to_idle_seconds), _SWITCHABLE]
+OffByDefaultDuration = Annotated[
+    int | None, BeforeValidator(lambda value: _to_seconds_or(value, off=None)), _SWITCHABLE
+]

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from dstackd.core.specs.base import Spec, require_distinct
+from dstackd.core.specs.schemas import NUMBER, Shorthand, text_like
 from dstackd.core.specs.unions import one_of
 
 _LISTED_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -49,5 +50,7 @@ def _to_mapping(env: Any) -> dict[Any, Any]:
 
 
 Env = Annotated[
-    dict[str, Annotated[str | EnvSentinel, one_of(_choose_value_type)]], BeforeValidator(_to_mapping)
+    dict[str, Annotated[str | EnvSentinel, one_of(_choose_value_type), Shorthand(NUMBER)]],
+    BeforeValidator(_to_mapping),
+    Shorthand({"type": "array", "items": text_like("NAME=value")}),
 ]

@@ -2,6 +2,7 @@ from typing import Annotated, Any
 
 from dstackd.core.specs.base import ShorthandSpec
 from dstackd.core.specs.scalars import matching
+from dstackd.core.specs.schemas import NUMBER, text_like
 
 _ADVICE = "Write a reference as `name` or `project/name`"
 _Part = Annotated[str, matching(r"[^/]+", _ADVICE)]
@@ -9,6 +10,8 @@ _Part = Annotated[str, matching(r"[^/]+", _ADVICE)]
 
 class EntityReference(ShorthandSpec):
     """Names a fleet or a gateway. Without `project`, it is in the project of whatever refers to it."""
+
+    SHORTHAND = (text_like("name", "project/name"), NUMBER)
 
     project: _Part | None = None
     name: _Part

@@ -5,13 +5,15 @@ one problem, at the path that the user wrote.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from pydantic import BeforeValidator, TypeAdapter, ValidationError
-from pydantic_core import InitErrorDetails
+from pydantic import BeforeValidator, GetJsonSchemaHandler, TypeAdapter, ValidationError
+from pydantic_core import CoreSchema, InitErrorDetails
 
 from dstackd.core.specs.base import VALUE_RULES, Spec
+from dstackd.core.specs.schemas import JsonSchema
 
 
 def parse_as(annotation: Any, value: Any) -> Any:
@@ -28,6 +30,15 @@ def one_of(choose: Callable[[Any], Any]) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Tagged(BeforeValidator):
+    field: str
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchema:
+        """A member has a default for the field, which is of no use until the member is known."""
+        return handler(schema) | {"type": "object", "required": [self.field]}
+
+
 def tagged(field: str, members: Mapping[str, Any]) -> BeforeValidator:
     """Annotate a union whose member is named by one of its fields."""
     choices = ", ".join(f"`{tag}`" for tag in members)
@@ -40,7 +51,7 @@ def tagged(field: str, members: Mapping[str, Any]) -> BeforeValidator:
             return members[tag]
         raise problem_at(field, f"Set it to one of {choices}")
 
-    return one_of(choose)
+    return _Tagged(one_of(choose).func, field=field)
 
 
 def problem_at(field: str, message: str) -> ValidationError:
