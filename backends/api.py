@@ -1,16 +1,20 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, GetJsonSchemaHandler, TypeAdapter, model_validator
+from pydantic_core import CoreSchema
+from typing_extensions import TypedDict
 
 from backends import actions
 from backends.configs import InvalidConfig, present_config, present_yaml, read_yaml_entry
 from backends.models import Account
+from backends.protocol import BackendConfig
 from backends.registry import backend_types
 from backends.types import BackendType
 from dstackd.core.api.routes import Call, ProjectCall, Routes, at_least
 from dstackd.core.api.wire import Body, InvalidBody, Json, Names
 from dstackd.core.models import Project, ProjectRole
+from dstackd.core.specs.schemas import JsonSchema, holding
 
 routes = Routes()
 
@@ -22,7 +26,7 @@ class TypedBody(Body):
 
 
 class ConfigBody(TypedBody):
-    """Its other fields are those of the backend that it names, which checks them."""
+    """Its other fields are those of the backend that it names. An update may leave out `creds`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -30,6 +34,17 @@ class ConfigBody(TypedBody):
     @classmethod
     def _know_no_field_without_a_type(cls, value: Any) -> Any:
         return value if isinstance(value, dict) and "type" in value else TypedBody.model_validate(value)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchema:
+        from backends.aws.config import AwsConfig
+        from backends.gcp.config import GcpConfig
+
+        described = handler(schema)
+        known = [handler(TypeAdapter(config).core_schema) for config in (AwsConfig, GcpConfig)]
+        other = {"description": "An update without `creds`, or a backend that a plugin adds."}
+        handler.resolve_ref_schema(described)["anyOf"] = [*known, other]
+        return described
 
 
 class YamlBody(Body):
@@ -40,43 +55,59 @@ class DeleteBackendsBody(Body):
     backends_names: Names
 
 
+class YamlReply(TypedDict):
+    name: str
+    config_yaml: str
+
+
+ConfigReply = Annotated[Json, holding(BackendConfig)]
+
+
 @routes.server("backends/list_types")
 def list_types(call: Call) -> list[BackendType]:
+    """List the types of backend that this server has."""
     return backend_types()
 
 
 @routes.project("backends/create", ADMINS)
-def create_backend(call: ProjectCall, body: ConfigBody) -> Json:
+def create_backend(call: ProjectCall, body: ConfigBody) -> ConfigReply:
+    """Add a backend, once its provider has accepted the credentials."""
     return _save(actions.create_backend, call, body)
 
 
 @routes.project("backends/update", ADMINS)
-def update_backend(call: ProjectCall, body: ConfigBody) -> Json:
+def update_backend(call: ProjectCall, body: ConfigBody) -> ConfigReply:
+    """Replace a backend's configuration. A secret that is sent as `(hidden)` is kept."""
     return _save(actions.update_backend, call, body)
 
 
 @routes.project("backends/create_yaml", ADMINS)
 def create_from_yaml(call: ProjectCall, body: YamlBody) -> None:
+    """Add a backend from YAML."""
     actions.create_backend(call.project, read_yaml_entry(body.config_yaml), actor=call.user)
 
 
 @routes.project("backends/update_yaml", ADMINS)
 def update_from_yaml(call: ProjectCall, body: YamlBody) -> None:
+    """Replace a backend's configuration from YAML."""
     actions.update_backend(call.project, read_yaml_entry(body.config_yaml), actor=call.user)
 
 
 @routes.project("backends/delete", ADMINS)
 def delete_backends(call: ProjectCall, body: DeleteBackendsBody) -> None:
+    """Delete backends."""
     actions.delete_backends(call.project, body.backends_names, actor=call.user)
 
 
 @routes.project("backends/<str:backend_name>/config_info", ADMINS)
-def get_config(call: ProjectCall) -> Json:
+def get_config(call: ProjectCall) -> ConfigReply:
+    """Get a backend's configuration, with its secrets hidden."""
     return present_config(_named_account(call))
 
 
 @routes.project("backends/<str:backend_name>/get_yaml", ADMINS)
-def get_yaml(call: ProjectCall) -> Json:
+def get_yaml(call: ProjectCall) -> YamlReply:
+    """Get a backend's configuration as YAML, with its secrets hidden."""
     account = _named_account(call)
     return {"name": account.name, "config_yaml": present_yaml(account)}
 

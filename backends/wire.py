@@ -1,11 +1,57 @@
 """Offers as the client reads them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Literal
+
+from typing_extensions import TypedDict
 
 from backends.offers import Offer
+from backends.resources import CpuArch, GpuVendor
+from backends.types import BackendType
+from dstackd.core.specs.schemas import holding
 
 DEFAULT_MAX_OFFERS = 50
+
+# The last two are of instances that exist.
+OfferAvailability = Annotated[str, holding(Literal["available", "not_available", "no_quota", "idle", "busy"])]
+
+
+class GpuReply(TypedDict):
+    vendor: GpuVendor
+    name: str
+    memory_mib: int
+
+
+class DiskReply(TypedDict):
+    size_mib: int
+
+
+class ResourcesReply(TypedDict):
+    cpus: int
+    cpu_arch: CpuArch | None
+    memory_mib: int
+    disk: DiskReply
+    gpus: list[GpuReply]
+    spot: bool
+
+
+class InstanceTypeReply(TypedDict):
+    name: str
+    resources: ResourcesReply
+
+
+class OfferReply(TypedDict):
+    """A machine that can be launched, or some `blocks` of an instance that exists."""
+
+    backend: BackendType
+    instance: InstanceTypeReply
+    region: str
+    price: float
+    """In dollars an hour."""
+    availability: OfferAvailability
+    availability_zones: list[str] | None
+    blocks: int
+    total_blocks: int
 
 
 def present_offer(
@@ -15,7 +61,7 @@ def present_offer(
     blocks: int = 1,
     total_blocks: int = 1,
     zones: Sequence[str | None] = (),
-) -> dict[str, Any]:
+) -> OfferReply:
     return {
         "backend": offer.backend,
         "instance": present_instance_type(offer),
@@ -28,10 +74,12 @@ def present_offer(
     }
 
 
-def present_instance_type(offer: Offer) -> dict[str, Any]:
+def present_instance_type(offer: Offer) -> InstanceTypeReply:
     hardware = offer.hardware
-    gpus = [{"vendor": gpu.vendor, "name": gpu.name, "memory_mib": gpu.memory_mib} for gpu in hardware.gpus]
-    resources = {
+    gpus: list[GpuReply] = [
+        {"vendor": gpu.vendor, "name": gpu.name, "memory_mib": gpu.memory_mib} for gpu in hardware.gpus
+    ]
+    resources: ResourcesReply = {
         "cpus": hardware.cpus,
         "cpu_arch": hardware.arch,
         "memory_mib": hardware.memory_mib,

@@ -11,12 +11,14 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import cache
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
+from django.http import FileResponse, StreamingHttpResponse
 from pydantic_core import to_json
 from uvicorn._types import ASGIReceiveCallable, ASGISendCallable, HTTPScope
 
@@ -25,11 +27,11 @@ _django = get_wsgi_application()
 
 # These need Django to be set up.
 from dstackd.core.api.errors import error_body, too_large_body  # noqa: E402
+from runs.api.waiting import WAIT_KEY, Wait  # noqa: E402
 from runs.proxy.hosts import is_services_host  # noqa: E402
 from runs.uploads import too_large  # noqa: E402
 
 Headers = list[tuple[bytes, bytes]]
-Reply = tuple[int, Headers, bytes]
 
 _UPLOAD_ROUTES = ("/files/upload_archive", "/repos/upload_code")
 _FORM_BYTES = 64 * 1024  # Room for what surrounds the file in a multipart body.
@@ -38,17 +40,46 @@ _JSON = [(b"content-type", b"application/json")]
 _threads = ThreadPoolExecutor(settings.WEB_THREADS, thread_name_prefix="web")
 
 
+class Reply(NamedTuple):
+    status: int
+    headers: Headers
+    content: bytes | StreamingHttpResponse
+    wait: Wait | None = None  # It is too early to answer: ask Django again once this is over.
+
+
 async def application(scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
     if scope["path"].startswith("/proxy/") or is_services_host(dict(scope["headers"]).get(b"host", b"")):
         await _proxy()(scope, receive, send)
         return
     is_upload = scope["path"].endswith(_UPLOAD_ROUTES)
     reply = await (_answer_upload if is_upload else _answer)(scope, receive)
+    if reply is not None and (wait := reply.wait):
+        del reply  # A large run's is megabytes.
+        reply = await _answer_after(wait, scope, receive, send)
     if reply is None:
         return
-    status, headers, content = reply
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": content})
+    await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
+    if isinstance(reply.content, bytes):
+        await send({"type": "http.response.body", "body": reply.content})
+    else:
+        await _stream(reply.content, receive, send)
+
+
+async def _stream(
+    response: StreamingHttpResponse, receive: ASGIReceiveCallable, send: ASGISendCallable
+) -> None:
+    """Takes a thread only to make a part, so a slow client holds none."""
+    gone = asyncio.ensure_future(receive())  # The body has been read, so only a disconnect can come.
+    parts = iter(response)
+    try:
+        while not gone.done():
+            part = await asyncio.wrap_future(_threads.submit(lambda: next(parts, None)))
+            await send({"type": "http.response.body", "body": part or b"", "more_body": part is not None})
+            if part is None:
+                break
+    finally:
+        gone.cancel()
+        await asyncio.wrap_future(_threads.submit(response.close))
 
 
 @cache
@@ -60,19 +91,31 @@ def _proxy() -> Callable[[HTTPScope, ASGIReceiveCallable, ASGISendCallable], Awa
 
 async def _answer(scope: HTTPScope, receive: ASGIReceiveCallable) -> Reply | None:
     limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-    refusal = 413, _JSON, to_json(too_large_body(limit))
+    refusal = Reply(413, _JSON, to_json(too_large_body(limit)))
     return await _read_and_call(scope, receive, io.BytesIO(), limit, refusal)
 
 
 async def _answer_upload(scope: HTTPScope, receive: ASGIReceiveCallable) -> Reply | None:
     # Without its body first, so that only those who may upload get to use the disk.
     trial = await asyncio.wrap_future(_threads.submit(_call_django, scope, io.BytesIO()))
-    if trial[0] in (401, 403, 404):
+    if trial.status in (401, 403, 404):
         return trial
     limit = settings.UPLOAD_LIMIT_MIB * 2**20 + _FORM_BYTES
-    refusal = 400, _JSON, to_json(error_body(str(too_large())))  # The client shows no words of a 413.
+    refusal = Reply(400, _JSON, to_json(error_body(str(too_large()))))  # The client shows no words of a 413.
     with SpooledTemporaryFile(settings.FILE_UPLOAD_MAX_MEMORY_SIZE) as body:
         return await _read_and_call(scope, receive, body, limit, refusal)
+
+
+async def _answer_after(
+    wait: Wait, scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGISendCallable
+) -> Reply | None:
+    from runs.api.watching import sit_out  # A server that nobody waits on never listens for runs.
+
+    if not await sit_out(wait, receive, send):
+        return None
+    body = io.BytesIO()
+    body.write(wait.last_look)
+    return await asyncio.wrap_future(_threads.submit(_call_django, scope, body))
 
 
 async def _read_and_call(
@@ -95,14 +138,18 @@ async def _read_and_call(
 
 def _call_django(scope: HTTPScope, body: IO[bytes]) -> Reply:
     started: list[Any] = []
-    response = _django(_environ(scope, body), lambda *arguments: started.extend(arguments))  # type: ignore[arg-type]
-    try:
-        content = b"".join(response)
-    finally:
-        response.close()
+    environ = _environ(scope, body)
+    response = _django(environ, lambda *arguments: started.extend(arguments))  # type: ignore[arg-type]
+    content: bytes | StreamingHttpResponse
+    if isinstance(response, StreamingHttpResponse) and not isinstance(response, FileResponse):
+        content = response
+    else:
+        with closing(response):
+            content = b"".join(response)
     status_line, headers = started
     encoded = [(name.lower().encode("latin-1"), value.strip().encode("latin-1")) for name, value in headers]
-    return int(status_line[:3]), encoded, content
+    status = int(status_line[:3])
+    return Reply(status, encoded, content, environ.get(WAIT_KEY) if status == 200 else None)
 
 
 def _environ(scope: HTTPScope, body: IO[bytes]) -> dict[str, Any]:

@@ -1,19 +1,20 @@
 from django.contrib import admin
 from django.urls import path, re_path
-from django.views.generic import RedirectView
 
 from backends import api as backends
+from dstackd.core.admin.sign_in import front_door
 from dstackd.core.api import auth, events, projects, secrets, server, tokens, users
 from dstackd.core.api.errors import unknown_route
+from dstackd.core.api.openapi.views import description_urls
 from dstackd.monitoring import api as monitoring
 from dstackd.usage import api as usage
 from dstackd.webhooks import api as webhooks
-from fleets.api import audit, fleets, gateways, instances, volumes
-from runs.api import files, gpus, logs, metrics, repos, runs
+from fleets.api import audit, fleets, gateways, instances, sharing, volumes
+from runs.api import files, gpus, logs, metrics, repos, runs, waiting
 
 _API = (
-    *(runs, logs, metrics, repos, files, gpus),
-    *(fleets, instances, volumes, gateways, audit, backends),
+    *(runs, waiting, logs, metrics, repos, files, gpus),
+    *(fleets, instances, volumes, gateways, sharing, audit, backends),
     *(secrets, events, projects, users, tokens, auth),
     *(usage, webhooks),
 )
@@ -24,7 +25,8 @@ urlpatterns = [
     *(url for module in _API for url in module.routes.urls),
     *server.urls,
     *monitoring.urls,
+    *description_urls(ROUTES),
     re_path(r"^api/", unknown_route),
     path("admin/", admin.site.urls),
-    path("", RedirectView.as_view(pattern_name="admin:index")),
+    path("", front_door),
 ]

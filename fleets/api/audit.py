@@ -4,14 +4,18 @@ from uuid import UUID
 
 from django.utils import timezone
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from backends.models import Account
+from backends.protocol import ResourceKind
 from dstackd.core.api.paging import PageByCreation
 from dstackd.core.api.routes import ProjectCall, Routes, at_least
 from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json
 from dstackd.core.errors import NotFound
 from dstackd.core.models import ProjectRole
+from dstackd.core.specs.schemas import holding
 from fleets.audit import actions
+from fleets.decisions.audit import OrphanStatus, Outcome
 from fleets.models.audit import Audit, Orphan
 
 ADMINS = at_least(ProjectRole.ADMIN)
@@ -28,8 +32,53 @@ class OrphansBody(Body):
     ids: Annotated[list[UUID], Field(max_length=MAX_LIST_ITEMS)]
 
 
+class BackendAuditReply(TypedDict):
+    name: str
+    tried_at: datetime | None
+    whole_at: datetime | None
+    """When every region last answered."""
+    error: str | None
+    missing_volume_ids: list[str]
+
+
+class OrphanTotalsReply(TypedDict):
+    total_count: int
+    unpriced_count: int
+    price: float
+    cost: float
+
+
+class AuditReply(TypedDict):
+    backends: list[BackendAuditReply]
+    orphans: Annotated[Json, holding(OrphanTotalsReply)]
+
+
+class OrphanReply(TypedDict):
+    """Something in a provider's account that carries this server's id, and that the server does not own."""
+
+    id: UUID
+    backend: str
+    kind: Annotated[str, holding(ResourceKind)]
+    resource_id: str
+    region: str
+    availability_zone: str | None
+    instance_type: str | None
+    is_stopped: bool
+    is_origin_known: bool
+    status: Annotated[str, holding(OrphanStatus | Outcome)]
+    error: str | None
+    price: float | None
+    """In dollars an hour."""
+    cost: float
+    created_at: datetime
+    seen_at: datetime
+    remove_at: datetime | None
+    closed_at: datetime | None
+
+
 @routes.project("audit/get", ADMINS)
-def get_audit(call: ProjectCall) -> Json:
+def get_audit(call: ProjectCall) -> AuditReply:
+    """Get each backend's latest audit, and the totals of the open orphans."""
     accounts = call.project.accounts.existing().select_related("audit").order_by("name")
     totals = Orphan.objects.shown_to(call.project.id).totals(timezone.now())
     return {"backends": [_present_audit(account) for account in accounts], "orphans": totals._asdict()}
@@ -37,11 +86,13 @@ def get_audit(call: ProjectCall) -> Json:
 
 @routes.project("audit/start", ADMINS)
 def start_audit(call: ProjectCall) -> None:
+    """Audit the project's backends now."""
     actions.start_audits(call.project.accounts.existing())
 
 
 @routes.project("orphans/list", ADMINS)
-def list_orphans(call: ProjectCall, body: ListOrphansBody) -> list[Json]:
+def list_orphans(call: ProjectCall, body: ListOrphansBody) -> list[OrphanReply]:
+    """List a page of the resources that audits have found without an owner."""
     orphans, now = Orphan.objects.shown_to(call.project.id), timezone.now()
     page = body.of(orphans if body.include_closed else orphans.open(), body.limit)
     return [_present_orphan(orphan, now) for orphan in page]
@@ -49,11 +100,13 @@ def list_orphans(call: ProjectCall, body: ListOrphansBody) -> list[Json]:
 
 @routes.project("orphans/keep", ADMINS)
 def keep_orphans(call: ProjectCall, body: OrphansBody) -> None:
+    """Keep orphans from being removed."""
     actions.keep_orphans(_shown(call, body.ids), actor=call.user)
 
 
 @routes.project("orphans/remove", ADMINS)
 def remove_orphans(call: ProjectCall, body: OrphansBody) -> None:
+    """Have orphans removed now."""
     actions.remove_orphans(_shown(call, body.ids), actor=call.user)
 
 
@@ -64,7 +117,7 @@ def _shown(call: ProjectCall, ids: list[UUID]) -> set[UUID]:
     return shown
 
 
-def _present_audit(account: Account) -> Json:
+def _present_audit(account: Account) -> BackendAuditReply:
     audit = Audit.of(account)
     return {
         "name": account.name,
@@ -75,7 +128,7 @@ def _present_audit(account: Account) -> Json:
     }
 
 
-def _present_orphan(orphan: Orphan, now: datetime) -> Json:
+def _present_orphan(orphan: Orphan, now: datetime) -> OrphanReply:
     return {
         "id": orphan.id,
         "backend": orphan.backend,

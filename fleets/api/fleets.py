@@ -10,17 +10,21 @@ from backends.wire import DEFAULT_MAX_OFFERS, present_offer
 from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import PageByCreation
 from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes
-from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json, Names
-from dstackd.core.errors import NotFound, Refused
+from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Names
+from dstackd.core.concealing import as_listed_to
+from dstackd.core.errors import AlreadyExists, NotFound, Refused
 from dstackd.core.specs.scalars import Count
-from fleets import actions
-from fleets.admission import AdmittedFleet, admit_fleet
+from fleets import actions, hosts
+from fleets.admission import AdmittedFleet
 from fleets.api.presentation import current_spec, present_fleet, present_spec
+from fleets.api.replies import FleetOffers, FleetPlanReply, FleetReply
 from fleets.cloud.clusters import load_cluster
 from fleets.cloud.market import load_market
 from fleets.decisions.requisitions import Requisition, Terms
 from fleets.models import Fleet, FleetKind, Instance
 from fleets.specs.fleet import FleetSpec
+from fleets.specs.sizes import MAX_NODES
+from fleets.specs.ssh import HostOrHostname
 from fleets.ssh.hosts import address_of
 
 routes = Routes()
@@ -63,6 +67,11 @@ class ApplyFleetBody(Body):
     force: bool = False
 
 
+class AddHostsBody(Body):
+    name: str
+    hosts: Annotated[list[HostOrHostname], Field(min_length=1, max_length=MAX_NODES)]
+
+
 class DeleteFleetsBody(Body):
     names: Names
 
@@ -73,17 +82,17 @@ class DeleteInstancesBody(Body):
 
 
 @routes.server("fleets/list")
-def list_fleets(call: Call, body: ListFleetsBody) -> list[Json]:
+def list_fleets(call: Call, body: ListFleetsBody) -> list[FleetReply]:
+    """List a page of fleets in the caller's projects, the latest first."""
     projects = visible_projects(call.user, [body.project_name] if body.project_name else None)
     fleets = Fleet.objects.existing() if body.only_active else Fleet.objects.all()
-    return [
-        present_fleet(fleet, call.client_version)
-        for fleet in body.of(_whole(fleets.listed().filter(project__in=projects)), body.limit)
-    ]
+    page = body.of(_whole(fleets.listed().filter(project__in=projects)), body.limit)
+    return as_listed_to(call.user, [present_fleet(fleet, call.client_version) for fleet in page])
 
 
 @routes.project("fleets/list", READERS)
-def list_project_fleets(call: ProjectCall, body: ListProjectFleetsBody) -> list[Json]:
+def list_project_fleets(call: ProjectCall, body: ListProjectFleetsBody) -> list[FleetReply]:
+    """List the project's fleets."""
     return [
         present_fleet(fleet, call.client_version)
         for fleet in _whole(call.project.fleets.listed().existing().order_by("created_at"))
@@ -91,7 +100,8 @@ def list_project_fleets(call: ProjectCall, body: ListProjectFleetsBody) -> list[
 
 
 @routes.project("fleets/get", READERS)
-def get_fleet(call: ProjectCall, body: GetFleetBody) -> Json:
+def get_fleet(call: ProjectCall, body: GetFleetBody) -> FleetReply:
+    """Get a fleet with its instances, by `name` or `id`."""
     if body.id is None and body.name is None:
         raise Refused("Give the fleet's `name` or `id`.")
     fleets = call.project.fleets.listed()
@@ -101,10 +111,11 @@ def get_fleet(call: ProjectCall, body: GetFleetBody) -> Json:
 
 
 @routes.project("fleets/get_plan")
-def plan_fleet(call: ProjectCall, body: FleetPlanBody) -> Json:
-    admitted, version = admit_fleet(body.spec, call.project), call.client_version
+def plan_fleet(call: ProjectCall, body: FleetPlanBody) -> FleetPlanReply:
+    """Show what applying a spec would do. Changes nothing."""
+    admitted, version = actions.plan_fleet(call.project, body.spec, call.user), call.client_version
     current = _whole(
-        call.project.fleets.listed().existing().filter(name=body.spec.configuration.name or "")
+        call.project.fleets.listed().existing().filter(name=admitted.spec.configuration.name or "")
     ).first()
     is_update = current is not None and actions.why_not_updatable(current, admitted) is None
     return {
@@ -112,14 +123,15 @@ def plan_fleet(call: ProjectCall, body: FleetPlanBody) -> Json:
         "user": call.user.name,
         "spec": present_spec(body.spec, version),  # With the caller's own keys: the client applies this one.
         "effective_spec": present_spec(admitted.spec, version),
-        "current_resource": current and present_fleet(current, version),
+        "current_resource": present_fleet(current, version) if current else None,
         **_present_offers(call, admitted, current if is_update else None),
         "action": "update" if is_update else "create",
     }
 
 
 @routes.project("fleets/apply")
-def apply_fleet(call: ProjectCall, body: ApplyFleetBody) -> Json:
+def apply_fleet(call: ProjectCall, body: ApplyFleetBody) -> FleetReply:
+    """Create a fleet. To update one, send the plan's `current_resource`, or `force`."""
     seen = body.plan.current_resource
 
     def was_planned(fleet: Fleet) -> bool:
@@ -134,20 +146,50 @@ def apply_fleet(call: ProjectCall, body: ApplyFleetBody) -> Json:
         return _listed_addresses(seen.spec) == _listed_addresses(current_spec(fleet))
 
     fleet = actions.apply_fleet(call.project, body.plan.spec, was_planned=was_planned, actor=call.user)
-    return present_fleet(_whole(Fleet.objects.all()).get(id=fleet.id), call.client_version)
+    return _present_afresh(call, fleet)
+
+
+@routes.project("fleets/create")
+def create_fleet(call: ProjectCall, body: FleetPlanBody) -> FleetReply:
+    """Create a fleet, as older clients can. `fleets/apply` does that too."""
+
+    def refuse(fleet: Fleet) -> bool:
+        raise AlreadyExists(f"Fleet '{fleet}' exists already. Use another name, or `fleets/apply`.")
+
+    fleet = actions.apply_fleet(call.project, body.spec, was_planned=refuse, actor=call.user)
+    return _present_afresh(call, fleet)
+
+
+@routes.project("fleets/add_hosts")
+def add_hosts(call: ProjectCall, body: AddHostsBody) -> FleetReply:
+    """Add hosts to an SSH fleet. Only a project's admin may add one without its own `ssh_key`."""
+    return _present_afresh(call, hosts.add_hosts(call.project, body.name, body.hosts, actor=call.user))
+
+
+@routes.project("fleets/remove_hosts")
+def remove_hosts(call: ProjectCall, body: DeleteInstancesBody) -> FleetReply:
+    """Remove hosts from an SSH fleet and from its spec."""
+    fleet = hosts.remove_hosts(call.project, body.name, body.instance_nums, actor=call.user)
+    return _present_afresh(call, fleet)
 
 
 @routes.project("fleets/delete")
 def delete_fleets(call: ProjectCall, body: DeleteFleetsBody) -> None:
+    """Delete fleets, with their instances."""
     actions.delete_fleets(call.project, body.names, actor=call.user)
 
 
 @routes.project("fleets/delete_instances")
 def delete_instances(call: ProjectCall, body: DeleteInstancesBody) -> None:
+    """Delete some of a fleet's instances."""
     actions.delete_instances(call.project, body.name, body.instance_nums, actor=call.user)
 
 
-def _present_offers(call: ProjectCall, admitted: AdmittedFleet, current: Fleet | None) -> Json:
+def _present_afresh(call: ProjectCall, fleet: Fleet) -> FleetReply:
+    return present_fleet(_whole(Fleet.objects.all()).get(id=fleet.id), call.client_version)
+
+
+def _present_offers(call: ProjectCall, admitted: AdmittedFleet, current: Fleet | None) -> FleetOffers:
     if admitted.kind != FleetKind.CLOUD:
         return {"offers": [], "total_offers": 0, "max_offer_price": None}
     market = load_market(call.project.id, now=timezone.now())

@@ -1,15 +1,19 @@
+from datetime import datetime
+from typing import Annotated, Literal
 from uuid import UUID
 
 from django.db.models import Prefetch, QuerySet
 from pydantic import ConfigDict
+from typing_extensions import TypedDict
 
+from backends.types import BackendType
 from dstackd.core.api.routes import READERS, ProjectCall, Routes, at_least
-from dstackd.core.api.wire import Body, ClientVersion, Json, Names
+from dstackd.core.api.wire import Body, ClientVersion, Json, Names, PlanAction
 from dstackd.core.errors import NotFound
 from dstackd.core.models import ProjectRole
+from dstackd.core.specs.schemas import holding
 from dstackd.core.text import without_markup
 from fleets.gateways import actions
-from fleets.gateways.admission import admit_gateway
 from fleets.models import Instance
 from fleets.models.gateways import Gateway
 from fleets.specs.gateway import GatewayConfiguration, GatewaySpec
@@ -67,34 +71,73 @@ class SetDomainBody(Body):
     wildcard_domain: str
 
 
+class GatewayMachineReply(TypedDict):
+    hostname: str | None
+    replica_num: int
+    backend: BackendType
+    region: str
+    created_at: datetime
+    status: Annotated[str, holding(Literal["provisioning", "running", "terminating"])]
+    status_message: str | None
+
+
+class GatewayReply(TypedDict):
+    id: UUID
+    name: str
+    project_name: str
+    configuration: Annotated[Json, holding(GatewayConfiguration)]
+    created_at: datetime
+    status: Annotated[str, holding(GatewayStatus)]
+    status_message: str | None
+    hostname: str | None
+    """Of its load balancer. Without one, the address is in `replicas`."""
+    ip_address: str | None
+    wildcard_domain: str | None
+    default: bool
+    replicas: list[GatewayMachineReply]
+
+
+class GatewayPlanReply(TypedDict):
+    project_name: str
+    user: str
+    spec: Annotated[Json, holding(GatewaySpec)]
+    effective_spec: Annotated[Json, holding(GatewaySpec)]
+    current_resource: GatewayReply | None
+    action: PlanAction
+
+
 @routes.project("gateways/list", READERS)
-def list_gateways(call: ProjectCall, body: ListGatewaysBody) -> list[Json]:
+def list_gateways(call: ProjectCall, body: ListGatewaysBody) -> list[GatewayReply]:
+    """List the gateways."""
     return [_present(gateway, call.client_version) for gateway in _whole(call).order_by("created_at")]
 
 
 @routes.project("gateways/get", READERS)
-def get_gateway(call: ProjectCall, body: GetGatewayBody) -> Json:
+def get_gateway(call: ProjectCall, body: GetGatewayBody) -> GatewayReply:
+    """Get a gateway."""
     return _present_afresh(call, actions.find_gateway(call.project, body.name))
 
 
 @routes.project("gateways/get_plan", ADMINS)
-def plan_gateway(call: ProjectCall, body: GatewayPlanBody) -> Json:
-    wanted = body.spec.configuration
-    admit_gateway(wanted, call.project)
+def plan_gateway(call: ProjectCall, body: GatewayPlanBody) -> GatewayPlanReply:
+    """Show what applying a spec would do. Changes nothing."""
+    _, effective = actions.plan_gateway(call.project, body.spec, call.user)
+    wanted = effective.configuration
     current = _whole(call).filter(name=wanted.name or "").first()
     is_update = current is not None and actions.why_not_updatable(current, wanted) is None
     return {
         "project_name": call.project.name,
         "user": call.user.name,
         "spec": body.spec.model_dump(mode="json"),
-        "effective_spec": body.spec.model_dump(mode="json"),
-        "current_resource": current and _present(current, call.client_version),
+        "effective_spec": effective.model_dump(mode="json"),
+        "current_resource": _present(current, call.client_version) if current else None,
         "action": "update" if is_update else "create",
     }
 
 
 @routes.project("gateways/apply", ADMINS)
-def apply_gateway(call: ProjectCall, body: ApplyGatewayBody) -> Json:
+def apply_gateway(call: ProjectCall, body: ApplyGatewayBody) -> GatewayReply:
+    """Create a gateway. To update one, send the plan's `current_resource`, or `force`."""
     seen = body.plan.current_resource
 
     def was_planned(gateway: Gateway) -> bool:
@@ -108,7 +151,8 @@ def apply_gateway(call: ProjectCall, body: ApplyGatewayBody) -> Json:
 
 
 @routes.project("gateways/create", ADMINS)
-def create_gateway(call: ProjectCall, body: CreateGatewayBody) -> Json:
+def create_gateway(call: ProjectCall, body: CreateGatewayBody) -> GatewayReply:
+    """Create a gateway, as older clients do. `gateways/apply` does that too."""
     wanted = _as_meant(body.configuration, call.client_version)
     return _present_afresh(
         call, actions.apply_gateway(call.project, wanted, was_planned=None, actor=call.user)
@@ -117,11 +161,13 @@ def create_gateway(call: ProjectCall, body: CreateGatewayBody) -> Json:
 
 @routes.project("gateways/delete", ADMINS)
 def delete_gateways(call: ProjectCall, body: DeleteGatewaysBody) -> None:
+    """Delete gateways."""
     actions.delete_gateways(call.project, body.names, actor=call.user)
 
 
 @routes.project("gateways/set_default", ADMINS)
 def set_default_gateway(call: ProjectCall, body: SetDefaultBody) -> None:
+    """Choose the gateway of services that name none."""
     if body.gateway_project not in (None, call.project.name):
         raise NotFound(
             f"Gateway '{body.gateway_project}/{body.name}' is not one of project '{call.project}'."
@@ -130,7 +176,8 @@ def set_default_gateway(call: ProjectCall, body: SetDefaultBody) -> None:
 
 
 @routes.project("gateways/set_wildcard_domain", ADMINS)
-def set_domain(call: ProjectCall, body: SetDomainBody) -> Json:
+def set_domain(call: ProjectCall, body: SetDomainBody) -> GatewayReply:
+    """Change the domain under which a gateway publishes services."""
     gateway = actions.set_domain(call.project, body.name, body.wildcard_domain or None, actor=call.user)
     return _present_afresh(call, gateway)
 
@@ -146,13 +193,13 @@ def _whole(call: ProjectCall) -> QuerySet[Gateway]:
     return call.project.gateways.existing().select_related("fleet").prefetch_related(machines)
 
 
-def _present_afresh(call: ProjectCall, gateway: Gateway) -> Json:
+def _present_afresh(call: ProjectCall, gateway: Gateway) -> GatewayReply:
     for whole in _whole(call).filter(id=gateway.id):
         return _present(whole, call.client_version)
     raise NotFound(f"Gateway '{gateway}' has just been deleted.")
 
 
-def _present(gateway: Gateway, version: ClientVersion) -> Json:
+def _present(gateway: Gateway, version: ClientVersion) -> GatewayReply:
     message = f"Being deleted. {gateway.status_message}" if gateway.is_deleting else gateway.status_message
     # A failed one's last machine would hide its status in the client's table.
     instances = [] if gateway.status == GatewayStatus.FAILED else list(gateway.fleet.instances.all())[-1:]
@@ -173,7 +220,7 @@ def _present(gateway: Gateway, version: ClientVersion) -> Json:
     }
 
 
-def _present_machine(gateway: Gateway, instance: Instance) -> Json:
+def _present_machine(gateway: Gateway, instance: Instance) -> GatewayMachineReply:
     status = "running" if instance.id == gateway.serving_id else "provisioning"
     return {
         "hostname": instance.hostname or None,

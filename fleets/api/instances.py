@@ -7,10 +7,11 @@ from pydantic import Field
 from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import Moment, PageByCreation
 from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes
-from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json, Names
+from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Names
 from dstackd.core.errors import NotFound
 from dstackd.core.specs.scalars import Count
 from fleets.api.presentation import present_instance
+from fleets.api.replies import HealthChecksReply, HealthEventReply, InstanceReply
 from fleets.models import Instance
 
 routes = Routes()
@@ -37,7 +38,8 @@ class HealthChecksBody(Body):
 
 
 @routes.server("instances/list")
-def list_instances(call: Call, body: ListInstancesBody) -> list[Json]:
+def list_instances(call: Call, body: ListInstancesBody) -> list[InstanceReply]:
+    """List a page of instances in the caller's projects, the latest first."""
     instances = Instance.objects.listed().filter(project__in=visible_projects(call.user, body.project_names))
     if body.only_active:
         instances = instances.existing()
@@ -47,15 +49,16 @@ def list_instances(call: Call, body: ListInstancesBody) -> list[Json]:
 
 
 @routes.project("instances/get", READERS)
-def get_instance(call: ProjectCall, body: GetInstanceBody) -> Json:
+def get_instance(call: ProjectCall, body: GetInstanceBody) -> InstanceReply:
+    """Get an instance."""
     for instance in _whole(call.project.instances.listed().filter(id=body.id)):
         return present_instance(instance)
     raise NotFound(f"Instance '{body.id}' does not exist in project '{call.project}'.")
 
 
 @routes.project("instances/get_instance_health_checks", READERS)
-def get_health_checks(call: ProjectCall, body: HealthChecksBody) -> Json:
-    """Hosts tell only of changes, and only the latest is kept. Its events have the earlier ones."""
+def get_health_checks(call: ProjectCall, body: HealthChecksBody) -> HealthChecksReply:
+    """Get an instance's latest health check. Its events have the earlier ones."""
     instance = (
         call.project.instances.listed()
         .existing()
@@ -72,7 +75,7 @@ def get_health_checks(call: ProjectCall, body: HealthChecksBody) -> Json:
         or body.limit == 0
     ):
         return {"health_checks": []}
-    events = [
+    events: list[HealthEventReply] = [
         {"timestamp": at, "status": instance.health, "message": problem} for problem in instance.problems
     ]
     return {"health_checks": [{"collected_at": at, "status": instance.health, "events": events}]}

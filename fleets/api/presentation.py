@@ -6,6 +6,7 @@ from backends.types import BackendType
 from backends.wire import present_instance_type
 from dstackd.core.api.wire import ClientVersion, Json
 from dstackd.core.text import without_markup
+from fleets.api.replies import FleetReply, InstanceReply
 from fleets.decisions.blocks import Layout
 from fleets.models import Fleet, Instance
 from fleets.specs.fleet import FleetSpec
@@ -13,7 +14,7 @@ from fleets.ssh.hosts import address_of
 from fleets.statuses import Health, InstanceStatus
 
 
-def present_fleet(fleet: Fleet, version: ClientVersion) -> Json:
+def present_fleet(fleet: Fleet, version: ClientVersion) -> FleetReply:
     """Its instances must be prefetched, with their claims."""
     return {
         "id": fleet.id,
@@ -49,7 +50,7 @@ def present_spec(spec: FleetSpec, version: ClientVersion) -> Json:
     return fields
 
 
-def present_instance(instance: Instance) -> Json:
+def present_instance(instance: Instance) -> InstanceReply:
     offer = instance.offer  # While it is pending, the one that it is trying.
     error = _error(instance)
     gpus = offer.hardware.gpus if offer else ()
@@ -72,13 +73,13 @@ def present_instance(instance: Instance) -> Json:
         "created": instance.created_at,
         "finished_at": instance.finished_at,
         "backend": offer.backend if offer else _backend_without_offer(instance),
-        "instance_type": offer and present_instance_type(offer),
+        "instance_type": present_instance_type(offer) if offer else None,
         # The only free text that `dstack fleet` prints of an instance, so that is where its error goes.
-        "region": without_markup(error) if error else offer and offer.region,
+        "region": without_markup(error) if error else offer.region if offer else None,
         "availability_zone": offer.availability_zone
         if offer and not error
         else None,  # It would be printed instead.
-        "price": offer and offer.price,
+        "price": offer.price if offer else None,
         "gpu_driver": {"vendor": gpus[0].vendor, "version": without_markup(instance.gpu_driver)}
         if gpus and instance.told_at
         else None,

@@ -1,12 +1,17 @@
 """`dstack offer --group-by`: a plan's offers, summed up."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, NotRequired, TypeVar
+
+from typing_extensions import TypedDict
 
 from backends.offers import Offer
+from backends.resources import CpuArch, GpuVendor
+from backends.types import BackendType
+from backends.wire import OfferAvailability
 from dstackd.core.api.routes import READERS, ProjectCall, Routes
-from dstackd.core.api.wire import Body, Json
+from dstackd.core.api.wire import Body
 from dstackd.core.errors import Refused
 from runs.api.runs import PlanRunBody
 from runs.planning import plan_run
@@ -27,6 +32,48 @@ class ListGpusBody(Body):
     unallocated_resources: bool = False
 
 
+class SpanReply(TypedDict):
+    min: float
+    max: float
+
+
+class GroupReply(TypedDict):
+    """It has `backend` and `region` if it is grouped by them, and otherwise `backends` or `regions`."""
+
+    availability: list[OfferAvailability]
+    spot: list[Literal["spot", "on-demand"]]
+    count: SpanReply
+    price: SpanReply
+    backend: NotRequired[BackendType]
+    backends: NotRequired[list[BackendType]]
+    region: NotRequired[str]
+    regions: NotRequired[list[str]]
+
+
+class GpuGroupReply(GroupReply):
+    """The offers with one model of GPU. `price` is for each GPU, and `offer_price` for the machine."""
+
+    name: str
+    memory_mib: int
+    vendor: GpuVendor
+    offer_price: NotRequired[SpanReply]
+
+
+class CpuGroupReply(GroupReply):
+    cpu_arch: list[CpuArch]
+    memory_mib: SpanReply
+
+
+class GpusReply(TypedDict):
+    gpus: list[GpuGroupReply]
+    cpus: NotRequired[list[CpuGroupReply]]
+    """In place of `gpus`, for a spec that asks for no GPU."""
+    backend_problems: NotRequired[Sequence[str]]
+
+
+Group = TypeVar("Group", GpuGroupReply, CpuGroupReply)
+
+
 class _Item(NamedTuple):
     offer: Offer
     availability: str
@@ -34,7 +81,8 @@ class _Item(NamedTuple):
 
 
 @routes.project("gpus/list", READERS)
-def list_gpus(call: ProjectCall, body: ListGpusBody) -> Json:
+def list_gpus(call: ProjectCall, body: ListGpusBody) -> GpusReply:
+    """Sum up the offers that fit a spec, by model of GPU."""
     by = set(body.group_by or ())
     if "region" in by and "backend" not in by:
         raise Refused("Grouping by 'region' needs 'backend' too. Add it to `--group-by`.")
@@ -43,18 +91,18 @@ def list_gpus(call: ProjectCall, body: ListGpusBody) -> Json:
     offers = ((each.offer, each.availability) for each in plan.offers)
     gpu = spec.configuration.resources.gpu
     wants_cpus = gpu is not None and gpu.count.max == 0
-    rows = _in_order((_cpu_rows if wants_cpus else _gpu_rows)(offers, by), reverse=body.reverse)
+    gpus = [] if wants_cpus else _in_order(_gpu_rows(offers, by), reverse=body.reverse)
     if is_older(call.client_version):  # On this route, it fails on a field that it does not know.
-        return {"gpus": [] if wants_cpus else [_without(row, "offer_price") for row in rows]}
-    answer: Json = {"gpus": [], "cpus": rows} if wants_cpus else {"gpus": rows}
-    return answer | {"backend_problems": plan.backend_problems}
+        for row in gpus:
+            del row["offer_price"]
+        return {"gpus": gpus}
+    answer: GpusReply = {"gpus": gpus, "backend_problems": plan.backend_problems}
+    if wants_cpus:
+        answer["cpus"] = _in_order(_cpu_rows(offers, by), reverse=body.reverse)
+    return answer
 
 
-def _without(row: Json, field: str) -> Json:
-    return {name: value for name, value in row.items() if name != field}
-
-
-def _gpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Iterable[Json]:
+def _gpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Iterable[GpuGroupReply]:
     groups = defaultdict(list)
     for offer, availability in offers:
         for model, count in Counter(
@@ -63,25 +111,25 @@ def _gpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Itera
             item = _Item(offer, availability, count)
             groups[model, _key(item, by)].append(item)
     for ((name, memory_mib, vendor), _), items in groups.items():
-        yield _summary(items, by) | {
+        yield {
+            **_summary(items, by, prices=[item.offer.price / item.amount for item in items]),
             "name": name,
             "memory_mib": memory_mib,
             "vendor": vendor,
-            "price": _span([item.offer.price / item.amount for item in items]),
             "offer_price": _span([item.offer.price for item in items]),
         }
 
 
-def _cpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Iterable[Json]:
+def _cpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Iterable[CpuGroupReply]:
     groups = defaultdict(list)
     for offer, availability in offers:
         item = _Item(offer, availability, offer.hardware.cpus)
         groups[_key(item, by)].append(item)
     for items in groups.values():
-        yield _summary(items, by) | {
+        yield {
+            **_summary(items, by, prices=[item.offer.price for item in items]),
             "cpu_arch": sorted({arch for item in items if (arch := item.offer.hardware.arch)}),
             "memory_mib": _span([item.offer.hardware.memory_mib for item in items]),
-            "price": _span([item.offer.price for item in items]),
         }
 
 
@@ -90,28 +138,29 @@ def _key(item: _Item, by: Collection[str]) -> tuple[object, ...]:
     return "backend" in by and offer.backend, "region" in by and offer.region, "count" in by and item.amount
 
 
-def _summary(items: Sequence[_Item], by: Collection[str]) -> Json:
-    row: Json = {
+def _summary(items: Sequence[_Item], by: Collection[str], *, prices: Sequence[float]) -> GroupReply:
+    row: GroupReply = {
         "availability": list(dict.fromkeys(item.availability for item in items)),
         "spot": sorted({"spot" if item.offer.spot else "on-demand" for item in items}),
         "count": _span([item.amount for item in items]),
+        "price": _span(prices),
     }
     first = items[0].offer
     if "backend" not in by:
-        return row | {"backends": sorted({item.offer.backend for item in items})}
+        return {**row, "backends": sorted({item.offer.backend for item in items})}
     if "region" not in by:
-        return row | {"backend": first.backend, "regions": sorted({item.offer.region for item in items})}
-    return row | {"backend": first.backend, "region": first.region}
+        return {**row, "backend": first.backend, "regions": sorted({item.offer.region for item in items})}
+    return {**row, "backend": first.backend, "region": first.region}
 
 
-def _span(amounts: Sequence[float]) -> Json:
+def _span(amounts: Sequence[float]) -> SpanReply:
     return {"min": min(amounts), "max": max(amounts)}
 
 
-def _in_order(rows: Iterable[Json], *, reverse: bool) -> list[Json]:
+def _in_order(rows: Iterable[Group], *, reverse: bool) -> list[Group]:
     """What can be had comes first. Then the cheapest for each GPU, or in reverse the dearest machines."""
 
-    def rank(row: Json) -> tuple[Any, ...]:
+    def rank(row: Mapping[str, Any]) -> tuple[Any, ...]:
         price = row["offer_price" if reverse and "offer_price" in row else "price"]
         sign = -1 if reverse else 1
         place = (row.get("backend", ""), row.get("region", ""), row["count"]["min"], row.get("name", ""))

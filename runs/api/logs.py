@@ -1,13 +1,14 @@
 from base64 import b64encode
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Literal
 from uuid import UUID
 
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from dstackd.core.api.paging import Moment
 from dstackd.core.api.routes import READERS, ProjectCall, Routes
-from dstackd.core.api.wire import Body, Json
+from dstackd.core.api.wire import Body
 from dstackd.core.errors import NotFound
 from dstackd.core.models import Event
 from fleets.output import read_output
@@ -27,8 +28,22 @@ class PollLogsBody(Body):
     diagnose: bool = False
 
 
+class LogChunkReply(TypedDict):
+    timestamp: datetime
+    log_source: Literal["stdout"]
+    message: str
+    """Raw output, in base64. A chunk may end inside a line or a character."""
+
+
+class LogPageReply(TypedDict):
+    logs: list[LogChunkReply]
+    next_token: str | None
+    """Null on the last page. To follow a live job, go on with the last `timestamp` as `start_time`."""
+
+
 @routes.project("logs/poll", READERS)
-def poll_logs(call: ProjectCall, body: PollLogsBody) -> Json:
+def poll_logs(call: ProjectCall, body: PollLogsBody) -> LogPageReply:
+    """Read a page of a job submission's output or, with `diagnose`, its events."""
     job_id = body.job_submission_id
     if not Job.objects.filter(id=job_id, project=call.project, run__name=body.run_name).exists():
         raise NotFound(f"Run '{body.run_name}' has no job submission {job_id} in project '{call.project}'.")
@@ -46,7 +61,7 @@ def poll_logs(call: ProjectCall, body: PollLogsBody) -> Json:
     return {"logs": logs, "next_token": None if page.next_offset is None else str(page.next_offset)}
 
 
-def _history(body: PollLogsBody) -> list[Json]:
+def _history(body: PollLogsBody) -> list[LogChunkReply]:
     """`dstack logs --diagnose` shows the job's events. A submission has about ten, so they make one page."""
     events = Event.objects.filter(targets__subject_id=body.job_submission_id)
     if body.start_time:
@@ -59,5 +74,5 @@ def _history(body: PollLogsBody) -> list[Json]:
     ]
 
 
-def _present(moment: datetime, data: bytes) -> Json:
+def _present(moment: datetime, data: bytes) -> LogChunkReply:
     return {"timestamp": moment, "log_source": "stdout", "message": b64encode(data).decode()}

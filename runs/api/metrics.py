@@ -1,8 +1,10 @@
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Annotated
 from uuid import UUID
 
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from dstackd.core.api.paging import Moment
 from dstackd.core.api.routes import READERS, ProjectCall, Routes
@@ -28,8 +30,20 @@ class MetricsQuery(Body):
     limit: Annotated[int, Field(ge=0, le=MAX_SAMPLES)] = 1
 
 
+class MetricReply(TypedDict):
+    name: str
+    """Such as `cpu_usage_percent`, `memory_usage_bytes` or `gpu_util_percent_gpu0`."""
+    timestamps: list[datetime]
+    values: list[int]
+
+
+class MetricsReply(TypedDict):
+    metrics: list[MetricReply]
+
+
 @routes.project("metrics/job/<str:run_name>", READERS, method="get")
-def get_job_metrics(call: ProjectCall, body: MetricsQuery) -> Json:
+def get_job_metrics(call: ProjectCall, body: MetricsQuery) -> MetricsReply:
+    """Get samples of a job's use of CPU, memory and GPUs, the latest first."""
     run = get_run(call.project, name=body.run_name, run_id=body.run_id)
     job = run.jobs.current().filter(replica_num=body.replica_num, job_num=body.job_num).first()
     if job is None:

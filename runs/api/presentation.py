@@ -13,6 +13,14 @@ from django.utils import timezone
 from dstackd.core.api.routes import Call
 from dstackd.core.api.wire import ClientVersion, Json
 from runs.api.quick_endings import show_quick_endings
+from runs.api.replies import (
+    JobReply,
+    RunReply,
+    ServiceModelReply,
+    ServiceReply,
+    SshProxyReply,
+    SubmissionReply,
+)
 from runs.api.status_texts import job_error, job_status_message, printable, run_error, run_status_message
 from runs.attach.address import EndpointAddress, endpoint_address
 from runs.models import Job, Run, Service
@@ -31,13 +39,13 @@ class _Viewer:
     now: datetime
 
 
-def present_run(run: Run, call: Call) -> Json:
+def present_run(run: Run, call: Call) -> RunReply:
     presented = present_runs([run], call, submissions=MAX_SUBMISSIONS_SHOWN)[0]
     show_quick_endings(run, presented, call.client_version)
     return presented
 
 
-def present_runs(runs: Sequence[Run], call: Call, *, submissions: int | None) -> list[Json]:
+def present_runs(runs: Sequence[Run], call: Call, *, submissions: int | None) -> list[RunReply]:
     """Show the latest `submissions` of each job or, with None, no jobs."""
     unread = ["demand"] if submissions is not None else ["demand", "spec", "placement"]
     current: defaultdict[UUID, list[Job]] = defaultdict(list)
@@ -74,8 +82,8 @@ def _key(job: Job) -> JobKey:
 
 
 def _present_run(
-    run: Run, service: Service | None, jobs: list[Job], shown: list[Json], viewer: _Viewer
-) -> Json:
+    run: Run, service: Service | None, jobs: list[Job], shown: list[JobReply], viewer: _Viewer
+) -> RunReply:
     # Of a service, the replica that says most: one that has failed it, else one that still counts.
     telling = (
         min(
@@ -93,9 +101,10 @@ def _present_run(
     awaits_trigger = run.status == RunStatus.PENDING and not run.retry_count
     return {
         "id": run.id,
+        "version": run.version,
         "project_name": run.project.name,
         "user": run.user.name,
-        "fleet": run.fleet and {"id": run.fleet.id, "name": run.fleet.name},
+        "fleet": {"id": run.fleet.id, "name": run.fleet.name} if run.fleet else None,
         "submitted_at": run.submitted_at,
         "last_processed_at": run.processed_at,
         "status": run.status,
@@ -106,24 +115,24 @@ def _present_run(
         "jobs": shown,
         "latest_job_submission": master_submissions[-1] if master_submissions else None,
         "cost": round(sum(job.total_cost(viewer.now) for job in jobs), 4),
-        "service": service and _present_service(service),
+        "service": _present_service(service) if service else None,
         "deployment_num": run.deployment_num,
         "deleted": run.deleted_at is not None,
         "next_triggered_at": run.resume_at if awaits_trigger else None,
     }
 
 
-def _present_service(service: Service) -> Json:
-    model = {"name": service.model_name, "base_url": service.model_url, "type": "chat"}
+def _present_service(service: Service) -> ServiceReply:
+    model: ServiceModelReply = {"name": service.model_name, "base_url": service.model_url, "type": "chat"}
     return {"url": service.url, "model": model if service.model_name else None, "options": {}}
 
 
-def _present_job(run: Run, job: Job, submissions: Sequence[Job], viewer: _Viewer) -> Json:
+def _present_job(run: Run, job: Job, submissions: Sequence[Job], viewer: _Viewer) -> JobReply:
     shown = [_present_submission(run, row, viewer) for row in submissions]
     return {"job_spec": job.spec, "job_submissions": shown}
 
 
-def _present_submission(run: Run, job: Job, viewer: _Viewer) -> Json:
+def _present_submission(run: Run, job: Job, viewer: _Viewer) -> SubmissionReply:
     return {
         "id": job.id,
         "submission_num": job.submission_num,
@@ -139,7 +148,8 @@ def _present_submission(run: Run, job: Job, viewer: _Viewer) -> Json:
         "exit_status": job.exit_status,
         "probes": [{"success_streak": result["successes"]} for result in job.probe_results],
         "inactivity_secs": _inactivity_seconds(run, job, viewer.now),
-        **_present_placement(job, viewer.endpoint),
+        "job_provisioning_data": _present_provisioning(job, viewer.endpoint),
+        "job_runtime_data": job.placement and job.placement["job_runtime_data"],
     }
 
 
@@ -149,10 +159,9 @@ def _inactivity_seconds(run: Run, job: Job, now: datetime) -> int | None:
     return max(0, int(((job.finished_at or now) - job.last_active_at).total_seconds()))
 
 
-def _present_placement(job: Job, endpoint: EndpointAddress) -> Json:
+def _present_provisioning(job: Job, endpoint: EndpointAddress) -> Json | None:
     """The client takes the SSH endpoint for a jump host on its way to the job."""
     if job.placement is None:
-        return {"job_provisioning_data": None, "job_runtime_data": None}
-    proxy = {"hostname": endpoint.hostname, "port": endpoint.port, "username": str(job.id)}
-    provisioning = job.placement["job_provisioning_data"] | {"ssh_proxy": proxy}
-    return {**job.placement, "job_provisioning_data": provisioning}
+        return None
+    proxy: SshProxyReply = {"hostname": endpoint.hostname, "port": endpoint.port, "username": str(job.id)}
+    return {**job.placement["job_provisioning_data"], "ssh_proxy": proxy}

@@ -8,15 +8,20 @@ from backends.wire import DEFAULT_MAX_OFFERS, present_offer
 from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import Moment, page_of
 from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes
-from dstackd.core.api.wire import Body, Json, Names
+from dstackd.core.api.wire import Body, Names
+from dstackd.core.concealing import as_listed_to
 from dstackd.core.errors import Refused
 from dstackd.core.specs.scalars import Count
 from runs import actions
 from runs.admission import with_defaults
 from runs.api.presentation import present_run, present_runs
+from runs.api.replies import DeploymentReply, JobPlanReply, RunPlanReply, RunReply
 from runs.decisions.updates import changed_fields
 from runs.models import Run
 from runs.planning import PartPlan, plan_run
+from runs.priorities import change_priority
+from runs.reruns import run_again
+from runs.specs.base import MAX_PRIORITY
 from runs.specs.older_clients import patch_run_spec
 from runs.specs.run import RunSpec
 
@@ -40,6 +45,8 @@ class ListRunsBody(Body):
 
 
 class GetRunBody(Body):
+    """Give one of the two. Only by its id is a run found once it is deleted or replaced."""
+
     run_name: str | None = None
     id: UUID | None = None
 
@@ -94,6 +101,14 @@ class RollBackBody(ServiceBody):
     deployment_num: Count | None = None
 
 
+class RunAgainBody(GetRunBody):
+    new_name: str | None = None
+
+
+class PriorityBody(GetRunBody):
+    priority: Annotated[int, Field(ge=0, le=MAX_PRIORITY)]
+
+
 class RunNamesBody(Body):
     runs_names: Names
 
@@ -103,7 +118,8 @@ class StopRunsBody(RunNamesBody):
 
 
 @routes.server("runs/list")
-def list_runs(call: Call, body: ListRunsBody) -> list[Json]:
+def list_runs(call: Call, body: ListRunsBody) -> list[RunReply]:
+    """List a page of runs in the caller's projects, the latest first."""
     projects = visible_projects(call.user, [body.project_name] if body.project_name else None)
     # By value, so that the database can walk one project's index in order.
     runs = Run.objects.existing().filter(project__in=list(projects.values_list("id", flat=True)))
@@ -120,16 +136,18 @@ def list_runs(call: Call, body: ListRunsBody) -> list[Json]:
         limit=body.limit,
     )
     limit = MAX_LISTED_SUBMISSIONS if body.job_submissions_limit is None else body.job_submissions_limit
-    return present_runs(page, call, submissions=limit if body.include_jobs else None)
+    return as_listed_to(call.user, present_runs(page, call, submissions=limit if body.include_jobs else None))
 
 
 @routes.project("runs/get", READERS)
-def get_run(call: ProjectCall, body: GetRunBody) -> Json:
+def get_run(call: ProjectCall, body: GetRunBody) -> RunReply:
+    """Get a run, with its jobs and their submissions."""
     return present_run(actions.get_run(call.project, name=body.run_name, run_id=body.id), call)
 
 
 @routes.project("runs/get_plan")
-def get_plan(call: ProjectCall, body: PlanRunBody) -> Json:
+def get_plan(call: ProjectCall, body: PlanRunBody) -> RunPlanReply:
+    """Show what applying a spec would do, and where it could run. Changes nothing."""
     plan = plan_run(call.project, body.spec_to_plan(), call.user, offers_only=body.is_for_offers)
     first, version = plan.parts[0], call.client_version
     if body.is_for_offers and first.backend_problems and not first.offers:  # The CLI prints only refusals.
@@ -140,13 +158,14 @@ def get_plan(call: ProjectCall, body: PlanRunBody) -> Json:
         "run_spec": patch_run_spec(body.run_spec.model_dump(mode="json"), version),
         "effective_run_spec": patch_run_spec(plan.effective_spec.model_dump(mode="json"), version),
         "job_plans": [job_plan for part in plan.parts for job_plan in _present_part(part, body)],
-        "current_resource": plan.current and present_run(plan.current, call),
+        "current_resource": present_run(plan.current, call) if plan.current else None,
         "action": "update" if plan.is_update else "create",
     }
 
 
 @routes.project("runs/apply")
-def apply_run(call: ProjectCall, body: ApplyRunBody) -> Json:
+def apply_run(call: ProjectCall, body: ApplyRunBody) -> RunReply:
+    """Submit a run. To update an active one, send the plan's `current_resource`, or `force`."""
     seen = body.plan.current_resource
 
     def was_planned(run: Run) -> bool:
@@ -160,7 +179,8 @@ def apply_run(call: ProjectCall, body: ApplyRunBody) -> Json:
 
 
 @routes.project("runs/list_deployments", READERS)
-def list_deployments(call: ProjectCall, body: ServiceBody) -> list[Json]:
+def list_deployments(call: ProjectCall, body: ServiceBody) -> list[DeploymentReply]:
+    """List a service's deployments, the latest first."""
     deployments = actions.get_run(call.project, name=body.run_name).deployments.select_related("user")
     return [
         {
@@ -176,31 +196,51 @@ def list_deployments(call: ProjectCall, body: ServiceBody) -> list[Json]:
 
 
 @routes.project("runs/rollback")
-def roll_back(call: ProjectCall, body: RollBackBody) -> Json:
+def roll_back(call: ProjectCall, body: RollBackBody) -> RunReply:
+    """Deploy an earlier spec of a service again."""
     return present_run(
         actions.roll_back(call.project, body.run_name, body.deployment_num, actor=call.user), call
     )
 
 
+@routes.project("runs/run_again")
+def submit_again(call: ProjectCall, body: RunAgainBody) -> RunReply:
+    """Submit a finished run's spec and code as a new run of the caller's, by default as `<name>-again`."""
+    run = run_again(call.project, name=body.run_name, run_id=body.id, new_name=body.new_name, actor=call.user)
+    return present_run(run, call)
+
+
+@routes.project("runs/set_priority")
+def set_priority(call: ProjectCall, body: PriorityBody) -> RunReply:
+    """Change an active run's priority. The highest goes first."""
+    run = change_priority(call.project, body.priority, name=body.run_name, run_id=body.id, actor=call.user)
+    return present_run(run, call)
+
+
 @routes.project("runs/stop")
 def stop_runs(call: ProjectCall, body: StopRunsBody) -> None:
+    """Ask runs to end, without waiting for them. With `abort` they get no time to clean up."""
     actions.stop_runs(call.project, body.runs_names, abort=body.abort, actor=call.user)
 
 
 @routes.project("runs/delete")
 def delete_runs(call: ProjectCall, body: RunNamesBody) -> None:
+    """Delete finished runs."""
     actions.delete_runs(call.project, body.runs_names, actor=call.user)
 
 
-def _present_part(part: PartPlan, body: PlanRunBody) -> list[Json]:
+def _present_part(part: PartPlan, body: PlanRunBody) -> list[JobPlanReply]:
     ordered = reversed(part.offers) if body.reverse_offers else part.offers
-    offers = {
-        "offers": [
-            present_offer(**vars(each)) for each in islice(ordered, body.max_offers or DEFAULT_MAX_OFFERS)
-        ],
-        "total_offers": len(part.offers),
-        "max_price": part.offers.max_price,
-        "backend_problems": part.backend_problems,
-        "no_offers_reason": part.why_no_offers or None,
-    }
-    return [{"job_spec": spec, **offers} for spec in part.job_specs]
+    offers = [present_offer(**vars(each)) for each in islice(ordered, body.max_offers or DEFAULT_MAX_OFFERS)]
+    total, max_price = len(part.offers), part.offers.max_price
+    return [
+        {
+            "job_spec": spec,
+            "offers": offers,
+            "total_offers": total,
+            "max_price": max_price,
+            "backend_problems": part.backend_problems,
+            "no_offers_reason": part.why_no_offers or None,
+        }
+        for spec in part.job_specs
+    ]

@@ -5,6 +5,7 @@ import logging
 import resource
 import socket
 from collections.abc import Callable
+from functools import cached_property
 
 from django.conf import settings
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -18,6 +19,15 @@ class ClientConnection(HttpToolsProtocol):
 
     on_lost: Callable[[], object] | None = None
     _tunnel: asyncio.StreamReader | None = None
+
+    @cached_property
+    def stopping(self) -> asyncio.Event:
+        """Set once the server stops, and waits for this connection's answer."""
+        return asyncio.Event()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self.stopping.set()
 
     def open_tunnel(self) -> asyncio.StreamReader:
         self._tunnel = asyncio.StreamReader()

@@ -10,11 +10,42 @@ from django.http import HttpRequest, JsonResponse
 from django.views.decorators.csrf import csrf_exempt
 from rest_framework.exceptions import APIException
 from rest_framework.response import Response
+from typing_extensions import TypedDict
 
 from dstackd.core.api.wire import InvalidBody, Json
 from dstackd.core.errors import Forbidden, MalformedDocument, Refused
 
+# Routes of dstack's. A 404 is what its client expects of a server without them.
+_LEFT_OUT = {
+    "/presets/": "It keeps no presets. Describe the model as a `service`.",
+    "/templates/": "It has no templates.",
+    "/sshproxy/": "It has an SSH endpoint of its own.",
+}
+
 logger = logging.getLogger(__name__)
+
+
+class ErrorDetail(TypedDict):
+    msg: str
+    """For people: the thing, the cause and the way out."""
+    code: str
+    """`error`, `resource_not_exists`, `resource_exists`, `backend_not_available` and a few more."""
+
+
+class ErrorReply(TypedDict):
+    detail: list[ErrorDetail]
+    """Always one entry."""
+
+
+class Problem(TypedDict):
+    loc: list[str | int]
+    """`body` or `query`, and then the way to the field."""
+    msg: str
+    type: str
+
+
+class ProblemsReply(TypedDict):
+    detail: list[Problem]
 
 
 def error_body(message: str, code: str = "error") -> Json:
@@ -50,4 +81,5 @@ def handle_exception(error: Exception, context: dict[str, Any]) -> Response | No
 
 @csrf_exempt
 def unknown_route(request: HttpRequest) -> JsonResponse:
-    return JsonResponse(error_body(f"This server has no route {request.path}."), status=404)
+    why = "".join(f" {reason}" for part, reason in _LEFT_OUT.items() if part in request.path)
+    return JsonResponse(error_body(f"This server has no route {request.path}.{why}"), status=404)

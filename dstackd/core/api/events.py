@@ -1,15 +1,18 @@
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Annotated
 from uuid import UUID
 
 from django.db.models import Prefetch, Q
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import Moment, page_of
 from dstackd.core.api.routes import Call, Routes
-from dstackd.core.api.wire import Body, Json
-from dstackd.core.models import Event, EventTarget, User
+from dstackd.core.api.wire import Body
+from dstackd.core.models import Event, EventTarget, TargetKind, User
+from dstackd.core.specs.schemas import holding
 
 MAX_FILTER_ITEMS = 16
 
@@ -56,8 +59,29 @@ class ListEventsBody(Body):
                 yield Q(kind__in=values)
 
 
+class EventTargetReply(TypedDict):
+    type: Annotated[str, holding(TargetKind)]
+    id: UUID
+    name: str
+    project_id: UUID | None
+    project_name: str | None
+    is_project_deleted: bool | None
+
+
+class EventReply(TypedDict):
+    id: UUID
+    message: str
+    recorded_at: datetime
+    actor_user_id: UUID | None
+    """Null for what the server did by itself."""
+    actor_user: str | None
+    is_actor_user_deleted: bool | None
+    targets: list[EventTargetReply]
+
+
 @routes.server("events/list")
-def list_events(call: Call, body: ListEventsBody) -> list[Json]:
+def list_events(call: Call, body: ListEventsBody) -> list[EventReply]:
+    """List a page of the events that the caller may see. One target must meet all the filters."""
     targets = EventTarget.objects.select_related("project").order_by("id")
     events = Event.objects.select_related("actor").prefetch_related(Prefetch("targets", targets))
     if conditions := [*body.target_conditions(), *_visibility(call.user)]:
@@ -80,26 +104,26 @@ def _visibility(user: User) -> list[Q]:
     return [] if user.is_global_admin else [Q(project__in=visible_projects(user)) | Q(subject_id=user.id)]
 
 
-def _present_event(event: Event) -> Json:
+def _present_event(event: Event) -> EventReply:
     actor = event.actor
     return {
         "id": event.id,
         "message": event.message,
         "recorded_at": event.recorded_at,
         "actor_user_id": event.actor_id,
-        "actor_user": actor and actor.name,
-        "is_actor_user_deleted": actor and actor.deleted_at is not None,
+        "actor_user": actor.name if actor else None,
+        "is_actor_user_deleted": actor.deleted_at is not None if actor else None,
         "targets": [_present_target(target) for target in event.targets.all()],
     }
 
 
-def _present_target(target: EventTarget) -> Json:
+def _present_target(target: EventTarget) -> EventTargetReply:
     project = target.project
     return {
         "type": target.kind,
         "id": target.subject_id,
         "name": target.name,
         "project_id": target.project_id,
-        "project_name": project and project.name,
-        "is_project_deleted": project and project.deleted_at is not None,
+        "project_name": project.name if project else None,
+        "is_project_deleted": project.deleted_at is not None if project else None,
     }

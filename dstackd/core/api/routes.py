@@ -17,6 +17,7 @@ from rest_framework.views import APIView
 
 from dstackd.core.access import Access, find_access, require_global_admin
 from dstackd.core.api.wire import AlwaysJson, Body, ClientVersion, client_version, parse_body, parse_query
+from dstackd.core.concealing import conceal
 from dstackd.core.models import Project, ProjectRole, User
 
 Handler = TypeVar("Handler", bound=Callable[..., object])
@@ -203,6 +204,8 @@ def _view_of(route: Route) -> type[APIView]:
         result = route.handler(call, body) if model else route.handler(call)
         if isinstance(result, HttpResponseBase):
             return result
+        if isinstance(call, ProjectCall) and call.access.role == ProjectRole.VIEWER:
+            result = conceal(result)
         return HttpResponse(to_json({} if result is None else result), content_type="application/json")
 
     return View

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
@@ -20,6 +20,7 @@ Json = dict[str, Any]
 Names = Annotated[list[str], Field(max_length=MAX_LIST_ITEMS)]
 SearchText = Annotated[str, Field(max_length=MAX_EMAIL_LENGTH)]  # SQLite fails on a very long pattern.
 ClientVersion = tuple[int, ...] | None  # None: the latest.
+PlanAction = Literal["create", "update"]
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
 
