@@ -11,6 +11,7 @@ from django_celery_beat.models import PeriodicTask
 from backends.models import Stock
 from dstackd.monitoring.totals import read_last_endings
 from dstackd.schedule import SWEEP_SECONDS
+from dstackd.webhooks.models import Delivery
 from fleets.models import Fleet, Instance
 from fleets.models.gateways import Gateway
 from fleets.models.launches import PlacementGroup
@@ -60,6 +61,8 @@ def _due_work() -> dict[str, list[tuple[QuerySet[Any], str]]]:
     unseen_jobs = Job.objects.waiting().filter(waits_for="", job_num=0, run__status__in=RUN_PROGRESS)
     # A terminating fleet stays due for as long as its instances take.
     fleets = Fleet.objects.filter(status=FleetStatus.ACTIVE)
+    # A receiver that is out of service is no fault of the loop.
+    deliveries = Delivery.objects.filter(webhook__is_active=True, webhook__failures=0)
     return {
         "process_runs": [(Run.objects.all(), "due_at")],
         "process_submitted_jobs": [(unseen_jobs, "submitted_at")],
@@ -68,6 +71,7 @@ def _due_work() -> dict[str, list[tuple[QuerySet[Any], str]]]:
         "process_volumes": [(Volume.objects.all(), "due_at")],
         "process_gateways": [(Gateway.objects.all(), "due_at")],
         "refresh_backends": [(Stock.objects.filter(account__deleted_at=None), "due_at")],
+        "process_webhooks": [(deliveries, "due_at")],
     }
 
 

@@ -47,6 +47,6 @@ def time_requests(get_response: View) -> View:
 def _endpoint(route: str) -> str:
     if route.startswith("^api/"):
         return "__not_found__"
-    if route.startswith("api/") or route in ("healthcheck", "metrics", "readiness"):
+    if route.startswith("api/") or route in ("healthcheck", "metrics"):
         return "/" + re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", route)
     return "__non_api__"
