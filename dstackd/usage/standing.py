@@ -18,12 +18,11 @@ from fleets.statuses import READY_STATUSES, Health, InstanceStatus
 from runs.models import Job, Run
 from runs.statuses import JobStatus, RunStatus
 
-GPU_STATES = ("busy", "idle", "changing", "down")  # A GPU is changing while its machine starts or leaves.
 UNKNOWN_GPU = "unknown"
 
 _READ = (
-    *("name", "project_id", "status", "status_message", "offer_data", "total_blocks"),
-    *("unreachable", "health", "problems", "had_gpus"),
+    *("name", "project_id", "status", "offer_data", "total_blocks"),
+    *("unreachable", "health", "problems", "had_gpus", "requested_blocks"),
 )
 
 
@@ -32,7 +31,7 @@ class Level(NamedTuple):
 
     busy: float = 0
     idle: float = 0
-    changing: float = 0
+    changing: float = 0  # Their machine is starting or leaving.
     down: float = 0
     queued: float = 0  # Runs.
     spend: float = 0  # In dollars an hour.

@@ -1,0 +1,85 @@
+"""The home's two short lists: the runs that wait, and those that failed."""
+
+from datetime import datetime, timedelta
+
+from django.db.models import OuterRef, QuerySet, Subquery
+from django.utils.html import format_html
+from django.utils.text import Truncator
+
+from dstackd.core.admin.cells import duration
+from dstackd.core.admin.sections import Table, link, list_url
+from dstackd.core.models import Project
+from dstackd.usage.standing import queued_runs
+from runs.models import Job, Run
+from runs.statuses import JobReason, JobStatus, RunStatus
+
+MAX_ROWS = 5
+MAX_REASON_LENGTH = 160
+RECENT = timedelta(days=7)
+
+
+def queue_table(projects: QuerySet[Project], count: int, now: datetime) -> Table:
+    """In the scheduler's order."""
+    waiting = Job.objects.filter(run=OuterRef("id"), status=JobStatus.SUBMITTED)
+    runs = queued_runs(projects).order_by("-priority", "triggered_at", "id")
+    rows = []
+    for run in _named(runs).annotate(why=Subquery(waiting.order_by("-waits_for").values("waits_for")[:1]))[
+        :MAX_ROWS
+    ]:
+        why = run.why or "The scheduler has not seen it yet"
+        if run.status == RunStatus.PENDING and run.resume_at:
+            why = f"Its next retry is in {duration(run.resume_at - now)}"
+        rows.append([_who(run), _short(why), _nowrap(duration(now - run.triggered_at))])
+    rest_url = f"{list_url(Run)}?status__exact={RunStatus.SUBMITTED}" if count > len(rows) else None
+    return Table("Queue", ["run", "reason", "waited"], rows, rest_url, if_empty="No run is waiting.")
+
+
+def failures_table(projects: QuerySet[Project], now: datetime) -> Table:
+    failed = Run.objects.filter(project__in=projects, status=RunStatus.FAILED, finished_at__gt=now - RECENT)
+    runs = list(_named(failed).order_by("-finished_at")[: MAX_ROWS + 1])
+    jobs = Job.objects.filter(run__in=runs, superseded=False, status=JobStatus.FAILED)
+    # The first to fail is the cause, so it comes last and stays.
+    causes = {
+        job.run_id: _cause(job)
+        for job in jobs.order_by("-finished_at").only("run_id", "reason", "message", "exit_status")
+    }
+    rows = [
+        [
+            _who(run),
+            _short(causes.get(run.id) or _as_words(run.reason)),
+            _nowrap(f"{duration(now - (run.finished_at or now))} ago"),
+        ]
+        for run in runs[:MAX_ROWS]
+    ]
+    rest_url = f"{list_url(Run)}?status__exact={RunStatus.FAILED}" if len(runs) > MAX_ROWS else None
+    if_empty = f"No run has failed in the last {RECENT.days} days."
+    return Table("Recent failures", ["run", "reason", "ended"], rows, rest_url, if_empty)
+
+
+def _named(runs: QuerySet[Run]) -> QuerySet[Run]:
+    own = ("name", "status", "reason", "triggered_at", "resume_at", "finished_at")
+    return runs.select_related("project", "user").only(*own, "project__name", "user__name")
+
+
+def _who(run: Run) -> str:
+    return format_html(
+        '{}<small class="quiet">{} in {}</small>', link(Run, run.id, run), run.user, run.project
+    )
+
+
+def _cause(job: Job) -> str:
+    if job.reason == JobReason.EXITED_WITH_ERROR:
+        return f"Exited with status {job.exit_status}. {job.message}".removesuffix(". ")
+    return job.message or _as_words(job.reason)
+
+
+def _as_words(reason: str) -> str:
+    return reason.replace("_", " ").capitalize()
+
+
+def _short(text: str) -> str:
+    return Truncator(text).chars(MAX_REASON_LENGTH)
+
+
+def _nowrap(text: str) -> str:
+    return format_html('<span class="unbroken">{}</span>', text)
