@@ -10,7 +10,7 @@ from dstackd.core.changes import atomic_changes
 from dstackd.core.errors import AlreadyExists, Forbidden, NotFound, Refused
 from dstackd.core.models import Project, ProjectRole, User
 from fleets.actions import apply_fleet, delete_instances
-from fleets.models import Fleet, FleetKind, Instance
+from fleets.models import Fleet, FleetKind
 from fleets.models.machines import FleetQuerySet
 from fleets.specs.fleet import FleetSpec
 from fleets.specs.ssh import SshConfig, SshHost, SshKey
@@ -37,11 +37,17 @@ def add_hosts(project: Project, fleet_name: str, hosts: Sequence[SshHost | str],
         addresses = set(fleet.instances.in_service().values_list("address", flat=True))
         return (fleet.id, fleet.spec, addresses) == (seen.id, seen.spec, set(instances))
 
-    return apply_fleet(project, FleetSpec.model_validate(fields), was_planned=is_unchanged, actor=actor)
+    return apply_fleet(
+        project,
+        FleetSpec.model_validate(fields),
+        was_planned=is_unchanged,
+        edited=["ssh_config"],
+        actor=actor,
+    )
 
 
 def remove_hosts(project: Project, fleet_name: str, numbers: Collection[int], *, actor: User) -> Fleet:
-    """By their instances' numbers, all of them or none. A fleet goes with its last host."""
+    """By their instances' numbers, all of them or none. The fleet stays, even with no host."""
     with atomic_changes(actor) as changes:
         fleet = _find_ssh_fleet(project.fleets.locked(), project, fleet_name)
         delete_instances(project, fleet_name, numbers, actor=actor)

@@ -1,13 +1,14 @@
 """A run's rank in its project's queue."""
 
+from typing import Any
 from uuid import UUID
 
 from dstackd.core.changes import atomic_changes
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.nudges import Task
+from dstackd.core.policies.rulings import under_policies
 from runs.actions import get_run
-from runs.admission import admit
 from runs.models import Run
 from runs.specs.base import MAX_PRIORITY
 from runs.specs.run import RunSpec
@@ -20,13 +21,15 @@ def change_priority(
     if not 0 <= priority <= MAX_PRIORITY:
         raise Refused(f"A priority is from 0 to {MAX_PRIORITY}, and the highest goes first.")
     seen = _active(get_run(project, name=name, run_id=run_id))
-    priority = admit(_with_priority(seen.run_spec, priority), project, actor).configuration.priority or 0
+    wanted = RunSpec.model_validate(_with_priority(seen.spec, priority))
+    with under_policies("run", wanted, project, actor, edited=["priority"]) as ruled:
+        granted = ruled.configuration.priority or 0
     with atomic_changes(actor) as changes:
         run = _active(Run.objects.locked().get(id=seen.id))
-        if run.priority != priority:
-            changes.record(f"Run priority changed: {run.priority} -> {priority}", run)
-            run.run_spec = _with_priority(run.run_spec, priority)
-            changes.update(run, priority=priority, spec=run.run_spec.model_dump(mode="json"))
+        if run.priority != granted:
+            changes.record(f"Run priority changed: {run.priority} -> {granted}", run)
+            given = run.given_spec and _with_priority(run.given_spec, priority)
+            changes.update(run, priority=granted, spec=_with_priority(run.spec, granted), given_spec=given)
             changes.nudge(Task.PROCESS_DOMAIN, project.id)
         return run
 
@@ -37,6 +40,5 @@ def _active(run: Run) -> Run:
     return run
 
 
-def _with_priority(spec: RunSpec, priority: int) -> RunSpec:
-    configuration = spec.configuration.model_copy(update={"priority": priority})
-    return spec.model_copy(update={"configuration": configuration})
+def _with_priority(spec: dict[str, Any], priority: int) -> dict[str, Any]:
+    return spec | {"configuration": spec["configuration"] | {"priority": priority}}

@@ -10,7 +10,7 @@ from django.utils import timezone
 from dstackd.core.errors import AlreadyExists, Refused
 from dstackd.core.models import Project, User
 from runs.actions import apply_run, get_run
-from runs.code import check_login
+from runs.code import EMPTY_HASHES, check_login
 from runs.models import Run, Upload
 from runs.specs.code import FileArchiveMapping, RemoteRepoData
 from runs.specs.run import RunSpec
@@ -31,9 +31,10 @@ def run_again(
     old = get_run(project, name=name, run_id=run_id)
     if old.finished_at is None:
         raise Refused(f"Run '{old}' is still active. Stop it first, or wait until it has finished.")
-    spec = old.run_spec if old.user_id == actor.id else _without_its_owner(old.run_spec)
+    given = RunSpec.model_validate(old.given_spec or old.spec)  # Today's policies judge it afresh.
+    spec = given if old.user_id == actor.id else _without_its_owner(given)
     check_login(spec, project, actor)  # Before the uploads: a diff is as private as its repo.
-    archives = _share_code(old, actor)
+    archives = _share_code(old, spec, actor)
     new_name = new_name or _next_name(old)
     if project.runs.existing().filter(name=new_name).exists():
         raise AlreadyExists(f"Run '{new_name}' exists already. Use another name.")
@@ -53,12 +54,12 @@ def _without_its_owner(spec: RunSpec) -> RunSpec:
 
 
 @transaction.atomic
-def _share_code(old: Run, actor: User) -> list[FileArchiveMapping]:
+def _share_code(old: Run, spec: RunSpec, actor: User) -> list[FileArchiveMapping]:
     """Make the run's uploads the actor's too, and return its archives under the actor's ids."""
-    spec = old.run_spec
+    code = None if spec.repo_code_hash in EMPTY_HASHES else spec.repo_code_hash
     # Locked, so that no sweep takes their bytes meanwhile.
     blobs = dict(old.uploads.order_by("id").select_for_update(of=["self"]).values_list("id", "blob_id"))
-    has_repo = spec.repo_code_hash in (None, *blobs.values())
+    has_repo = code in (None, *blobs.values())
     if not has_repo or any(archive.id not in blobs for archive in spec.file_archives):
         raise Refused(f"The code of run '{old}' is no longer kept. Apply its file with `dstack apply`.")
 
@@ -66,8 +67,8 @@ def _share_code(old: Run, actor: User) -> list[FileArchiveMapping]:
         fresh = {"used_at": timezone.now()}
         return Upload.objects.update_or_create(user=actor, blob_id=digest, defaults=fresh)[0].id
 
-    if spec.repo_code_hash is not None:
-        own(spec.repo_code_hash)
+    if code is not None:
+        own(code)
     return [archive.model_copy(update={"id": own(blobs[archive.id])}) for archive in spec.file_archives]
 
 

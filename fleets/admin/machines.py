@@ -1,147 +1,128 @@
-from collections import Counter
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from django.contrib import admin
 from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from backends.matching import MIB_PER_GB
-from backends.offers import Offer
-from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
-from dstackd.core.admin.sections import Section, spec_section
+from dstackd.core.admin.base import ProjectFilter, actor_of
+from dstackd.core.admin.pages import has_role
+from dstackd.core.admin.sections import Columns, Section, spec_section
+from dstackd.core.errors import Refused
+from dstackd.core.models import ProjectRole
+from dstackd.core.text import quoted
 from fleets.actions import delete_fleets
-from fleets.decisions.tries import describe
-from fleets.models import Fleet, Instance, Launch
+from fleets.admin.host_forms import AddHostsForm, ChooseHostsForm, FleetPriceForm
+from fleets.admin.host_map import load_hosts, map_sections, problems_table, summary_tiles
+from fleets.admin.instances import remove_instances, set_price
+from fleets.admin.live import LiveAdmin
+from fleets.hosts import add_hosts
+from fleets.models import Fleet, FleetKind, Instance
 from fleets.statuses import FleetStatus, InstanceStatus
+
+_ACTIONS_OF_KIND: dict[str, Collection[str]] = {
+    FleetKind.SSH: ("add_hosts", "remove_hosts", "set_price", "delete"),
+    FleetKind.CLOUD: ("remove_hosts", "delete"),
+    FleetKind.LOCAL: ("set_price", "delete"),
+    FleetKind.GATEWAY: (),
+}
 
 
 @admin.register(Fleet)
-class FleetAdmin(ReadOnlyAdmin[Fleet]):
-    list_display = ("name", "project", "status", "kind", "instance_count", "created_at")
+class FleetAdmin(LiveAdmin[Fleet]):
+    list_display = ("name", "project", "status_badge", "kind", "instance_count", "busy_count", "created_at")
     list_select_related = ("project",)
     list_filter = ("status", ("project", ProjectFilter), "kind")
     search_fields = ("name", "project__name")
     ordering = ("-created_at", "-id")
-    actions = ("delete",)
-    fields = ("project", "status", "kind", "is_cluster", "is_autocreated", "created_at", "id")
+    actions = ("add_hosts", "remove_hosts", "set_price", "delete")
+    action_roles = {"set_price": ProjectRole.ADMIN}
+    fields = ("project", "status_badge", "kind", "is_cluster", "is_autocreated", "created_at", "id")
     big_columns = ("spec",)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Fleet]:
-        existing = ~Q(instances__status=InstanceStatus.TERMINATED)
-        return super().get_queryset(request).annotate(instance_count=Count("instances", filter=existing))
+        counts = {
+            "instance_count": Count("instances", filter=~Q(instances__status=InstanceStatus.TERMINATED)),
+            "busy_count": Count("instances", filter=Q(instances__status=InstanceStatus.BUSY)),
+        }
+        return super().get_queryset(request).annotate(**counts)
+
+    def has_ended(self, row: Fleet) -> bool:
+        return row.status == FleetStatus.TERMINATED
 
     def buttons(self, row: Fleet) -> Collection[str]:
-        return self.actions if row.status == FleetStatus.ACTIVE else ()
+        return _ACTIONS_OF_KIND[row.kind] if row.status == FleetStatus.ACTIVE else ()
+
+    def facts(self, request: HttpRequest, row: Fleet) -> list[Section]:
+        hosts = _hosts_of(row)
+        host_map, holders = map_sections(hosts)
+        tables = Columns([holders, problems_table(hosts)])
+        return [summary_tiles(hosts), host_map, tables, *super().facts(request, row)]
 
     def sections(self, request: HttpRequest, row: Fleet) -> list[Section]:
         return [
             self.table_of(Instance, request, row),
-            spec_section(row.spec),
             *super().sections(request, row),
+            spec_section(row.spec),
         ]
 
     @admin.display(description="instances", ordering="instance_count")
     def instance_count(self, fleet: Any) -> int:
         return int(fleet.instance_count)
 
+    @admin.display(description="busy", ordering="busy_count")
+    def busy_count(self, fleet: Any) -> int:
+        return int(fleet.busy_count)
+
+    @admin.action(description="Add hosts")
+    def add_hosts(self, request: HttpRequest, selected: QuerySet[Fleet]) -> HttpResponse | None:
+        fleet, actor = self._chosen(selected, "add_hosts"), actor_of(request)
+
+        def add(form: AddHostsForm) -> str:
+            hosts = form.hosts()
+            add_hosts(fleet.project, fleet.name, hosts, actor=actor)
+            return f"Setting up {quoted(host.hostname for host in hosts)}."
+
+        may_borrow_key = has_role(request, ProjectRole.ADMIN, fleet.project_id)
+        return self.ask_for(
+            request, selected, partial(AddHostsForm, actor=actor, may_borrow_key=may_borrow_key), add
+        )
+
+    @admin.action(description="Remove hosts")
+    def remove_hosts(self, request: HttpRequest, selected: QuerySet[Fleet]) -> HttpResponse | None:
+        fleet = self._chosen(selected, "remove_hosts")
+        hosts = [host for host in _hosts_of(fleet) if host.status != InstanceStatus.TERMINATING]
+
+        def remove(form: ChooseHostsForm) -> str:
+            return remove_instances(request, fleet, form.chosen())
+
+        return self.ask_for(request, selected, partial(ChooseHostsForm, instances=hosts), remove)
+
+    @admin.action(description="Set price")
+    def set_price(self, request: HttpRequest, selected: QuerySet[Fleet]) -> HttpResponse | None:
+        fleet = self._chosen(selected, "set_price")
+        hosts = [host for host in _hosts_of(fleet) if not host.termination_reason]
+
+        def price(form: FleetPriceForm) -> str:
+            return set_price(request, fleet, form.chosen(), form.cleaned_data["price"])
+
+        return self.ask_for(
+            request, selected, partial(FleetPriceForm, instances=hosts, are_ticked=True), price
+        )
+
     @admin.action(description="Delete")
     def delete(self, request: HttpRequest, selected: QuerySet[Fleet]) -> HttpResponse | None:
         return self.delete_by_name(request, selected, delete_fleets, "Their instances are terminated.")
 
-
-@admin.register(Instance)
-class InstanceAdmin(ReadOnlyAdmin[Instance]):
-    list_display = (
-        "name",
-        "project",
-        "fleet",
-        "status",
-        "blocks",
-        "hardware",
-        "status_message",
-        "created_at",
-    )
-    list_select_related = ("project", "fleet")
-    list_filter = ("status", ("project", ProjectFilter), "unreachable", "health")
-    search_fields = ("name", "hostname", "project__name", "fleet__name", "status_message")
-    ordering = ("-created_at", "-id")
-    fields = (
-        "project",
-        "fleet",
-        "status",
-        "status_message",
-        "unreachable",
-        "termination_reason",
-        "health",
-        "problems",
-        "hostname",
-        "address",
-        "internal_address",
-        "host_keys",
-        "blocks",
-        "hardware",
-        "machine",
-        "gpu_driver",
-        "runs_containers",
-        "created_at",
-        "finished_at",
-        "id",
-    )
-    id_fields = ("id", "fleet_id")
-    table_columns = ("name", "status", "blocks", "hardware", "status_message")
-    big_columns = ("fleet__spec",)
-
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Instance]:
-        return super().get_queryset(request).annotate(busy_blocks=Count("claims"))
-
-    @admin.display(description="busy blocks", ordering="busy_blocks")
-    def blocks(self, instance: Any) -> str:
-        return f"{instance.busy_blocks}/{instance.total_blocks}" if instance.total_blocks else "-"
-
-    def sections(self, request: HttpRequest, row: Instance) -> list[Section]:
-        launches = [self.table_of(Launch, request, row)] if row.is_cloud else []
-        return [*launches, *super().sections(request, row)]
-
-    def machine(self, instance: Instance) -> str:
-        return (
-            _priced(instance.offer) if instance.is_cloud and instance.offer and instance.total_blocks else "-"
-        )
-
-    def hardware(self, instance: Instance) -> str:
-        if (offer := instance.offer) is None:
-            return "-"
-        hardware = offer.hardware
-        gpus = Counter(f"{gpu.name} ({_gigabytes(gpu.memory_mib)})" for gpu in hardware.gpus)
-        parts = [
-            *(f"{count} x {gpu}" for gpu, count in gpus.items()),
-            f"{hardware.cpus} CPU",
-            f"{_gigabytes(hardware.memory_mib)} memory",
-            f"{_gigabytes(hardware.disk_mib)} disk",
-        ]
-        return ", ".join(parts)
+    def _chosen(self, selected: QuerySet[Fleet], action: str) -> Fleet:
+        fleet = self.only_one(selected)
+        if action not in self.buttons(fleet):
+            raise Refused(
+                f"'{self.label_of(action)}' is not for {fleet.status} {fleet.kind} fleets, such as '{fleet}'."
+            )
+        return fleet
 
 
-@admin.register(Launch)
-class LaunchAdmin(ReadOnlyAdmin[Launch]):
-    list_display = ("offer_tried", "instance", "machine_id", "failure", "created_at", "closed_at")
-    list_select_related = ("instance",)
-    list_filter = ("failure_kind",)
-    search_fields = ("instance__name", "machine_id", "failure")
-    ordering = ("-created_at", "-id")
-    fields = (*list_display, "account", "unsettled_calls", "shunned_until", "id")
-    id_fields = ("id", "instance_id")
-    table_columns = ("offer_tried", "machine_id", "failure", "created_at", "closed_at")
-    big_columns = ("ticket_data", "encrypted_key")
-
-    @admin.display(description="offer")
-    def offer_tried(self, launch: Launch) -> str:
-        return _priced(launch.offer)
-
-
-def _priced(offer: Offer) -> str:
-    return f"{describe(offer)}, ${offer.price:g} an hour"
-
-
-def _gigabytes(mib: int) -> str:
-    return f"{mib / MIB_PER_GB:.0f} GB"
+def _hosts_of(fleet: Fleet) -> list[Instance]:
+    return load_hosts(Instance.objects.filter(fleet_id=fleet.id, is_shown=True))

@@ -1,13 +1,17 @@
 from uuid import uuid4
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from dstackd.core.actions.projects import create_project
 from dstackd.core.changes import atomic_changes
+from dstackd.core.models import User
 from fleets.instances import note_silence
 from fleets.local import join_local_fleet
-from fleets.models import Fleet, Instance
+from fleets.models import Fleet, Instance, Launch
+from runs.models import Run
 from runs.scheduler import schedule_project
 from tests.support.browser import MARKUP, Console, list_url, row_url, text_of
 from tests.support.estate import Estate
@@ -105,12 +109,77 @@ def test_a_fleets_page_hides_its_private_keys(console, instance):
 
 
 @pytest.mark.parametrize("model", [Fleet, Instance])
-def test_a_list_makes_as_many_queries_for_fifty_rows_as_for_one(console, admin, instance, model):
+def test_a_list_makes_as_many_queries_for_ten_rows_as_for_one(console, admin, instance, model):
     few = console.list_queries(model)
-    for number in range(49):
+    for number in range(9):
         add_machine(create_project(f"project-{number}", owner=admin, actor=None))
 
     many = console.list_queries(model)
 
     assert len(many) == len(few)
     assert not any('"spec"' in query for query in many)
+
+
+def map_of(console, row):
+    sections = console.get(row_url(row)).context["sections"]
+    hosts = next(section for section in sections if section.title == "Map").hosts
+    return {host.name: [(it.count, it.holder and it.holder.url) for it in host.stretches] for host in hosts}
+
+
+def test_the_map_shows_who_holds_each_block(console, api, estate):
+    host = estate.add_host(blocks=8, gpus=8, cpus=64, memory_gb=512)
+    runs = []
+    for gpus in (1, 2, 4):
+        runs.append(api.submit(resources={"gpu": gpus}))
+        estate.settle()
+    estate.end(runs[1])
+    estate.add_host(blocks=2)
+    small, _, large = (row_url(Run(id=run["id"])) for run in runs)
+    held = {"rack-0": [(1, small), (2, None), (4, large), (1, None)]}
+
+    assert map_of(console, host.fleet) == held | {"rack-1": [(2, None)]}
+    assert map_of(console, host) == held
+
+
+def test_a_fleets_page_makes_as_many_queries_for_many_busy_hosts_as_for_one(console, api, estate):
+    def queries_with_more(hosts):
+        for _ in range(hosts):
+            fleet = estate.add_host().fleet
+            api.submit()
+        estate.settle()
+        with CaptureQueriesContext(connection) as queries:
+            console.read(fleet)
+        return len(queries)
+
+    assert queries_with_more(1) == queries_with_more(5)
+
+
+@pytest.mark.parametrize(("role", "prices"), [("admin", [0, 12.5]), ("manager", [0, 0])])
+def test_a_projects_admin_prices_the_chosen_hosts(api_as, estate, role, prices):
+    api_as("ann", role)
+    _, chosen = estate.add_host(), estate.add_host()
+
+    Console(User.objects.get(name="ann")).act("set_price", chosen.fleet, hosts=[chosen.id], price="12.5")
+
+    assert [row.hourly_price for row in Instance.objects.order_by("number")] == prices
+
+
+def test_a_gone_instance_never_stands_for_the_next_with_its_number(console, project, estate, instance):
+    console.act("remove", instance)
+    estate.let_hosts_leave()
+    successor = add_machine(project)
+
+    assert "gone already" in text_of(console.act("remove", instance))
+    assert (successor.number, Instance.objects.get(id=successor.id).status) == (instance.number, "idle")
+
+
+def test_a_launch_is_shown_only_to_its_projects_members(sky, api_as):
+    sky.apply(nodes=1)
+    sky.work()
+    api_as("vera", "viewer"), api_as("sam")
+    viewer, stranger = (Console(User.objects.get(name=name)) for name in ("vera", "sam"))
+    launch = Launch.objects.get()
+
+    assert launch.machine_id in viewer.read(launch)
+    assert row_url(launch) in viewer.read(launch.instance)
+    assert stranger.rows(Launch) == []

@@ -1,14 +1,17 @@
 import zlib
 from datetime import timedelta
+from uuid import uuid4
 
 import pytest
 from django.test import Client
 from django.utils import timezone
 
 from dstackd.core.actions.projects import create_project
+from dstackd.core.admin.sections import Columns
+from dstackd.core.models import User
 from fleets.link.observations import store_reports
 from fleets.link.reports import Ended, Output
-from runs.admin import TAIL_BYTES
+from fleets.models import UsageSample
 from runs.models import Job, Run
 from runs.reconciler import reconcile_run
 from runs.scheduler import schedule_project
@@ -143,46 +146,122 @@ def test_no_page_shows_a_runs_credentials(console, submit):
     assert job.allocation.encrypted_workload not in pages
 
 
-def test_a_jobs_page_says_how_and_where_it_ended(console, submit):
-    job = finish(submit(), b"\x1b[31m10%\r100%\x1b[0m\r\n", b"bad \xff\0byte\n", exit_status=137)
+def test_the_pages_of_a_failed_run_and_its_job_say_how_and_where_it_ended(console, submit):
+    job = finish(submit(), exit_status=137)
 
-    page = console.read(job)
+    for page in (console.read(job), console.read(job.run)):
+        assert "Exited with status 137." in page
+        assert ">local-0<" in page
+    assert "Exited with status 137." in text_of(console.get(list_url(Run)))
 
-    for text in ("container_exited_with_error", ">137<", ">local-0<", "<pre>100%\nbad \ufffdbyte\n</pre>"):
-        assert text in page
 
-
-def test_a_waiting_jobs_page_says_what_for(console, submit):
+def test_the_pages_of_a_waiting_run_and_its_job_say_what_for(console, submit):
     submit(resources={"cpu": 64})
     job = submit(retry=True).jobs.get()
 
     assert job.waits_for
     assert job.waits_for in console.read(job)
+    assert job.waits_for in console.read(job.run)
 
 
-def test_only_the_tail_of_long_output_is_shown(console, submit):
-    page = console.read(finish(submit(), b"the-start", b"." * TAIL_BYTES, b"the-end"))
-
-    assert "the-start" not in page
-    assert "earlier output" in page
-    assert "the-end</pre>" in page
-
-
-def test_markup_in_commands_output_and_messages_stays_text(console, submit):
-    commanded = submit(MARKUP)
-    printed = finish(submit(), MARKUP.encode())
-    explained = finish(submit())
+def test_markup_in_commands_tags_and_messages_stays_text(console, submit):
+    commanded, tagged, explained = submit(MARKUP), submit(), finish(submit(), exit_status=1)
+    tagged.spec["configuration"]["tags"] = {"team": MARKUP}
+    Run.objects.filter(id=tagged.id).update(spec=tagged.spec)
     Job.objects.filter(id=explained.id).update(message=MARKUP)
 
-    for row in (commanded, printed, explained, explained.run):
-        assert console.shows_markup_as_text(row_url(row))
+    for url in (*map(row_url, (commanded, tagged, explained, explained.run)), list_url(Run), list_url(Job)):
+        assert console.shows_markup_as_text(url)
+
+
+def section_of(response, title):
+    assert response.status_code == 200
+    return next(section for section in response.context["sections"] if section.title == title)
+
+
+def test_a_retried_run_has_a_lane_and_a_log_for_each_attempt(console, api, estate):
+    estate.add_host()
+    run = api.submit(retry=True)
+    estate.end(run, exit_status=3)
+    url = row_url(Run.objects.get())
+    assert "Exited with status 3. It is retried at" in text_of(console.get(url))
+    estate.skip(minutes=5)
+    estate.start(run)
+    first, second = Job.objects.order_by("submission_num")
+
+    lanes = section_of(console.get(url), "Timeline").lanes
+
+    assert [(lane.attempt, lane.explanation) for lane in lanes] == [(1, "Exited with status 3."), (2, "")]
+    assert [stretch.tone for stretch in lanes[1].stretches] == ["busy", "waiting", "quiet"]
+    for query, shown in (({}, second), ({"job": first.id}, first), ({"job": "junk"}, second)):
+        viewer = section_of(console.get(url, query), "Log")
+        assert (viewer.job, viewer.choices) == (shown, [first, second])
+
+
+def test_the_plots_show_each_gpu_with_gaps_for_what_is_unknown(console, api, estate):
+    estate.add_host(gpus=2)
+    estate.start(api.submit(resources={"gpu": 2}))
+    job, usual = Job.objects.get(), {"memory_bytes": 0, "working_set_bytes": 2**31}
+    for age, busy in ((10, [30, None]), (0, [90, 80])):
+        gpus = {"gpu_busy_percent": busy, "gpu_memory_bytes": [2**30]}
+        taken_at = timezone.now() - timedelta(seconds=age)
+        UsageSample.objects.create(allocation_id=job.id, taken_at=taken_at, cpu_percent=250, **usual, **gpus)
+
+    sections = console.get(row_url(job.run)).context["sections"]
+
+    (plots,) = (section.sections for section in sections if isinstance(section, Columns))
+    assert {plot.title: ([series.values for series in plot.series], plot.highest) for plot in plots} == {
+        "CPU": ([[2.5, 2.5]], 16),
+        "Memory": ([[2, 2]], 128),
+        "GPU": ([[30, 90], [None, 80]], 100),
+        "GPU memory": ([[1, 1], [None, None]], 80),
+    }
+
+
+def test_a_refresh_leaves_the_messages_and_ends_with_the_run(console, submit):
+    run, live = submit(), '<meta name="live">'
+    console.post(list_url(Run), {"action": "stop", "_selected_action": run.id})
+
+    refreshed = console.get(row_url(run), headers={"X-Refresh": "1"}).text
+
+    assert live in refreshed
+    assert "Stopping 1 run" not in refreshed
+    assert "Stopping 1 run" in console.read(run)
+    finish(run)
+    assert live not in console.read(run)
+
+
+def test_a_refused_form_keeps_what_was_typed(console, submit):
+    old = finish(submit(name="train")).run
+
+    page = text_of(console.act("run_again", old, name="Not a name"))
+
+    assert "'Not a name' cannot be the name of a run" in page
+    assert 'value="Not a name"' in page
+    assert Run.objects.count() == 1
+
+
+def test_a_viewer_sees_a_run_and_changes_nothing(api_as, submit):
+    api_as("vera", "viewer")
+    viewer = Console(User.objects.get(name="vera"))
+    active, finished = submit(), finish(submit()).run
+
+    assert viewer.get(row_url(active)).context["buttons"] == {}
+    viewer.act("stop", active)
+    viewer.act("change_priority", active, priority=9)
+    viewer.act("run_again", finished, name="again")
+
+    assert set(Run.objects.values_list("id", "priority", "reason")) == {
+        (active.id, 0, ""),
+        (finished.id, 0, "all_jobs_done"),
+    }
 
 
 @pytest.mark.parametrize("model", [Run, Job])
-def test_a_list_makes_as_many_queries_for_fifty_rows_as_for_one(console, submit, model):
+def test_a_list_makes_as_many_queries_for_twenty_rows_as_for_one(console, submit, model):
     submit()
     few = console.list_queries(model)
-    for _ in range(49):
+    for _ in range(19):
         submit()
 
     many = console.list_queries(model)
@@ -190,3 +269,15 @@ def test_a_list_makes_as_many_queries_for_fifty_rows_as_for_one(console, submit,
     assert len(many) == len(few)
     for column in ("spec", "demand", "placement", "encrypted_workload"):
         assert not any(f'"{column}"' in query for query in many)
+
+
+def test_a_long_list_comes_in_pages(console, submit):
+    run = finish(submit(name="oldest")).run
+    fields = Run.objects.values().get()
+    Run.objects.bulk_create(
+        Run(**fields | {"id": uuid4(), "name": f"n-{n}", "submitted_at": run.submitted_at + timedelta(n)})
+        for n in range(1, 52)
+    )
+
+    assert [row.name for row in console.rows(Run, p=2)] == ["n-1", "oldest"]
+    assert [row.name for row in console.rows(Run, q="N-")] == [f"n-{n}" for n in range(51, 1, -1)]

@@ -1,0 +1,174 @@
+"""A fleet's hosts by blocks, with who holds each."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import ClassVar
+from uuid import UUID
+
+from django.db.models import QuerySet
+from django.dispatch import Signal
+from django.utils.html import format_html
+
+from dstackd.core.admin.cells import Tone, badge, tone_of
+from dstackd.core.admin.sections import Section, Table, Tile, Tiles, link, page_url
+from fleets.admin.hardware import hourly
+from fleets.models import BlockClaim, Instance
+from fleets.statuses import Health, InstanceStatus
+
+MAX_HOSTS = 256
+MAX_LISTED = 50
+
+# Sent with `owner_ids`. A higher app answers with a `Holder` for each of those that it knows.
+naming_holders = Signal()
+
+_COLUMNS = (
+    *("name", "number", "hostname", "status", "status_message", "unreachable", "health", "problems"),
+    *("offer_data", "total_blocks", "requested_blocks", "awaits_split", "held_for", "termination_reason"),
+)
+_GOLDEN_ANGLE = 137.5  # Each next hue is far from all before it.
+
+
+@dataclass(frozen=True)
+class Holder:
+    name: str
+    user: str
+    url: str
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Neighbouring blocks of one holder, or free ones."""
+
+    count: int
+    label: str
+    holder: Holder | None = None
+    hue: int = 0
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    url: str
+    summary: str
+    state: str
+    tone: Tone
+    stretches: Sequence[Stretch]
+
+
+@dataclass(frozen=True)
+class HostMap:
+    template: ClassVar[str] = "admin/fleets/host_map.html"
+
+    hosts: Sequence[Host]
+    left_out: int
+    title: str = "Map"
+
+
+def state_of(instance: Instance) -> tuple[str, Tone]:
+    """Its status, unless something else matters more."""
+    if instance.status != InstanceStatus.TERMINATED:
+        if instance.unreachable:
+            return "unreachable", "bad"
+        if instance.health == Health.FAILURE:
+            return "unhealthy", "bad"
+    return instance.status, tone_of(instance.status)
+
+
+def trouble_of(instance: Instance) -> str:
+    if instance.status == InstanceStatus.TERMINATED:
+        return instance.status_message
+    waiting = "Its GPUs have changed, so it must become idle first." if instance.awaits_split else ""
+    return " ".join(filter(None, [instance.status_message, *instance.problems, waiting]))
+
+
+def load_hosts(instances: QuerySet[Instance]) -> list[Instance]:
+    return list(instances.only("fleet_id", *_COLUMNS).order_by("number"))
+
+
+def map_sections(instances: Sequence[Instance]) -> list[Section]:
+    """Two queries, however many there are."""
+    owners: defaultdict[UUID, dict[int, UUID]] = defaultdict(dict)
+    claims = BlockClaim.objects.filter(instance_id__in=[instance.id for instance in instances])
+    for instance_id, block, owner_id in claims.values_list("instance_id", "block", "allocation__owner_id"):
+        owners[instance_id][block] = owner_id
+    for instance in instances:
+        if instance.held_for and not owners[instance.id]:
+            owners[instance.id] = dict.fromkeys(range(instance.total_blocks or 1), instance.held_for)
+    held = Counter(owner_id for instance in instances for owner_id in owners[instance.id].values())
+    holders: dict[UUID, Holder] = {}
+    for _, named in naming_holders.send(Instance, owner_ids=list(held)):
+        holders |= named
+    hues = {owner_id: round(240 + _GOLDEN_ANGLE * rank) % 360 for rank, owner_id in enumerate(held)}
+    hosts = [_host(instance, owners[instance.id], holders, hues) for instance in instances[:MAX_HOSTS]]
+    return [HostMap(hosts, len(instances) - len(hosts)), _holders_table(held, holders, hues)]
+
+
+def summary_tiles(instances: Sequence[Instance]) -> Section:
+    live = [instance for instance in instances if not instance.termination_reason]
+    offers = [instance.offer_data for instance in live if instance.offer_data]
+    busy = sum(instance.status == InstanceStatus.BUSY for instance in live)
+    troubled = sum(map(_is_troubled, instances))
+    return Tiles(
+        [
+            Tile("Hosts", len(live), f"{busy} busy"),
+            Tile("GPUs", sum(len(offer["hardware"]["gpus"]) for offer in offers)),
+            Tile("Blocks", sum(instance.total_blocks or 0 for instance in live)),
+            Tile("Price", hourly(sum(offer["price"] for offer in offers)), "an hour"),
+            Tile("Hosts with problems", troubled, tone="bad" if troubled else "good"),
+        ]
+    )
+
+
+def problems_table(instances: Sequence[Instance]) -> Section:
+    rows = [
+        (link(Instance, it.id, it.name), it.hostname or "-", badge(*state_of(it)), trouble_of(it) or "-")
+        for it in list(filter(_is_troubled, instances))[:MAX_LISTED]
+    ]
+    return Table(
+        "Health and errors", ("instance", "host", "status", "problem"), rows, if_empty="No problems."
+    )
+
+
+def _is_troubled(instance: Instance) -> bool:
+    is_booting = instance.status == InstanceStatus.PROVISIONING  # No machine answers while it does.
+    return instance.unreachable or (not is_booting and bool(trouble_of(instance)))
+
+
+def _host(
+    instance: Instance, owners: Mapping[int, UUID], holders: Mapping[UUID, Holder], hues: Mapping[UUID, int]
+) -> Host:
+    stretches = []
+    for owner_id, group in groupby(range(instance.total_blocks or len(owners)), key=owners.get):
+        first, *others = group
+        label = f"Blocks {first} to {others[-1]}" if others else f"Block {first}"
+        if owner_id is None or (holder := holders.get(owner_id)) is None:
+            stretches.append(Stretch(len(others) + 1, f"{label}: {'held' if owner_id else 'free'}"))
+        else:
+            stretches.append(
+                Stretch(len(others) + 1, f"{label}: {holder.name}, of {holder.user}", holder, hues[owner_id])
+            )
+    return Host(
+        instance.name, page_url(Instance, instance.id), _summary(instance), *state_of(instance), stretches
+    )
+
+
+def _summary(instance: Instance) -> str:
+    if not instance.offer_data:
+        return instance.hostname
+    hardware = instance.offer_data["hardware"]
+    gpus = hardware["gpus"]
+    size = f"{len(gpus)} x {gpus[0]['name']}" if gpus else f"{hardware['cpus']} CPU"
+    return " · ".join(filter(None, [size, instance.hostname]))
+
+
+def _holders_table(held: Counter[UUID], holders: Mapping[UUID, Holder], hues: Mapping[UUID, int]) -> Section:
+    swatch = '<a class="holder" style="--hue: {}" href="{}">{}</a>'
+    rows = [
+        (format_html(swatch, hues[owner_id], holder.url, holder.name), holder.user, count)
+        for owner_id, count in held.most_common(MAX_LISTED)
+        if (holder := holders.get(owner_id))
+    ]
+    title = "Who holds blocks" if len(held) <= MAX_LISTED else f"The {MAX_LISTED} runs with the most blocks"
+    return Table(title, ("run", "user", "blocks"), rows, if_empty="Nobody.")

@@ -1,0 +1,182 @@
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from django.contrib import admin
+from django.db import transaction
+from django.db.models import Count, OuterRef, QuerySet, Subquery
+from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html_join
+
+from backends.offers import Offer
+from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
+from dstackd.core.admin.cells import badge
+from dstackd.core.admin.sections import Section
+from dstackd.core.errors import Refused
+from dstackd.core.models import ProjectRole
+from dstackd.core.text import quoted
+from fleets.actions import delete_instances
+from fleets.admin.hardware import describe_hardware, hourly
+from fleets.admin.host_forms import PriceForm
+from fleets.admin.host_map import map_sections, state_of, trouble_of
+from fleets.admin.live import LiveAdmin
+from fleets.decisions.tries import describe
+from fleets.hosts import remove_hosts
+from fleets.models import BlockClaim, Fleet, FleetKind, Instance, Launch
+from fleets.prices import set_hourly_price
+from fleets.statuses import InstanceStatus
+
+
+@admin.register(Instance)
+class InstanceAdmin(LiveAdmin[Instance]):
+    list_display = (
+        "name",
+        "project",
+        "fleet",
+        "state",
+        "blocks",
+        "hardware",
+        "price",
+        "problem",
+        "created_at",
+    )
+    list_select_related = ("project", "fleet")
+    list_filter = ("status", ("project", ProjectFilter), "unreachable", "health")
+    search_fields = ("name", "hostname", "project__name", "fleet__name", "status_message")
+    ordering = ("-created_at", "-id")
+    actions = ("set_price", "remove")
+    action_roles = {"set_price": ProjectRole.ADMIN}
+    fields = (
+        *("project", "fleet", "state", "problem", "termination_reason", "health", "blocks", "hardware"),
+        *("machine", "price", "hostname", "address", "internal_address", "pinned_keys", "gpu_driver"),
+        *("runs_containers", "created_at", "finished_at", "id"),
+    )
+    id_fields = ("id", "fleet_id")
+    table_columns = ("name", "hostname", "state", "blocks", "hardware", "price")
+    big_columns = ("fleet__spec", "encrypted_route", "encrypted_last_route")
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Instance]:
+        claims = BlockClaim.objects.filter(instance=OuterRef("id")).values("instance")
+        return (
+            super()
+            .get_queryset(request)
+            .annotate(busy_blocks=Subquery(claims.annotate(n=Count("id")).values("n")))
+        )
+
+    def has_ended(self, row: Instance) -> bool:
+        return row.status == InstanceStatus.TERMINATED
+
+    def buttons(self, row: Instance) -> Collection[str]:
+        if row.termination_reason or row.fleet.kind == FleetKind.GATEWAY:
+            return ()
+        return ("remove",) if row.is_cloud else self.actions
+
+    def sections(self, request: HttpRequest, row: Instance) -> list[Section]:
+        blocks = [] if self.has_ended(row) else map_sections([row])
+        launches = [self.table_of(Launch, request, row)] if row.is_cloud else []
+        return [*blocks, *launches, *super().sections(request, row)]
+
+    @admin.display(description="status", ordering="status")
+    def state(self, instance: Instance) -> str:
+        return badge(*state_of(instance))
+
+    def problem(self, instance: Instance) -> str:
+        return trouble_of(instance) or "-"
+
+    @admin.display(description="busy blocks")
+    def blocks(self, instance: Any) -> str:
+        return f"{instance.busy_blocks or 0}/{instance.total_blocks}" if instance.total_blocks else "-"
+
+    def hardware(self, instance: Instance) -> str:
+        return describe_hardware(offer.hardware) if (offer := instance.offer) else "-"
+
+    def machine(self, instance: Instance) -> str:
+        return (
+            describe(instance.offer)
+            if instance.is_cloud and instance.offer and instance.total_blocks
+            else "-"
+        )
+
+    @admin.display(description="price an hour")
+    def price(self, instance: Instance) -> str:
+        return hourly(instance.hourly_price) if instance.offer_data else "-"
+
+    @admin.display(description="host keys")
+    def pinned_keys(self, instance: Instance) -> str:
+        return format_html_join("", "<p>{}: <code>{}</code></p>", instance.host_keys.items()) or "-"
+
+    @admin.action(description="Set price")
+    def set_price(self, request: HttpRequest, selected: QuerySet[Instance]) -> HttpResponse | None:
+        fleet = _only_fleet(selected)
+
+        def price(form: PriceForm) -> str:
+            return set_price(request, fleet, list(selected), form.cleaned_data["price"])
+
+        return self.ask_for(request, selected, PriceForm, price)
+
+    @admin.action(description="Remove")
+    def remove(self, request: HttpRequest, selected: QuerySet[Instance]) -> HttpResponse | None:
+        fleet = _only_fleet(selected)
+        warning = "A cloud machine is terminated with its disk. Any other host only leaves its fleet."
+        if question := self.ask_first(request, selected, warning):
+            return question
+        self.message_user(request, remove_instances(request, fleet, list(selected)))
+        return None
+
+
+@admin.register(Launch)
+class LaunchAdmin(ReadOnlyAdmin[Launch]):
+    project_field = "instance__project_id"
+    list_display = ("offer_tried", "instance", "outcome", "machine_id", "failure", "created_at", "closed_at")
+    list_select_related = ("instance",)
+    list_filter = ("failure_kind",)
+    search_fields = ("instance__name", "machine_id", "failure")
+    ordering = ("-created_at", "-id")
+    fields = (*list_display, "account", "unsettled_calls", "shunned_until", "id")
+    id_fields = ("id", "instance_id")
+    table_columns = ("offer_tried", "outcome", "machine_id", "failure", "created_at", "closed_at")
+    big_columns = ("ticket_data", "encrypted_key")
+
+    def sections(self, request: HttpRequest, row: Launch) -> list[Section]:
+        return []  # Its events are its instance's.
+
+    @admin.display(description="offer")
+    def offer_tried(self, launch: Launch) -> str:
+        return _priced(launch.offer)
+
+    def outcome(self, launch: Launch) -> str:
+        if launch.failure:
+            return badge("failed")
+        if launch.closed_at:
+            return badge("closed")
+        return badge("launched", "good") if launch.machine_id else badge("pending")
+
+
+def set_price(request: HttpRequest, fleet: Fleet, hosts: Sequence[Instance], price: float) -> str:
+    set_hourly_price(fleet.project, [host.id for host in hosts], price, actor=actor_of(request))
+    return f"The price of {_named(hosts)} is now {hourly(price)} an hour."
+
+
+@transaction.atomic
+def remove_instances(request: HttpRequest, fleet: Fleet, instances: Sequence[Instance]) -> str:
+    """The actions take numbers. With the fleet locked, no other instance can be given one of these."""
+    Fleet.objects.locked().only("id").get(id=fleet.id)
+    shown = Instance.objects.filter(id__in=[instance.id for instance in instances], is_shown=True)
+    if not (numbers := list(shown.values_list("number", flat=True))):
+        raise Refused("Those instances are gone already.")
+    remove = remove_hosts if fleet.kind == FleetKind.SSH else delete_instances
+    remove(fleet.project, fleet.name, numbers, actor=actor_of(request))
+    return f"Removing {_named(instances)}."
+
+
+def _only_fleet(selected: QuerySet[Instance]) -> Fleet:
+    if len(fleets := {instance.fleet for instance in selected}) != 1:
+        raise Refused("Select instances of one fleet.")
+    return fleets.pop()
+
+
+def _named(instances: Sequence[Instance]) -> str:
+    return quoted(it.name for it in instances) if len(instances) <= 5 else f"{len(instances)} instances"
+
+
+def _priced(offer: Offer) -> str:
+    return f"{describe(offer)}, ${offer.price:g} an hour"

@@ -1,0 +1,55 @@
+"""Lists that stay quick with 100,000 rows."""
+
+from typing import Any, ClassVar
+from uuid import UUID
+
+from django.core.paginator import Page, Paginator
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+
+from dstackd.core.admin.base import MAX_SEARCH_LENGTH, Row
+from dstackd.core.models import Project, User
+from dstackd.core.text import storable
+from fleets.admin.live import LiveAdmin
+
+_MAX_WORDS = 5
+
+
+class IdsFirstPaginator(Paginator):  # type: ignore[type-arg]  # Generic only in the stubs.
+    """Sorts and skips bare ids, and joins other tables only to the rows of the page."""
+
+    def page(self, number: int | str) -> "Page[Any]":
+        page: Any = super().page(number)
+        rows: Any = self.object_list
+        page.object_list = rows.filter(pk__in=list(page.object_list.values_list("pk", flat=True)))
+        return page  # type: ignore[no-any-return]
+
+
+class LongListAdmin(LiveAdmin[Row]):
+    """A search reads the long table alone: projects and users are looked up first."""
+
+    user_field: ClassVar[str]
+
+    change_form_template = "admin/runs/row.html"
+    paginator = IdsFirstPaginator
+    ordering = ("-submitted_at", "-id")
+    sortable_by = ("name", "submitted_at")
+    search_fields = ("name",)  # Without one, there would be no box to search with.
+
+    def mentioning(self, word: str) -> Q:
+        return Q(name__contains=word.lower())  # Names are in lower case, and folding each would be slow.
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Row], search_term: str
+    ) -> tuple[QuerySet[Row], bool]:
+        try:
+            return self.with_id(queryset, UUID(search_term.strip())), False
+        except ValueError:
+            words = storable(search_term[:MAX_SEARCH_LENGTH]).split()[:_MAX_WORDS]
+        for word in words:
+            found = self.mentioning(word)
+            for field, model in (("project_id", Project), (self.user_field, User)):
+                if ids := list(model.objects.filter(name__icontains=word).values_list("id", flat=True)):
+                    found |= Q((f"{field}__in", ids))
+            queryset = queryset.filter(found)
+        return queryset, False
