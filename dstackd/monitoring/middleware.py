@@ -33,7 +33,7 @@ def time_requests(get_response: View) -> View:
             _real_projects.add(project)
         REQUEST_TIMES.observe(
             time.monotonic() - started_at,
-            request.method if request.method in HTTPMethod.__members__ else "OTHER",
+            str(request.method) if request.method in HTTPMethod.__members__ else "OTHER",
             _endpoint(match.route if match else ""),
             str(status),
             project if project in _real_projects else NO_PROJECT,

@@ -30,6 +30,7 @@ def count_messages() -> dict[str, int]:
     """What waits in the broker. Empty if that does not answer."""
     with current_app.connection_for_read() as broker:
         try:
-            return {queue: broker.default_channel.queue_declare(queue).message_count for queue in QUEUES}
+            channel: Any = broker.default_channel
+            return {queue: channel.queue_declare(queue).message_count for queue in QUEUES}
         except broker.connection_errors + broker.channel_errors + (OperationalError,):
             return {}
