@@ -75,6 +75,8 @@ class Answer:
 
 def look_up(host: str, time_limit: timedelta) -> list[Address]:
     """In a thread, since the resolver takes no time limit. It gives up by itself, later."""
+    with suppress(ValueError):
+        return [ip_address(host)]
     found: Future[list[Address]] = Future()
 
     def resolve() -> None:

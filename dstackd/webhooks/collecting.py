@@ -15,6 +15,7 @@ from uuid import UUID
 from django.db import transaction
 from django.db.models import F, Max, Min, Q
 
+from dstackd.core.locks import exclusively
 from dstackd.core.models import Event, EventTarget
 from dstackd.webhooks.models import Bookmark, Delivery, DeliveryStatus, Webhook
 from dstackd.webhooks.payloads import describe_events
@@ -24,6 +25,7 @@ MAX_BATCHES = 50  # Then the next sweep goes on.
 MAX_BACKLOG = 10_000
 GAP_LIFETIME = timedelta(hours=1)  # By then it was rolled back: no transaction may idle for over 10 s.
 MAX_GAPS = 500
+NEVER_PRUNED_WITHIN = timedelta(hours=12)
 
 logger = logging.getLogger(__name__)
 
@@ -40,16 +42,19 @@ def last_target_id() -> int:
 
 def collect_events(now: datetime) -> bool:
     """Return whether any webhook is active. If none is, it has made one query."""
-    start = Webhook.objects.filter(is_active=True).aggregate(start=Min("starts_after"))["start"]
-    if start is None:
+    if not Webhook.objects.filter(is_active=True).exists():
         return False
+    exclusively([("bookmark", 1)], lambda: _collect(now))
+    return True
+
+
+def _collect(now: datetime) -> None:
     served: set[UUID] = set()
     for _ in range(MAX_BATCHES):
         if _collect_batch(served, now) < BATCH_SIZE:
             break
     for webhook_id in served:
         trim_backlog(webhook_id)
-    return True
 
 
 def trim_backlog(webhook_id: UUID) -> None:
@@ -65,7 +70,7 @@ def _collect_batch(served: set[UUID], now: datetime) -> int:
     """The deliveries and the bookmark are one commit. Return how many targets it read."""
     bookmark, _ = Bookmark.objects.select_for_update().get_or_create(id=1)
     before = bookmark.last_id, bookmark.gaps
-    _find_place(bookmark)
+    _find_place(bookmark, now)
     gaps = [Gap(*gap) for gap in bookmark.gaps]
     unread = Q(id__gt=bookmark.last_id)
     for gap in gaps:
@@ -84,13 +89,16 @@ def _collect_batch(served: set[UUID], now: datetime) -> int:
     return len(found)
 
 
-def _find_place(bookmark: Bookmark) -> None:
+def _find_place(bookmark: Bookmark, now: datetime) -> None:
     """Skip what happened while no webhook was active."""
     start = Webhook.objects.filter(is_active=True).aggregate(start=Min("starts_after"))["start"] or 0
     bookmark.last_id = max(bookmark.last_id, start)
-    if 0 < last_target_id() < bookmark.last_id:  # The ids began afresh, as in a copy that had no events.
-        bookmark.last_id, bookmark.gaps = 0, []
-        Webhook.objects.update(starts_after=0)
+    if last_target_id() < bookmark.last_id:
+        # The last ones are pruned. If there are fresh events even so, a copy of the database reuses ids.
+        fresh = EventTarget.objects.filter(event__recorded_at__gt=now - NEVER_PRUNED_WITHIN)
+        if (first := fresh.aggregate(first=Min("id"))["first"]) is not None:
+            bookmark.last_id, bookmark.gaps = first - 1, []
+            Webhook.objects.filter(starts_after__gte=first).update(starts_after=first - 1)
 
 
 def _without(gap: Gap, ids: Sequence[int]) -> Iterator[Gap]:

@@ -39,7 +39,7 @@ class Webhook(models.Model):
     failures = models.PositiveIntegerField(default=0, help_text="Times in a row that it was out of service.")
     resume_at = models.DateTimeField(default=timezone.now, help_text="It is sent nothing before that.")
     attempted_at = models.DateTimeField(null=True)
-    error = models.TextField(blank=True, help_text="Why its last attempt failed.")
+    error = models.TextField("last error", blank=True)
     dropped = models.PositiveBigIntegerField(default=0, help_text="Deliveries that a full backlog lost.")
     created_at = models.DateTimeField(default=timezone.now)
 
@@ -66,21 +66,22 @@ class Delivery(models.Model):
 
     id = models.UUIDField(primary_key=True, default=uuid4, editable=False)
     webhook = models.ForeignKey(Webhook, models.CASCADE, related_name="deliveries", db_index=False)
-    event_id = models.UUIDField()
+    event_id = models.UUIDField("webhook-id")
     payload = models.JSONField()
     status = models.CharField(max_length=16, choices=DeliveryStatus, default=DeliveryStatus.PENDING.value)
     attempts = models.PositiveSmallIntegerField(default=0)
     response_status = models.PositiveSmallIntegerField(null=True)
     error = models.TextField(blank=True)
-    created_at = models.DateTimeField(help_text="When its event happened.")
-    attempted_at = models.DateTimeField(null=True)
-    due_at = models.DateTimeField(null=True, help_text="Set while it is pending.")
+    created_at = models.DateTimeField("event time")
+    attempted_at = models.DateTimeField("last attempt", null=True)
+    due_at = models.DateTimeField("next attempt", null=True, help_text="Set while it is pending.")
 
     class Meta:
         verbose_name_plural = "deliveries"
         constraints = [models.UniqueConstraint(fields=["webhook", "event_id"], name="one_delivery_per_event")]
         indexes = [
-            models.Index(fields=["webhook", "created_at", "id"], name="deliveries_by_time"),
+            models.Index(fields=["webhook", "created_at", "id"], name="deliveries_of_webhook"),
+            models.Index(fields=["created_at", "id"], name="deliveries_by_time"),
             models.Index(
                 fields=["webhook", "due_at"], condition=Q(due_at__isnull=False), name="deliveries_due"
             ),

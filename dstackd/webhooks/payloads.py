@@ -58,9 +58,9 @@ def describe_test(webhook: Webhook, event_id: UUID, actor: User, now: datetime) 
     return payload
 
 
-def render(payload: WebhookPayload, shape: str) -> bytes:
+def render(payload: WebhookPayload, shape: str, *, indent: int | None = None) -> bytes:
     body = _for_slack(payload["data"]) if shape == Format.SLACK else payload
-    return json.dumps(body, separators=(",", ":")).encode()
+    return json.dumps(body, indent=indent, ensure_ascii=False).encode()
 
 
 def _describe(event: Event, targets: Sequence[EventTarget], facts: dict[str, Any]) -> WebhookPayload:

@@ -64,7 +64,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("attempted_at", models.DateTimeField(null=True)),
-                ("error", models.TextField(blank=True, help_text="Why its last attempt failed.")),
+                ("error", models.TextField(blank=True, verbose_name="last error")),
                 (
                     "dropped",
                     models.PositiveBigIntegerField(
@@ -90,7 +90,7 @@ class Migration(migrations.Migration):
                     "id",
                     models.UUIDField(default=uuid.uuid4, editable=False, primary_key=True, serialize=False),
                 ),
-                ("event_id", models.UUIDField()),
+                ("event_id", models.UUIDField(verbose_name="webhook-id")),
                 ("payload", models.JSONField()),
                 (
                     "status",
@@ -103,9 +103,14 @@ class Migration(migrations.Migration):
                 ("attempts", models.PositiveSmallIntegerField(default=0)),
                 ("response_status", models.PositiveSmallIntegerField(null=True)),
                 ("error", models.TextField(blank=True)),
-                ("created_at", models.DateTimeField(help_text="When its event happened.")),
-                ("attempted_at", models.DateTimeField(null=True)),
-                ("due_at", models.DateTimeField(help_text="Set while it is pending.", null=True)),
+                ("created_at", models.DateTimeField(verbose_name="event time")),
+                ("attempted_at", models.DateTimeField(null=True, verbose_name="last attempt")),
+                (
+                    "due_at",
+                    models.DateTimeField(
+                        help_text="Set while it is pending.", null=True, verbose_name="next attempt"
+                    ),
+                ),
                 (
                     "webhook",
                     models.ForeignKey(
@@ -132,7 +137,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="delivery",
-            index=models.Index(fields=["webhook", "created_at", "id"], name="deliveries_by_time"),
+            index=models.Index(fields=["webhook", "created_at", "id"], name="deliveries_of_webhook"),
+        ),
+        migrations.AddIndex(
+            model_name="delivery",
+            index=models.Index(fields=["created_at", "id"], name="deliveries_by_time"),
         ),
         migrations.AddIndex(
             model_name="delivery",
