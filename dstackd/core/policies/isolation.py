@@ -1,13 +1,15 @@
 """Calls a policy in a thread of its own, so that one that hangs or crashes costs only its own call."""
 
-import ctypes
 import logging
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
 
 from django.conf import settings
 from django.db import connections
@@ -24,23 +26,20 @@ logger = logging.getLogger(__name__)
 def call_policy(policy: Policy, proposal: Proposal) -> object:
     """Return what it returns. Raises its `Refused`, or else `PolicyFailure`."""
     seconds = settings.PLUGIN_TIME_LIMIT.total_seconds()
+    stuck = sum(isinstance(thread, _Call) and thread.is_late for thread in threading.enumerate())
+    if stuck >= MAX_STUCK_THREADS:
+        raise PolicyFailure(f"{stuck} earlier calls never ended, so the server needs a restart")
+    call = _Call(policy, proposal)
     with _places.take():
-        if sum(isinstance(thread, _Call) and thread.is_late for thread in threading.enumerate()) >= (
-            MAX_STUCK_THREADS
-        ):
-            raise PolicyFailure(
-                f"{MAX_STUCK_THREADS} earlier calls never ended, so the server needs a restart"
-            )
-        call = _Call(policy, proposal)
         call.start()
         if not wait([call.outcome], seconds).done:
-            call.interrupt()
+            call.is_late = True
             raise PolicyFailure(f"it did not answer within {seconds:g} s")
     return call.outcome.result()
 
 
-class _Interrupted(BaseException):
-    """Raised in a policy whose time is up."""
+class _TimeIsUp(BaseException):
+    """Raised in a policy that nobody waits for any more."""
 
 
 class _Call(threading.Thread):
@@ -49,33 +48,41 @@ class _Call(threading.Thread):
         self.outcome: Future[object] = Future()
         self.is_late = False
         self._policy, self._proposal = policy, proposal
-        self._ending = threading.Lock()  # Once it has ended, its id may be another thread's.
+        self._package = _package_of(getattr(policy, "__module__", ""))
 
     def run(self) -> None:
-        with suppress(_Interrupted):
-            try:
-                result = self._policy(self._proposal)
-            except (Refused, PolicyFailure) as error:
-                result = error
-            except BaseException as error:  # noqa: BLE001  # Even `sys.exit` must fail only this call.
-                # Without the error's text, which may quote the spec and so its secrets.
-                place = "".join(traceback.format_tb(error.__traceback__))
-                logger.warning("A policy ended with %s at:\n%s", type(error).__name__, place)
-                result = PolicyFailure(f"it crashed with {type(error).__name__}")
+        try:
+            self.outcome.set_result(self._call())
+        except (Refused, PolicyFailure) as error:
+            self.outcome.set_exception(error)
+        except BaseException as error:  # noqa: BLE001  # Even `sys.exit` must fail only this call.
+            # Without the error's text, which may quote the spec and so its secrets.
+            place = "".join(traceback.format_tb(error.__traceback__))
+            logger.warning("A policy ended with %s at:\n%s", type(error).__name__, place)
+            self.outcome.set_exception(PolicyFailure(f"it crashed with {type(error).__name__}"))
+        finally:
             connections.close_all()
-            with self._ending:
-                if isinstance(result, Exception):
-                    self.outcome.set_exception(result)
-                else:
-                    self.outcome.set_result(result)
 
-    def interrupt(self) -> None:
-        """This ends an endless loop, which would slow every thread. A blocked one ends when it wakes."""
-        with self._ending:
-            if not self.outcome.done():
-                self.is_late = True
-                thread_id = ctypes.c_ulong(self.ident or 0)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(_Interrupted))
+    def _call(self) -> object:
+        sys.settrace(self._watch)
+        try:
+            return self._policy(self._proposal)
+        finally:
+            sys.settrace(None)
+
+    def _watch(self, frame: FrameType, event: str, _: object) -> Any:
+        """Ends an endless loop, which would slow every thread.
+
+        Only at a line of the policy's own package: inside a library, that could leave a shared lock held.
+        """
+        if self.is_late and event == "line":
+            raise _TimeIsUp
+        is_own = _package_of(frame.f_globals.get("__name__")) == self._package != "dstackd"
+        return self._watch if is_own else None
+
+
+def _package_of(module: object) -> str:
+    return str(module).partition(".")[0]
 
 
 class _Places:
