@@ -4,7 +4,7 @@ from typing import Any
 
 from django.apps import apps
 from django.http import HttpRequest
-from django.urls import NoReverseMatch, reverse
+from django.urls import reverse
 
 from dstackd.core.admin.pages import has_role, site
 from dstackd.core.admin.sections import list_url
@@ -54,16 +54,10 @@ def menu(request: HttpRequest) -> list[dict[str, Any]]:
 
 
 def _url_for(request: HttpRequest, page: str) -> str | None:
-    try:
-        if "." not in page:
-            return (
-                reverse(f"admin:{page}") if page != "apply" or has_role(request, ProjectRole.USER) else None
-            )
+    if "." in page:
         model = apps.get_model(page)
-        url = list_url(model)
-    except (LookupError, NoReverseMatch):
-        return None
-    return url if site.get_model_admin(model).has_view_permission(request) else None
+        return list_url(model) if site.get_model_admin(model).has_view_permission(request) else None
+    return reverse(f"admin:{page}") if page != "apply" or has_role(request, ProjectRole.USER) else None
 
 
 def _is_at(request: HttpRequest, url: str) -> bool:

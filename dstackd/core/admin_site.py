@@ -8,7 +8,7 @@ from django.urls import URLPattern, URLResolver, path
 from unfold.sites import UnfoldAdminSite
 
 # Users have no passwords, and the menu stands in for the lists of apps and the search among them.
-_UNUSED_PAGES = ("password_change", "password_change_done", "view_on_site", "app_list", "search")
+_UNUSED_PAGES = "password_change password_change_done view_on_site app_list search autocomplete"
 
 
 class ConsoleSite(UnfoldAdminSite):  # type: ignore[misc]  # The theme has no types.
@@ -22,7 +22,7 @@ class ConsoleSite(UnfoldAdminSite):  # type: ignore[misc]  # The theme has no ty
         self._pages.append(path(route, view, name=name))
 
     def get_urls(self) -> list[URLPattern | URLResolver]:
-        left_out = {*_UNUSED_PAGES, *(page.name for page in self._pages)}
+        left_out = {*_UNUSED_PAGES.split(), *(page.name for page in self._pages)}
         kept = [url for url in super().get_urls() if getattr(url, "name", None) not in left_out]
         return [*self._pages, *kept]
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import attach, clouds, local_fleet, scale, services, ssh_hosts
+from tests.bench import attach, clouds, console, local_fleet, scale, services, ssh_hosts
 
 SUITES = {
     "production": local_fleet.production,
@@ -17,6 +17,7 @@ SUITES = {
     "attach-embedded": attach.attach_embedded,
     "clouds": clouds.clouds,
     "services": services.services,
+    "console": console.console,
 }
 
 

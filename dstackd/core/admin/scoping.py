@@ -1,10 +1,11 @@
 """Which rows a visitor sees, and which actions they may take on them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
+from django.core.exceptions import PermissionDenied
 from django.db.models import Model, Q, QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 from unfold.admin import ModelAdmin
 
 from dstackd.core.access import projects_of
@@ -49,6 +50,13 @@ class ScopedAdmin(ModelAdmin, Generic[Row]):  # type: ignore[misc]  # The theme 
             for name, (action, _, label) in super().get_actions(request).items()
             if _may_ever(request, self.role_for(name))
         }
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        """Django would pass over such an action without a word."""
+        action = request.POST.get("action")
+        if action in self.actions and action not in self.get_actions(request):
+            raise PermissionDenied("Your role does not allow this action.")
+        return cast(HttpResponse, super().changelist_view(request, extra_context))
 
     def role_for(self, action: str) -> ProjectRole | None:
         return self.action_roles.get(action, self.action_role)
