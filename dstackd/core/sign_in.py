@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import timedelta
 from ipaddress import IPv6Address, ip_address, ip_network
-from typing import Any, cast
+from typing import Any
 
 from django.conf import settings
 from django.contrib import auth
@@ -41,7 +41,7 @@ def check_session(answer: Callable[[HttpRequest], HttpResponse]) -> Callable[[Ht
         if request.path.startswith(settings.SESSION_COOKIE_PATH) and request.user.is_authenticated:
             token_id = request.session.get(_TOKEN_KEY)  # None: an earlier release opened it.
             if token_id and (token := Token.objects.unexpired().filter(id=token_id).first()):
-                cast(User, request.user).presented_token = token
+                request.user.presented_token = token
                 token.note_use()
             elif token_id != _NO_TOKEN:
                 auth.logout(request)

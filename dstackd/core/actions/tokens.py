@@ -54,7 +54,8 @@ def create_token(
         expires_at=_expiry(expires_at, parent),
     )
     with atomic_changes(actor) as changes:
-        _make_room(user)
+        if actor is not None:  # The server must always be able to give a locked-out admin one.
+            _make_room(user)
         if parent and not Token.objects.filter(id=parent.id).select_for_update(no_key=True).values_list("id"):
             raise Forbidden(f"Your token '{parent}' has just been revoked.")
         changes.create(row)

@@ -73,8 +73,8 @@ def refresh_token(user: User, *, actor: User | None) -> NewToken:
     """Replace all of the user's tokens with a new one, and end their admin sessions."""
     with atomic_changes(actor) as changes:
         end_sessions(user)  # Locks the user's row, so of two refreshes only the later token is left.
-        in_use = actor.presented_token if actor else None
-        erase_tokens(user.tokens.exclude(id=in_use and in_use.id))  # First, in case they are at the limit.
+        in_use = [actor.presented_token.id] if actor and actor.presented_token else []
+        erase_tokens(user.tokens.exclude(id__in=in_use))  # First, in case they are at the limit.
         new = create_token(user, actor=actor)
         erase_tokens(user.tokens.exclude(id=new.row.id))
         changes.record("Token refreshed: all others are revoked", user)

@@ -55,7 +55,7 @@ def show_once(request: HttpRequest, made: Sequence[tokens.NewToken]) -> HttpResp
 class TokenAdmin(ReadOnlyAdmin[Token]):
     action_role = ProjectRole.VIEWER  # Which everyone passes. The scope does the rest.
 
-    list_display = ("name", "user", "status", "created_by", "created_at", "expires", "last_used")
+    list_display = ("name", "user", "status", "created_by", "created", "expires", "last_used")
     list_select_related = ("user",)
     search_fields = ("name", "user__name")
     id_fields = ("id", "user_id")
@@ -63,7 +63,7 @@ class TokenAdmin(ReadOnlyAdmin[Token]):
     actions = ("revoke",)
 
     fields = (*list_display, "id")
-    table_columns = ("name", "status", "created_by", "created_at", "expires", "last_used")
+    table_columns = ("name", "status", "created_by", "created", "expires", "last_used")
 
     def scope(self, request: HttpRequest, role: ProjectRole | None) -> Q:
         actor = actor_of(request)
@@ -79,6 +79,10 @@ class TokenAdmin(ReadOnlyAdmin[Token]):
 
     def created_by(self, token: Token) -> str:
         return token.origin or "-"
+
+    @admin.display(ordering="created_at")
+    def created(self, token: Token) -> str:
+        return moment(token.created_at)
 
     @admin.display(ordering="expires_at")
     def expires(self, token: Token) -> str:

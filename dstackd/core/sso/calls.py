@@ -51,7 +51,7 @@ def fetch(url: str, *, form: dict[str, str] | None = None, authorization: str = 
     caller.start()
     caller.join(TIME_LIMIT_SECONDS)
     if not answer.done():
-        raise ProviderError(f"did not answer at {url} within {TIME_LIMIT_SECONDS:g} s")
+        raise _too_slow(url)
     return answer.result()
 
 
@@ -66,13 +66,15 @@ def _exchange(url: str, form: dict[str, str] | None, authorization: str) -> dict
     try:
         request = urllib.request.Request(url, urlencode(form).encode() if form else None, headers)
         try:
-            response = urllib.request.build_opener(_NoRedirects).open(request, timeout=2 * TIME_LIMIT_SECONDS)
+            response = urllib.request.build_opener(_NoRedirects).open(request, timeout=TIME_LIMIT_SECONDS)
         except urllib.error.HTTPError as error:
             response = error
         with response:
             status, document = response.status, _parse(response.read(MAX_ANSWER_BYTES))
     except OSError as error:
-        raise ProviderError(f"cannot be reached at {url} ({getattr(error, 'reason', error)})") from None
+        if isinstance(reason := getattr(error, "reason", error), TimeoutError):
+            raise _too_slow(url) from None
+        raise ProviderError(f"cannot be reached at {url} ({reason})") from None
     except (http.client.HTTPException, ValueError):
         raise ProviderError(f"cannot be spoken to in HTTP at {url}") from None
     if status != 200:
@@ -80,6 +82,10 @@ def _exchange(url: str, form: dict[str, str] | None, authorization: str) -> dict
     if document is None:
         raise ProviderError(f"sent no JSON object at {url}")
     return document
+
+
+def _too_slow(url: str) -> ProviderError:
+    return ProviderError(f"did not answer at {url} within {TIME_LIMIT_SECONDS:g} s")
 
 
 def _parse(body: bytes) -> dict[str, Any] | None:

@@ -16,7 +16,6 @@ from joserfc.jwk import KeySet
 from joserfc.jws import JWSRegistry
 
 from dstackd.core.actions.identities import Person
-from dstackd.core.api.wire import MAX_EMAIL_LENGTH
 from dstackd.core.models.sign_ins import MAX_SUBJECT_LENGTH
 from dstackd.core.sso.calls import ProviderError, fetch
 
@@ -24,6 +23,7 @@ _DISCOVERY_SECONDS = 300
 _CLOCK_SKEW_SECONDS = 120
 # Only those with a public key: `none` proves nothing, and a published key is no HMAC secret.
 _ALGORITHMS = [f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)]
+_PLAIN_EMAIL = re.compile(r"[!-~]{1,64}@[!-~]{1,189}")  # 254 characters in all.
 _ENDPOINTS = ("authorization_endpoint", "token_endpoint", "jwks_uri")
 
 
@@ -131,7 +131,5 @@ def _discover(issuer: str, _period: float) -> Provider:
 def _verified_email(claims: dict[str, Any]) -> str | None:
     """ASCII only, since a database may fold other letters into those of someone else's address."""
     email = claims.get("email")
-    is_plain = (
-        isinstance(email, str) and len(email) <= MAX_EMAIL_LENGTH and re.fullmatch(r"[!-~]+@[!-~]+", email)
-    )
+    is_plain = isinstance(email, str) and _PLAIN_EMAIL.fullmatch(email)
     return email if is_plain and claims.get("email_verified") in (True, "true") else None

@@ -143,3 +143,16 @@ NOT_KEYS = {
 def test_what_is_not_one_public_key_is_refused_without_being_quoted(api, text):
     message = api.refused(f"{KEYS}/add", {"key": text}).message
     assert message == "That is not an OpenSSH public key. Send the one line of a `.pub` file."
+
+
+def test_a_projects_only_admins_are_not_deleted(api, api_as):
+    ann, _ = api_as("ann"), api_as("bob")
+    for name in ("shared", "gone"):
+        ann.post("/api/projects/create", {"project_name": name})
+    ann.post("/api/projects/delete", {"projects_names": ["gone"]})
+    ann.post("/api/projects/shared/add_members", {"members": [{"username": "bob", "project_role": "admin"}]})
+
+    refusal = api.refused("/api/users/delete", {"users": ["ann", "bob"]})
+    assert "project 'shared' without an admin" in refusal.message
+    api.post("/api/users/delete", {"users": ["ann"]})
+    api.refused("/api/users/delete", {"users": ["bob"]})

@@ -187,7 +187,8 @@ def test_a_model_is_the_latest_ready_service_of_its_name(keeper):
     model = {"name": "m", "prefix": "/v1"}
     replicas = {1: [], 2: ["a"], 3: ["b"], 4: []}
     sites = [with_replicas(*ids, id=str(at), model=model | {"created": at}) for at, ids in replicas.items()]
-    keeper.obey(plan(sites=sites) | {"token_digests": [Token.digest_of("secret")]})
+    expiries = {Token.digest_of("secret"): 2.0**40, Token.digest_of("expired"): 1.0}
+    keeper.obey(plan(sites=sites) | {"token_digests": list(expiries), "token_expiries": expiries})
 
     async def ask(token):
         head = "GET /models HTTP/1.1\r\nX-Dstackd-Site: models\r\nHost: gateway.gw.test"
@@ -196,3 +197,4 @@ def test_a_model_is_the_latest_ready_service_of_its_name(keeper):
 
     assert b'"created": 3' in asyncio.run(ask("bearer  secret"))
     assert b" 403 " in asyncio.run(ask("Bearer secret\x1f"))
+    assert b" 403 " in asyncio.run(ask("Bearer expired"))

@@ -1,7 +1,9 @@
 from dataclasses import replace
+from datetime import timedelta
 from uuid import uuid4
 
 import pytest
+from django.utils import timezone
 
 from dstackd.core.changes import atomic_changes
 from dstackd.core.encryption import encrypt
@@ -207,7 +209,11 @@ def test_requests_are_counted_once_and_a_name_is_free_at_once(house, replica, pr
 def test_the_gateway_knows_the_digests_of_active_members_and_global_admins(house, api, api_as):
     member, stranger, _ = api_as("member", "user"), api_as("stranger"), api_as("barred", "admin")
     User.objects.filter(name="barred").update(is_active=False)
+    api_as("viewer", "viewer"), api_as("late", "user")
+    Token.objects.filter(user__name="late").update(expires_at=timezone.now())
+    Token.objects.filter(user__name="member").update(expires_at=(at := timezone.now() + timedelta(days=1)))
     house.start()
 
     assert set(house.plan["token_digests"]) == {Token.digest_of(api.token), Token.digest_of(member.token)}
+    assert house.plan["token_expiries"] == {Token.digest_of(member.token): at.timestamp()}
     assert Token.digest_of(stranger.token)[:12] in house.plan["token_hints"]

@@ -37,6 +37,21 @@ def test_taking_a_right_away_works_within_seconds(server, service, new_user):
     wait_until(lambda: {service.call(Authorization=token).status for _, token in users} == {403}, timeout=20)
 
 
+def test_a_viewer_and_an_expired_token_are_refused_and_use_is_noted(server, service, new_user):
+    (viewer, as_viewer), (user, as_user) = (new_user(is_member=True) for _ in range(2))
+    assert [service.call(Authorization=token).status for token in (as_viewer, as_user)] == [200] * 2
+    wait_until(lambda: server.api.post("/api/users/tokens/list", {"username": user})[0]["last_used_at"])
+
+    members = [{"username": viewer, "project_role": "viewer"}]
+    server.api.post("/api/projects/main/add_members", {"members": members})
+    holder = f"SELECT id FROM core_user WHERE name = '{user}'"
+    server.query(f"UPDATE core_token SET expires_at = now() WHERE user_id IN ({holder})")
+
+    wait_until(lambda: {service.call(Authorization=token).status for token in (as_viewer, as_user)} == {403})
+    assert "role 'user'" in service.call(Authorization=as_viewer).message
+    assert "expired" in service.call(Authorization=as_user).message
+
+
 def test_unknown_tokens_share_their_queries(server, service):
     server.query("CREATE SEQUENCE reads")
     server.query(
