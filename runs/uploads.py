@@ -1,7 +1,7 @@
 """What users upload for their runs. The bytes are stored once, but each user must bring them to use them."""
 
 from collections.abc import Collection
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import IO, Literal
 from uuid import UUID
 
@@ -17,7 +17,6 @@ from fleets.models import Blob
 from runs.models import Run, Upload
 from runs.specs.run import RunSpec
 
-KEPT_FOR = timedelta(days=1)
 _PRUNED_AT_ONCE = 500
 
 Kind = Literal["diff", "repo", "files"]  # The last two are archives.
@@ -74,7 +73,7 @@ def claim_uploads(spec: RunSpec, user: User, *, now: datetime) -> list[Upload]:
 
 
 def prune_uploads(*, now: datetime) -> None:
-    cutoff = now - KEPT_FOR
+    cutoff = now - settings.CODE_KEPT_FOR
     needing = Run.objects.filter(Q(finished_at=None) | Q(finished_at__gte=cutoff), uploads=OuterRef("pk"))
     stale = Upload.objects.filter(~Exists(needing), used_at__lt=cutoff)
     while True:

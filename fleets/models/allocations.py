@@ -33,6 +33,8 @@ class Allocation(models.Model):
     exit_status = models.IntegerField(null=True)
     message = models.TextField(blank=True)
 
+    output_pruned_at = models.DateTimeField(null=True, help_text="Since then, a note stands for its output.")
+
     class Meta:
         indexes = [models.Index(fields=["instance"], condition=Q(released_at=None), name="allocations_held")]
         constraints = [

@@ -15,7 +15,7 @@ from fleets.models import Blob, BlobPiece
 from runs.models import RepoLogin, Upload
 from runs.repos import prune_logins
 from runs.scheduler import schedule_project
-from runs.uploads import KEPT_FOR, prune_uploads
+from runs.uploads import prune_uploads
 from tests.core.api.rows import everything_stored
 from tests.support.api import latest, task
 from tests.support.code import TOKEN, archive, digest, upload
@@ -24,6 +24,7 @@ FILES = archive({"data/large": b"abc" * PIECE_BYTES})
 DIFF = b"diff --git a/x b/x\n"
 REMOTE = {"repo_type": "remote", "repo_name": "model"}
 CREDS = {"clone_url": "https://git.test/model", "private_key": None, "oauth_token": TOKEN}
+KEPT_FOR = timedelta(days=1)
 LONG_AFTER = KEPT_FOR + timedelta(minutes=1)
 
 
