@@ -19,6 +19,7 @@ from backends.offers import Availability
 from backends.protocol import Backend, Finding, Json
 from backends.registry import backend_class
 from dstackd.command import first_run, storage
+from dstackd.command.findings import print_finding
 from dstackd.command.server_config import ServerConfig, apply_server_config, read_server_config
 from dstackd.core.errors import CannotStart, Refused
 
@@ -54,9 +55,7 @@ def check(path: Path | None, project: str | None, kind: str | None) -> int:
     for owner, name in chosen:
         print(f"Backend {name} of project {owner}", flush=True)
         for finding in _examine(candidates[owner, name]):
-            print(
-                f"  {'ok  ' if finding.is_ok else 'FAIL'}  {finding.subject}: {finding.message}", flush=True
-            )
+            print_finding(finding.subject, finding.message, is_ok=finding.is_ok)
             has_failed |= not finding.is_ok
     return 1 if has_failed else 0
 

@@ -12,11 +12,14 @@ from django.conf import settings
 from django.db import connection
 
 from dstackd.command import first_run, roles, storage
+from dstackd.command.rotate_key import finish_rotation
 from dstackd.command.run_files import apply_files, follow_runs, read_run_files
 from dstackd.command.server_config import apply_server_config, read_server_config
 from dstackd.command.shutdown import Shutdown
 from dstackd.core.errors import CannotStart
 from dstackd.core.models import Project, User
+from dstackd.core.models.installation import pin_host_key
+from dstackd.core.policies.registry import policies_in_use
 from dstackd.schedule import add_missing_sweeps
 
 logger = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ class Prepared:
 def up(
     shutdown: Shutdown, host: str, port: int, files: Sequence[Path], *, config: Path | None, exit_after: bool
 ) -> int:
+    policies_in_use()  # A plugin that cannot be loaded stops the start.
     server_config = config and read_server_config(config)
     specs = read_run_files(files)
     listeners = roles.listen(host, port)
@@ -54,6 +58,7 @@ def up(
 
 def web(shutdown: Shutdown, host: str, port: int) -> int:
     _require_shared_services("web")
+    policies_in_use()
     listeners = roles.listen(host, port)
     _prepare()
     roles.start_web(shutdown, listeners)
@@ -89,6 +94,9 @@ def _prepare(*, must_know_token: bool = False) -> Prepared:
     storage.check_redis()
     with storage.migrated_database():
         installation = first_run.ensure_installation()
+        pin_host_key()
+        if settings.EMBEDDED:
+            finish_rotation()
         admin = first_run.ensure_admin()
         token = first_run.ensure_admin_token(installation, admin, must_know=must_know_token)
         add_missing_sweeps()

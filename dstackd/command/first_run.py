@@ -1,12 +1,11 @@
 """What every server has: its installation row, the user `admin` with a token, and the project `main`."""
 
-from cryptography.fernet import InvalidToken
 from django.conf import settings
-from django.db import transaction
+from django.db import DEFAULT_DB_ALIAS, transaction
 
 from dstackd.core import private_files
 from dstackd.core.actions import projects, users
-from dstackd.core.encryption import KEY_FILE, decrypt, encrypt
+from dstackd.core.encryption import encrypt, existing_keys, key_file, key_of
 from dstackd.core.errors import CannotStart
 from dstackd.core.models import GlobalRole, Installation, Project, Token, User
 
@@ -19,17 +18,28 @@ def ensure_installation() -> Installation:
     installation = Installation.objects.first() or Installation.objects.create(
         encrypted_probe=encrypt("dstackd")
     )
-    try:
-        decrypt(installation.encrypted_probe)
-    except (InvalidToken, UnicodeDecodeError):
-        source = (
-            "DSTACKD_SECRET_KEY" if settings.SECRET_KEYS else f"The key in {settings.DATA_DIR / KEY_FILE}"
-        )
-        raise CannotStart(
-            f"{source} is not the one that this database was encrypted with. "
-            "Give every process the first one's key, as DSTACKD_SECRET_KEY."
-        ) from None
+    _require_key_of(installation.encrypted_probe)
     return installation
+
+
+def check_key(alias: str = DEFAULT_DB_ALIAS) -> None:
+    """It writes nothing, and works on an earlier release's database."""
+    for probe in Installation.objects.using(alias).values_list("encrypted_probe", flat=True):
+        _require_key_of(probe)
+
+
+def key_source() -> str:
+    return "DSTACKD_SECRET_KEY" if settings.SECRET_KEYS else str(key_file())
+
+
+def _require_key_of(probe: str) -> None:
+    if key_of(probe, existing_keys()) is None:
+        source = "DSTACKD_SECRET_KEY" if settings.SECRET_KEYS else f"The key in {key_file()}"
+        missing = "" if existing_keys() else " That file is missing or empty."
+        raise CannotStart(
+            f"{source} is not the one that this database was encrypted with.{missing} "
+            "Give every process the first one's key, as DSTACKD_SECRET_KEY."
+        )
 
 
 def ensure_admin() -> User:
@@ -65,7 +75,7 @@ def _set_configured_token(installation: Installation, admin: User, token: str) -
         if admin.tokens.filter(digest=installation.configured_token_digest).delete()[0]:
             users.end_sessions(admin)
         installation.configured_token_digest = digest
-        installation.save()
+        installation.save(update_fields=["configured_token_digest"])
     holder = User.objects.filter(tokens__digest=digest).first()
     if holder is None:
         users.add_token(admin, token, actor=None)

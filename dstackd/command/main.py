@@ -3,38 +3,84 @@
 import argparse
 import logging
 import os
+import signal
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
+from dstackd.command.findings import print_finding
 from dstackd.command.shutdown import Shutdown
 from dstackd.core.errors import CannotStart, Refused
 
 QUEUES = ("fast", "slow")
+OPERATIONS = {
+    "doctor": "name what is wrong, and change nothing",
+    "health": "say whether this machine's process of a role works",
+    "backup": "write the database to a file, also while the server runs",
+    "restore": "fill an empty database from a backup",
+    "move-to-postgres": "move the embedded database to DSTACKD_DATABASE_URL",
+    "rotate-key": "encrypt every stored secret with a new key",
+}
 
 
 def main() -> NoReturn:
     arguments = _parse_arguments()
-    shutdown = Shutdown()
     if arguments.data_dir is not None:
         os.environ["DSTACKD_DATA_DIR"] = str(arguments.data_dir)
     os.environ["DJANGO_SETTINGS_MODULE"] = "dstackd.settings"
+    if arguments.command in OPERATIONS:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it removes its drafts.
+        sys.exit(_status_of(lambda: _operate(arguments)))
+    shutdown = Shutdown()
+    shutdown.exit(_status_of(lambda: _run(arguments, shutdown)))
+
+
+def _status_of(run: Callable[[], int]) -> int:
     try:
-        status = _run(arguments, shutdown)
+        return run()
     except (CannotStart, Refused) as error:
         print("dstackd:", *str(error).splitlines(), file=sys.stderr)  # It may quote a name from a file.
-        status = 1
+    except KeyboardInterrupt:
+        print("dstackd: Interrupted.", file=sys.stderr)
     except Exception:
         logging.getLogger(__name__).exception("dstackd crashed")
-        status = 1
-    shutdown.exit(status)
+    return 1
 
 
-def _run(arguments: argparse.Namespace, shutdown: Shutdown) -> int:
+def _operate(arguments: argparse.Namespace) -> int:
+    try:
+        _set_up_django()
+    except CannotStart as error:
+        if arguments.command != "doctor":
+            raise
+        print_finding("settings", f"{error} Nothing else can be checked before that.", is_ok=False)
+        return 1
+    from dstackd.command import doctor, rotate_key, transfers
+
+    operations: dict[str, Callable[[], int]] = {
+        "backup": lambda: transfers.back_up(arguments.file),
+        "restore": lambda: transfers.restore(arguments.file),
+        "move-to-postgres": transfers.move_to_postgres,
+        "rotate-key": rotate_key.rotate_key,
+        "doctor": doctor.doctor,
+        "health": lambda: doctor.health(arguments.role),
+    }
+    return operations[arguments.command]()
+
+
+def _set_up_django() -> None:
     import django
 
     django.setup()
+
+
+def _run(arguments: argparse.Namespace, shutdown: Shutdown) -> int:
+    _set_up_django()
+    from dstackd.operations.rotation import name_connections
+
+    name_connections()
     if arguments.command == "backend":
         from dstackd.command import backend
 
@@ -63,7 +109,7 @@ def _parse_arguments() -> argparse.Namespace:
     web = commands.add_parser("web", help="serve the API and the admin")
     worker = commands.add_parser("worker", help="run the control loops and the link to the hosts")
     beat = commands.add_parser("beat", help="start the periodic sweeps")
-    for command in (up, web, worker, beat, *_add_backend_commands(commands)):
+    for command in (up, web, worker, beat, *_add_backend_commands(commands), *_add_operations(commands)):
         command.add_argument("--data-dir", type=Path, metavar="DIR", help="default: ~/.dstackd")
     for command in (up, web):
         command.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
@@ -89,6 +135,14 @@ def _add_backend_commands(commands: Any) -> list[argparse.ArgumentParser]:
     check.add_argument("--config", type=Path, metavar="FILE", help="try this file's, not the stored backends")
     check.add_argument("type", nargs="?", metavar="TYPE", help="such as aws; default: all")
     return [apply, check]
+
+
+def _add_operations(commands: Any) -> list[argparse.ArgumentParser]:
+    parsers = {name: commands.add_parser(name, help=text) for name, text in OPERATIONS.items()}
+    for name in ("backup", "restore"):
+        parsers[name].add_argument("file", type=Path, metavar="FILE")
+    parsers["health"].add_argument("role", choices=("web", "worker", "beat"))
+    return list(parsers.values())
 
 
 def _port(text: str) -> int:

@@ -18,7 +18,8 @@ from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.specs.env import EnvSentinel
 from fleets.output import read_output
-from runs.actions import apply_run
+from runs.actions import apply_admitted
+from runs.admission import admit
 from runs.models import Job, Run
 from runs.specs.base import BaseRunConfiguration
 from runs.specs.files import parse_configuration
@@ -75,15 +76,16 @@ def _resolve(value: str | EnvSentinel) -> str | EnvSentinel:
         raise Refused(f"the variable {value.key} is not UTF-8 text.") from None
 
 
-@transaction.atomic
 def apply_files(specs: Sequence[RunSpec], project: Project, user: User) -> list[Run]:
     """Apply all of them or none. A run that is active from an earlier start is picked up, not repeated."""
-    runs = []
-    for spec in specs:
-        try:
-            runs.append(apply_run(project, spec, was_planned=lambda _: True, actor=user))
-        except Refused as error:
-            raise Refused(f"{spec.configuration_path}: {error}") from None
+    admitted, runs = [], []
+    for given in specs:  # Before the transaction, since a policy may take seconds.
+        with naming_file(Path(given.configuration_path or "")):
+            admitted.append(admit(given, project, user))
+    with transaction.atomic():
+        for given, spec in zip(specs, admitted, strict=True):
+            with naming_file(Path(given.configuration_path or "")):
+                runs.append(apply_admitted(project, spec, given, was_planned=lambda _: True, actor=user))
     return runs
 
 

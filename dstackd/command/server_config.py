@@ -20,6 +20,7 @@ from dstackd.core.actions.projects import create_project
 from dstackd.core.documents import load_yaml
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
+from dstackd.core.policies.registry import require_in_use
 from dstackd.core.specs.base import Spec
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class _File(Spec):
     model_config = ConfigDict(extra="allow")
 
     projects: list[_Project]
+    plugins: list[str] | None = None
     default_permissions: dict[str, bool] | None = None
 
 
@@ -64,6 +66,7 @@ def read_server_config(path: Path) -> ServerConfig:
     """Refuses a file of the wrong shape. A wrong backend in it is found only when it is applied."""
     with naming_file(path):
         file = _File.model_validate(load_yaml(_read(path)))
+        require_in_use(file.plugins or [])
     config = ServerConfig(path, {}, list(_remarks_on_sections(file)))
     for project in file.projects:
         entries = config.projects.setdefault(project.name, {})

@@ -9,7 +9,7 @@ from django.db import DatabaseError, InterfaceError
 from django.utils import timezone
 
 from dstackd.core.async_database import in_database
-from dstackd.core.encryption import derive_secret
+from dstackd.core.models.installation import host_key_seed
 from dstackd.core.ssh_keys import generate_key_pair
 from dstackd.core.streams import FAST_CIPHERS
 from fleets.doors import Doors
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 async def serve(listener: socket.socket) -> None:
     """Serve for good. Connections hold nothing that a sudden end would lose."""
     logging.getLogger("asyncio").addFilter(_is_news)
-    options = _server_options()
+    options = _server_options(await _host_key_seed())
     means, gates = Means(options, Doors(), OutputNews()), set[Gate]()
     await asyncssh.listen(
         sock=listener, backlog=1024, options=options, server_factory=lambda: Gate(means, gates)
@@ -59,8 +59,16 @@ def _is_news(record: logging.LogRecord) -> bool:
     return record.msg != "socket.send() raised exception."
 
 
-def _server_options() -> asyncssh.SSHServerConnectionOptions:
-    host_key = generate_key_pair("dstackd", seed=derive_secret("SSH endpoint")).private
+async def _host_key_seed() -> bytes:
+    while True:
+        try:
+            return await in_database(host_key_seed)
+        except (DatabaseError, InterfaceError):
+            await asyncio.sleep(RENEWAL_SECONDS)  # Nobody could sign in without it anyway.
+
+
+def _server_options(seed: bytes) -> asyncssh.SSHServerConnectionOptions:
+    host_key = generate_key_pair("dstackd", seed=seed).private
     return asyncssh.SSHServerConnectionOptions(
         server_host_keys=[asyncssh.import_private_key(host_key)],
         server_version="dstackd",
