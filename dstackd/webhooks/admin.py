@@ -7,6 +7,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html
 
 from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
 from dstackd.core.admin.cells import Tone, badge
@@ -36,7 +37,7 @@ class WebhookAdmin(ReadOnlyAdmin[Webhook]):
     search_fields = ("name", "project__name")
     ordering = ("project__name", "name")
     actions = ("send_test", "edit", "switch_on", "switch_off", "new_secret", "delete")
-    fields = (*list_display, "error", "dropped", "created_at", "id")
+    fields = (*list_display, "error", "dropped", "all_deliveries", "created_at", "id")
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return self.has_view_permission(request)
@@ -47,6 +48,10 @@ class WebhookAdmin(ReadOnlyAdmin[Webhook]):
 
     def sections(self, request: HttpRequest, row: Webhook) -> list[Section]:
         return [self.table_of(Delivery, request, row)]
+
+    @admin.display(description="deliveries")
+    def all_deliveries(self, webhook: Webhook) -> str:
+        return format_html('<a href="{}?q={}">Filter, and send again</a>', list_url(Delivery), webhook.id)
 
     @admin.display(description="events of", ordering="project__name")
     def events_of(self, webhook: Webhook) -> str:

@@ -9,11 +9,13 @@ from dstackd.webhooks.admission import statuses_of
 from dstackd.webhooks.models import Format, Webhook
 
 
+class _Ticks(forms.CheckboxSelectMultiple):
+    template_name = "admin/ticks.html"
+
+
 def _ticks(words: list[str], help_text: str) -> forms.Field:
     choices = [(word, word) for word in words]
-    return forms.MultipleChoiceField(
-        choices=choices, required=False, widget=forms.CheckboxSelectMultiple, help_text=help_text
-    )
+    return forms.MultipleChoiceField(choices=choices, required=False, widget=_Ticks, help_text=help_text)
 
 
 class WebhookForm(forms.Form):
@@ -24,7 +26,7 @@ class WebhookForm(forms.Form):
         help_text="It is stored encrypted, and only its host is shown again.",
     )
     format = forms.ChoiceField(choices=Format.choices)
-    kinds = _ticks(TargetKind.values, "What the events are about. With none ticked, everything.")
+    kinds = _ticks(TargetKind.values[::-1], "What the events are about. With none ticked, everything.")
     statuses = _ticks(statuses_of([]), "Only steps to these. For failed runs, tick “run” and “failed”.")
 
     @classmethod

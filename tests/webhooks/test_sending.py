@@ -15,7 +15,7 @@ from tests.webhooks.test_collecting import record
 
 
 def is_signed(posted, secret):
-    """The check that docs/webhooks.md gives to receivers."""
+    """As a receiver checks it."""
     key = base64.b64decode(secret.removeprefix("whsec_"))
     signed = f"{posted.headers['webhook-id']}.{posted.headers['webhook-timestamp']}.".encode() + posted.body
     expected = "v1," + base64.b64encode(hmac.digest(key, signed, "sha256")).decode()

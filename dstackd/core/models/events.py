@@ -28,7 +28,7 @@ class Event(models.Model):
 class EventTarget(models.Model):
     """Names its subject by kind and id, so that core depends on no other app and events outlive rows.
 
-    Webhooks follow the table by its serial id, so keep the ids and their sequence when it is copied.
+    Webhooks follow the table by its serial id, so keep the ids when it is copied.
     """
 
     event = models.ForeignKey(Event, models.CASCADE, related_name="targets")
