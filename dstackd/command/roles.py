@@ -71,6 +71,7 @@ def start_web(shutdown: Shutdown, listeners: Listeners) -> None:
         log_config=None,
         access_log=False,
         server_header=False,
+        forwarded_allow_ips=[str(network) for network in settings.TRUSTED_PROXIES] or None,
         timeout_keep_alive=75,  # Longer than proxies keep theirs, so that they never reuse a closing one.
         timeout_graceful_shutdown=int(GRACE_SECONDS) - 1,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponseBase
 from django.urls import URLPattern, URLResolver, path
 from unfold.sites import UnfoldAdminSite
 
@@ -18,7 +18,7 @@ class ConsoleSite(UnfoldAdminSite):  # type: ignore[misc]  # The theme has no ty
         super().__init__(name)
         self._pages: list[URLPattern] = []
 
-    def add_page(self, route: str, view: Callable[..., HttpResponse], name: str) -> None:
+    def add_page(self, route: str, view: Callable[..., HttpResponseBase], name: str) -> None:
         self._pages.append(path(route, view, name=name))
 
     def get_urls(self) -> list[URLPattern | URLResolver]:

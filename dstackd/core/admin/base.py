@@ -108,7 +108,8 @@ class ReadOnlyAdmin(DialogAdmin[Row]):
         try:
             wanted = UUID(search_term.strip())
         except ValueError:
-            return super().get_search_results(request, queryset, storable(search_term[:MAX_SEARCH_LENGTH]))
+            words = storable(search_term[:MAX_SEARCH_LENGTH])
+            return cast(tuple[QuerySet[Row], bool], super().get_search_results(request, queryset, words))
         return self.with_id(queryset, wanted), False
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
@@ -119,7 +120,7 @@ class ReadOnlyAdmin(DialogAdmin[Row]):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         title = str(self.opts.verbose_name_plural).capitalize()
-        return cast(HttpResponse, super().changelist_view(request, {"title": title, **(extra_context or {})}))
+        return super().changelist_view(request, {"title": title, **(extra_context or {})})
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
@@ -129,7 +130,7 @@ class ReadOnlyAdmin(DialogAdmin[Row]):
             context["buttons"] = {action: self.label_of(action) for action in self.offered(request, row)}
             facts = [] if self.has_change_permission(request, row) else self.facts(request, row)
             context["sections"] = [*facts, *self.sections(request, row)]
-        return super().render_change_form(request, context, *args, **kwargs)
+        return cast(HttpResponse, super().render_change_form(request, context, *args, **kwargs))
 
     def _header(self, column: str) -> str:
         return str(label_for_field(column, self.model, cast(Any, self)))

@@ -32,7 +32,8 @@ def dollars(amount: float) -> str:
 
 def duration(span: timedelta) -> str:
     """In its two largest units, as in `3 h 20 min`."""
-    rest, parts = max(int(span.total_seconds()), 0), []
+    rest = max(int(span.total_seconds()), 0)
+    parts: list[str] = []
     for unit, seconds in _UNITS.items():
         count, rest = divmod(rest, seconds)
         if count or parts:

@@ -94,7 +94,7 @@ class DialogAdmin(ScopedAdmin[Row]):
 
     def response_action(self, request: HttpRequest, queryset: QuerySet[Row]) -> HttpResponse | None:
         try:
-            response = super().response_action(request, queryset)
+            response: HttpResponse | None = super().response_action(request, queryset)
         except Refused as refusal:
             self.message_user(request, str(refusal), messages.ERROR)
             return None

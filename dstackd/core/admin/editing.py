@@ -1,6 +1,6 @@
 """Django's add and change forms, for rows that only actions may write."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from django import forms
 from django.http import HttpRequest, HttpResponse
@@ -54,11 +54,11 @@ class EditableAdmin(ReadOnlyAdmin[Row]):
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         try:
-            return super().changeform_view(request, *args, **kwargs)
+            return cast(HttpResponse, super().changeform_view(request, *args, **kwargs))
         except Refused as refusal:
             # Django has rolled everything back. This time the form fails, and is shown with the reason.
             request.META[_REFUSAL] = str(refusal)
-            return super().changeform_view(request, *args, **kwargs)
+            return cast(HttpResponse, super().changeform_view(request, *args, **kwargs))
 
     def construct_change_message(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Events are the history, so Django's own is not kept: not here, nor in the two below."""

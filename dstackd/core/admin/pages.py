@@ -8,7 +8,7 @@ from uuid import UUID
 from django import forms
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
-from django.http import Http404, HttpRequest, HttpResponse, QueryDict
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, QueryDict
 from django.template.response import TemplateResponse
 
 from dstackd.core.access import Access, projects_of
@@ -16,7 +16,7 @@ from dstackd.core.admin_site import ConsoleSite
 from dstackd.core.errors import Forbidden, NotFound
 from dstackd.core.models import Member, Project, ProjectRole, User
 
-View = TypeVar("View", bound=Callable[..., HttpResponse])
+View = TypeVar("View", bound=Callable[..., HttpResponseBase])
 
 _STANDINGS = "dstackd.standings"
 
@@ -61,7 +61,7 @@ def signed_in(view: View) -> View:
     """Sends strangers to sign in, checks the CSRF token, and gives `Forbidden` and `NotFound` pages."""
 
     @wraps(view)
-    def answer(request: HttpRequest, *args: object, **kwargs: object) -> HttpResponse:
+    def answer(request: HttpRequest, *args: object, **kwargs: object) -> HttpResponseBase:
         try:
             return view(request, *args, **kwargs)
         except Forbidden as refusal:
