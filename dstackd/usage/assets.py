@@ -22,7 +22,7 @@ from dstackd.usage.metering import (
     decide_stretches,
     gpu_type,
 )
-from fleets.models import FleetKind, Instance, Launch, PriceChange, UsageSample
+from fleets.models import Fleet, FleetKind, Instance, Launch, PriceChange, UsageSample
 from fleets.models.volumes import Volume
 from runs.models import Job
 
@@ -77,9 +77,8 @@ _Jobs = Mapping[str, Sequence[_Job]]  # By instance.
 
 
 def _add_hosts(survey: Survey, jobs: _Jobs) -> None:
-    hosts = Instance.objects.filter(
-        survey.concerns("finished_at"), fleet__kind__in=[FleetKind.SSH, FleetKind.LOCAL]
-    )
+    fleets = Fleet.objects.filter(kind__in=[FleetKind.SSH, FleetKind.LOCAL])
+    hosts = Instance.objects.filter(survey.concerns("finished_at"), fleet__in=fleets)
     prices: defaultdict[UUID, list[tuple[datetime, float]]] = defaultdict(list)
     for change in PriceChange.objects.filter(instance__in=hosts).order_by("id"):
         prices[change.instance_id].append((change.since, change.price))

@@ -1,6 +1,6 @@
 """The standing over time. Each look goes into a fine, a medium and a coarse step, and fine ones go first."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from itertools import zip_longest
 from typing import NamedTuple
@@ -53,7 +53,7 @@ def add_look(levels: Mapping[UUID, Level], *, now: datetime) -> None:
 
 
 def load_history(
-    period: Period, project_ids: Collection[UUID], *, now: datetime
+    period: Period, project_ids: Iterable[UUID], *, now: datetime
 ) -> dict[datetime, Level | None]:
     """For each step in order, those projects together. None where no sweep ran."""
     history: dict[datetime, Level | None] = dict.fromkeys(period.starts(now))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from uuid import UUID
 
-from django.db.models import Count, Q, QuerySet, Sum
+from django.db.models import Count, Exists, OuterRef, Q, QuerySet, Sum
 
 from dstackd.core.models import Project
 from dstackd.usage.metering import gpu_type
@@ -56,12 +56,12 @@ class Standing:
 
 def load_standing(projects: QuerySet[Project]) -> Standing:
     standing = Standing()
-    taken = taken_blocks(BlockClaim.objects.filter(instance__project__in=projects))
+    taken = taken_blocks(BlockClaim.objects.filter(within(projects, "instance__project_id")))
     # A pending cloud instance has no machine yet.
     machines = Instance.objects.existing().exclude(status=InstanceStatus.PENDING, requisition__isnull=False)
-    for instance in machines.filter(project__in=projects, offer_data__isnull=False).only(*_READ):
+    for instance in machines.filter(within(projects), offer_data__isnull=False).only(*_READ):
         _count_machine(standing, instance, taken[instance.id])
-    volumes = Volume.objects.existing().filter(project__in=projects, price__isnull=False)
+    volumes = Volume.objects.existing().filter(within(projects), price__isnull=False)
     for project_id, price in volumes.values_list("project_id").annotate(Sum("price")):
         standing.levels[project_id]["spend"] += price
     for project_id, count in queued_runs(projects).values_list("project_id").annotate(Count("id")):
@@ -73,17 +73,22 @@ def queued_runs(projects: QuerySet[Project]) -> QuerySet[Run]:
     """Those with a job that has no machine yet, and those that wait to be retried."""
     waiting = Job.objects.filter(status=JobStatus.SUBMITTED).values("run_id")
     is_queued = Q(id__in=waiting) | Q(status=RunStatus.PENDING, retry_count__gt=0)
-    return Run.objects.unfinished().filter(is_queued, project__in=projects)
+    return Run.objects.unfinished().filter(is_queued, within(projects))
+
+
+def within(projects: QuerySet[Project], column: str = "project_id") -> Exists:
+    """Given an `IN`, SQLite would read all that the projects ever had, and not the index of live rows."""
+    return Exists(projects.filter(id=OuterRef(column)))
 
 
 def _count_machine(standing: Standing, instance: Instance, taken: Collection[int]) -> None:
     gpus = instance.offer_data["hardware"]["gpus"]
     states = _gpu_states(instance, len(gpus), taken)
-    level = standing.levels[instance.project_id]
+    level, kind = standing.levels[instance.project_id], gpu_type(gpus) or UNKNOWN_GPU
     level["spend"] += instance.hourly_price
     for state, count in states.items():
         level[state] += count
-        standing.gpus_by_type[gpu_type(gpus) or UNKNOWN_GPU][state] += count
+        standing.gpus_by_type[kind][state] += count
     if _is_down(instance):
         standing.down_hosts.append(instance)
 

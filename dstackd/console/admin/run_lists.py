@@ -9,7 +9,7 @@ from django.utils.text import Truncator
 from dstackd.core.admin.cells import duration
 from dstackd.core.admin.sections import Table, link, list_url
 from dstackd.core.models import Project
-from dstackd.usage.standing import queued_runs
+from dstackd.usage.standing import queued_runs, within
 from runs.models import Job, Run
 from runs.statuses import JobReason, JobStatus, RunStatus
 
@@ -35,7 +35,7 @@ def queue_table(projects: QuerySet[Project], count: int, now: datetime) -> Table
 
 
 def failures_table(projects: QuerySet[Project], now: datetime) -> Table:
-    failed = Run.objects.filter(project__in=projects, status=RunStatus.FAILED, finished_at__gt=now - RECENT)
+    failed = Run.objects.filter(within(projects), status=RunStatus.FAILED, finished_at__gt=now - RECENT)
     runs = list(_named(failed).order_by("-finished_at")[: MAX_ROWS + 1])
     jobs = Job.objects.filter(run__in=runs, superseded=False, status=JobStatus.FAILED)
     # The first to fail is the cause, so it comes last and stays.
