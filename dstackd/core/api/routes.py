@@ -129,6 +129,7 @@ class Routes:
     """A module's routes. Handlers take the call and, if they have one, a parameter named `body`.
 
     A GET has its URL for a body. A handler's docstring and return annotation describe it in OpenAPI.
+    To set a header, it may return that reply in an `HttpResponse`.
     """
 
     def __init__(self) -> None:
@@ -136,7 +137,7 @@ class Routes:
         self.urls: list[URLPattern] = []
 
     def public(self, route: str, *, method: str = "post") -> Callable[[Handler], Handler]:
-        """A route that needs no token. Its handler takes the request, and may return an `HttpResponse`."""
+        """A route that needs no token. Its handler takes the request in place of a call."""
         return lambda handler: self._add(Route(f"api/{route}", method, handler, Callers.ANYONE), handler)
 
     def server(

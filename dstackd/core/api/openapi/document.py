@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
 from dstackd.core.api.errors import ErrorReply, ProblemsReply
 from dstackd.core.api.openapi.components import describe_types
-from dstackd.core.api.openapi.operations import as_json, describe_route, json_reply
+from dstackd.core.api.openapi.operations import as_json, describe_route
 from dstackd.core.api.openapi.other_paths import OTHER_REPLIES, describe_other_paths
 from dstackd.core.api.openapi.texts import FAILURES, INTRODUCTION, TAGS
 from dstackd.core.api.routes import Route
@@ -17,7 +18,7 @@ _TOKEN = {"type": "http", "scheme": "bearer", "description": "One of a user's to
 
 def describe_api(routes: Sequence[Route]) -> Json:
     requests = {route.path: model for route in routes if (model := route.upload_query or route.body)}
-    replies = {route.path: reply for route in routes if (reply := json_reply(route))}
+    replies = {route.path: route.reply or Json for route in routes if route.reply is not NoReturn}
     components = describe_types(
         requests=requests, replies=replies | OTHER_REPLIES | {"error": ErrorReply, "problems": ProblemsReply}
     )

@@ -1,12 +1,6 @@
 """A route, as an operation of OpenAPI."""
 
 import inspect
-from functools import reduce
-from operator import or_
-from types import NoneType, UnionType
-from typing import Any, NoReturn, Union, get_args, get_origin
-
-from django.http import HttpResponseBase
 
 from dstackd.core.api.openapi.components import Components
 from dstackd.core.api.openapi.texts import EXAMPLES, FAILURES
@@ -44,22 +38,15 @@ def failures(*statuses: int) -> Json:
     return {str(status): {"$ref": f"#/components/responses/{FAILURES[status][0]}"} for status in statuses}
 
 
-def json_reply(route: Route) -> Any:
-    """The type of its reply, without the responses that its handler makes itself. None: it has none."""
-    kinds = [kind for kind in _kinds_of_reply(route) if not _is_response(kind) and kind is not NoReturn]
-    return reduce(or_, [Json if kind in (None, NoneType) else kind for kind in kinds]) if kinds else None
-
-
 def describe_route(route: Route, components: Components) -> Json:
     words = [word for word in route.path.split("/")[2:] if not word.startswith("{")]
-    summary, _, details = route.description.partition("\n\n")
     operation = {
         "operationId": "_".join(words),
         "tags": [words[1] if words[0] == "project" else words[0]],
-        "summary": summary.partition(". ")[0].rstrip("."),
-        "description": "\n\n".join(filter(None, [summary, details, f"**For:** {_who_may_call(route)}"])),
+        "summary": route.description.partition(". ")[0].rstrip("."),
+        "description": f"{route.description}\n\n**For:** {_who_may_call(route)}",
         "parameters": _parameters(route, components),
-        "responses": _successes(route, components) | _failures(route),
+        "responses": _success(route, components) | _failures(route),
     }
     if route.callers is Callers.ANYONE:
         operation["security"] = []
@@ -73,7 +60,7 @@ def describe_route(route: Route, components: Components) -> Json:
 def _who_may_call(route: Route) -> str:
     if isinstance(route.guard, RoleGuard):
         return f"Members of the project with at least the role `{route.guard.role}`."
-    return inspect.getdoc(route.guard) or "" if route.guard else _CALLERS[route.callers]
+    return _CALLERS[route.callers] if route.guard is None else inspect.getdoc(route.guard) or ""
 
 
 def _body(route: Route, components: Components) -> Json:
@@ -113,15 +100,11 @@ def _not_null(field: JsonSchema) -> JsonSchema:
     return about | (forms[0] if len(forms) == 1 else {"anyOf": forms})
 
 
-def _successes(route: Route, components: Components) -> Json:
-    responses: Json = {
-        str(kind.status_code): {"description": "See `Location`." if kind.status_code == 302 else "Not JSON."}
-        for kind in filter(_is_response, _kinds_of_reply(route))
-    }
-    if route.path in components.replies:
-        meaning = "Done. The body is `{}`." if route.reply is None else "Done."
-        responses["200"] = {"description": meaning, **as_json(components.replies[route.path])}
-    return responses
+def _success(route: Route, components: Components) -> Json:
+    if route.path not in components.replies:
+        return {}
+    meaning = "Done. The body is `{}`." if route.reply is None else "Done."
+    return {"200": {"description": meaning, **as_json(components.replies[route.path])}}
 
 
 def _failures(route: Route) -> Json:
@@ -130,11 +113,3 @@ def _failures(route: Route) -> Json:
     statuses += [403, 404] if route.path_parts else [403]
     statuses += [415] if route.upload_query else [413] if route.method == "post" else []
     return failures(*sorted(statuses))
-
-
-def _kinds_of_reply(route: Route) -> tuple[Any, ...]:
-    return get_args(route.reply) if get_origin(route.reply) in (Union, UnionType) else (route.reply,)
-
-
-def _is_response(kind: Any) -> bool:
-    return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, HttpResponseBase)
