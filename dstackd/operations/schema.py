@@ -31,7 +31,7 @@ def unknown_among(migrations: Collection[Migration]) -> list[Migration]:
 
 def tables_after(migrations: Collection[Migration]) -> dict[str, type[Model]]:
     """By their names: the models as they were then, whatever they are in this release."""
-    state = MigrationLoader(None).project_state(list(migrations))  # type: ignore[arg-type]
+    state = MigrationLoader(None).project_state(list(migrations))
     return _by_table(state.apps)
 
 

@@ -146,7 +146,10 @@ def statements_calling(function):
 
 def test_every_ciphertext_goes_where_a_rotation_looks():
     strays = {path for path, statement in statements_calling("encrypt") if "encrypted" not in statement}
-    assert strays == {"dstackd/operations/ciphertexts.py"}
+    assert strays == {
+        "dstackd/operations/ciphertexts.py",  # The rotation itself.
+        "fleets/admin/keys.py",  # A hidden field of a form, which is never stored.
+    }
 
 
 def test_nothing_that_must_last_is_derived_from_the_key():

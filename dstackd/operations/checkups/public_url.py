@@ -26,7 +26,7 @@ def check_public_urls() -> Iterator[Check]:
             way_out = "Replace it, or name a private authority in SSL_CERT_FILE."
             is_ok, detail = False, f"has a certificate that is not accepted: {cause}. {way_out}"
         except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = getattr(error, "strerror", None) or error
+            cause = getattr(error, "strerror", None) or str(error)
             is_ok, detail = False, f"cannot be reached from here: {cause}. Check its name and the proxy."
         yield Check("public URL", is_ok, f"{origin} {detail}")
 

@@ -40,7 +40,7 @@ def check_redis_memory() -> Iterator[Check]:
     from redis import Redis, RedisError
 
     try:
-        with Redis.from_url(settings.REDIS_URL, socket_timeout=5, socket_connect_timeout=5) as client:
+        with Redis.from_url(str(settings.REDIS_URL), socket_timeout=5, socket_connect_timeout=5) as client:
             memory: Any = client.info("memory")
     except RedisError as error:
         yield Check("Redis memory", False, f"Redis does not say: {error}. Allow this user the command INFO.")
