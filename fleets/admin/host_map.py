@@ -1,10 +1,10 @@
 """A fleet's hosts by blocks, with who holds each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import ClassVar
+from typing import ClassVar, cast
 from uuid import UUID
 
 from django.db.models import QuerySet
@@ -27,7 +27,7 @@ _COLUMNS = (
     *("name", "number", "hostname", "status", "status_message", "unreachable", "health", "problems"),
     *("offer_data", "total_blocks", "requested_blocks", "awaits_split", "held_for", "termination_reason"),
 )
-_GOLDEN_ANGLE = 137.5  # Each next hue is far from all before it.
+_HUES = range(0, 360, 30)
 
 
 @dataclass(frozen=True)
@@ -88,20 +88,16 @@ def load_hosts(instances: QuerySet[Instance]) -> list[Instance]:
 
 
 def map_sections(instances: Sequence[Instance]) -> list[Section]:
-    """Two queries, however many there are."""
-    owners: defaultdict[UUID, dict[int, UUID]] = defaultdict(dict)
-    claims = BlockClaim.objects.filter(instance_id__in=[instance.id for instance in instances])
-    for instance_id, block, owner_id in claims.values_list("instance_id", "block", "allocation__owner_id"):
-        owners[instance_id][block] = owner_id
-    for instance in instances:
-        if instance.held_for and not owners[instance.id]:
-            owners[instance.id] = dict.fromkeys(range(instance.total_blocks or 1), instance.held_for)
+    """The map, and a table of the holders. Two queries, however many there are."""
+    owners, shown = _load_owners(instances), instances[:MAX_HOSTS]
     held = Counter(owner_id for instance in instances for owner_id in owners[instance.id].values())
+    in_sight = {owner_id for instance in shown for owner_id in owners[instance.id].values()}
+    in_sight.update(owner_id for owner_id, _ in held.most_common(MAX_LISTED))
     holders: dict[UUID, Holder] = {}
-    for _, named in naming_holders.send(Instance, owner_ids=list(held)):
-        holders |= named
-    hues = {owner_id: round(240 + _GOLDEN_ANGLE * rank) % 360 for rank, owner_id in enumerate(held)}
-    hosts = [_host(instance, owners[instance.id], holders, hues) for instance in instances[:MAX_HOSTS]]
+    for _, named in naming_holders.send(Instance, owner_ids=in_sight):
+        holders |= cast(Mapping[UUID, Holder], named)
+    hues = _choose_hues(in_sight)
+    hosts = [_host(instance, owners[instance.id], holders, hues) for instance in shown]
     return [HostMap(hosts, len(instances) - len(hosts)), _holders_table(held, holders, hues)]
 
 
@@ -129,6 +125,29 @@ def problems_table(instances: Sequence[Instance]) -> Section:
     return Table(
         "Health and errors", ("instance", "host", "status", "problem"), rows, if_empty="No problems."
     )
+
+
+def _load_owners(instances: Sequence[Instance]) -> Mapping[UUID, Mapping[int, UUID]]:
+    """Of each instance's blocks. One that is being launched for a run counts as that run's."""
+    owners: defaultdict[UUID, dict[int, UUID]] = defaultdict(dict)
+    claims = BlockClaim.objects.filter(instance_id__in=[instance.id for instance in instances])
+    for instance_id, block, owner_id in claims.values_list("instance_id", "block", "allocation__owner_id"):
+        owners[instance_id][block] = owner_id
+    for instance in instances:
+        if instance.held_for and not owners[instance.id]:
+            owners[instance.id] = dict.fromkeys(range(instance.total_blocks or 1), instance.held_for)
+    return owners
+
+
+def _choose_hues(owner_ids: Iterable[UUID]) -> dict[UUID, int]:
+    """Each gets the free one nearest to its own, and so mostly keeps it while others come and go."""
+    hues: dict[UUID, int] = {}
+    free: list[int] = []
+    for owner_id in sorted(owner_ids):
+        free, own = free or list(_HUES), owner_id.int % 360
+        hues[owner_id] = min((abs(hue - own), hue) for hue in free)[1]
+        free.remove(hues[owner_id])
+    return hues
 
 
 def _is_troubled(instance: Instance) -> bool:

@@ -57,7 +57,7 @@ class FleetAdmin(LiveAdmin[Fleet]):
     def facts(self, request: HttpRequest, row: Fleet) -> list[Section]:
         hosts = _hosts_of(row)
         host_map, holders = map_sections(hosts)
-        tables = Columns([holders, problems_table(hosts)])
+        tables = Columns([problems_table(hosts), holders])
         return [summary_tiles(hosts), host_map, tables, *super().facts(request, row)]
 
     def sections(self, request: HttpRequest, row: Fleet) -> list[Section]:

@@ -1,6 +1,9 @@
 """Why a run or a job is as it is, in a sentence."""
 
+from collections import Counter
 from collections.abc import Sequence
+
+from django.template.defaultfilters import pluralize
 
 from dstackd.core.text import as_sentences
 from runs.models import Job, Run
@@ -52,6 +55,11 @@ def explain_run(run: Run, jobs: Sequence[Job]) -> str:
     return as_sentences(
         cause, "Its `retry` has run out" if run.reason == RunReason.RETRY_LIMIT_EXCEEDED else ""
     )
+
+
+def describe_progress(jobs: Sequence[Job]) -> str:
+    counts = Counter(job.status for job in jobs if not job.is_dismissed)
+    return ", ".join(f"{count} job{pluralize(count)} {status}" for status, count in counts.items())
 
 
 def most_telling(jobs: Sequence[Job]) -> Job | None:

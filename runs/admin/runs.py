@@ -23,7 +23,7 @@ from dstackd.core.models import Project
 from dstackd.core.text import as_sentences
 from runs.actions import stop_runs
 from runs.admin.deployments import ask_and_roll_back
-from runs.admin.explanations import EXPLAINING_COLUMNS, explain_run, most_telling
+from runs.admin.explanations import EXPLAINING_COLUMNS, describe_progress, explain_run, most_telling
 from runs.admin.jobs import LISTED_EXPLANATION_LENGTH, JobAdmin, Standing
 from runs.admin.lists import LongListAdmin
 from runs.admin.logs import LogViewer
@@ -62,7 +62,7 @@ class RunAdmin(LongListAdmin[Run]):
     list_filter = ("status", ("project", ProjectFilter), "submitted_at", "reason")
     search_help_text = "Name, project or user"
     actions = ("change_priority", "roll_back", "run_again", "stop", "abort")
-    fields = ("project", "user", "fleet", "priority", "cost", "age", "submitted_at", "finished_at", "id")
+    fields = ("project", "user", "fleet", "priority", "cost", "age", "submitted_at", "finished_at")
     big_columns = ("spec", "given_spec")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
@@ -81,7 +81,8 @@ class RunAdmin(LongListAdmin[Run]):
     def facts(self, request: HttpRequest, row: Any) -> list[Section]:
         note = row.service.note if row.is_service and row.finished_at is None else ""
         deletion = "It has been deleted, or replaced by a run of the same name" if row.deleted_at else ""
-        standing = Standing(row.status, as_sentences(note or explain_run(row, row.current_jobs), deletion))
+        why = note or explain_run(row, row.current_jobs) or describe_progress(row.current_jobs)
+        standing = Standing(row.status, as_sentences(why, deletion))
         return [standing, *super().facts(request, row), *([_service_facts(row)] if row.is_service else [])]
 
     def sections(self, request: HttpRequest, row: Any) -> list[Section]:

@@ -1,4 +1,5 @@
 import pytest
+from django.utils.html import strip_tags
 
 from dstackd.core.models import User
 from tests.support.browser import Console, text_of
@@ -52,6 +53,13 @@ def test_offers_are_grouped_by_gpu_with_the_price_of_one(viewer, estate):
 
     assert groups("gpu") == [("H100", "2 to 8", "$2.00 to $3.00")]
     assert groups("gpu,count") == [("H100", "8", "$2.00"), ("H100", "2", "$3.00")]
+
+
+def test_hosts_that_are_alike_share_a_row(viewer, estate):
+    for gpus in (8, 8, 2):
+        estate.add_host(gpus=gpus)
+
+    assert [strip_tags(row["availability"]) for row in table(viewer)] == ["2 idle", "idle"]
 
 
 def test_a_bad_filter_is_named_and_kept(viewer):

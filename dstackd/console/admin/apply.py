@@ -54,7 +54,7 @@ class ApplyForm(forms.Form):
             configuration = read_pasted(self.cleaned_data["yaml"])
             paths = key_files(configuration)
         except Refused as refusal:
-            self.add_error("yaml", str(refusal).splitlines())  # type: ignore[arg-type]  # It takes a list.
+            self.add_error("yaml", str(refusal).splitlines())
             return None
         if not isinstance(configuration, FleetConfiguration):
             return configuration

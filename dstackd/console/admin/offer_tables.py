@@ -1,7 +1,9 @@
 """Offers, as the pages of offers and of plans show them."""
 
+from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
+from typing import Any
 
 from backends.wire import DEFAULT_MAX_OFFERS
 from dstackd.core.admin.cells import Tone, badge
@@ -17,9 +19,13 @@ _TONES: dict[str, Tone] = {"available": "good", "idle": "good", "busy": "waiting
 def offer_sections(
     title: str, offers: PlanOffers, why_none: str, problems: Sequence[str], most: int = DEFAULT_MAX_OFFERS
 ) -> list[Section]:
-    rows = [_cells(each) for each in islice(offers, most)]
-    if len(offers) > len(rows):
-        title += f": the first {len(rows)} of {len(offers):,}, at up to {hourly(offers.max_price or 0)}"
+    # A rack's hosts are all alike, and would push the clouds' offers off the page.
+    alike = Counter(map(_cells, offers.existing))
+    clouds = ((_cells(PlanOffer.of(match)), 1) for match in offers.cloud)
+    shown = list(islice(chain(alike.items(), clouds), most))
+    rows = [(*cells, availability_badge(availability, count)) for (*cells, availability), count in shown]
+    if len(offers) > (total := sum(count for _, count in shown)):
+        title += f": the first {total} of {len(offers):,}, at up to {hourly(offers.max_price or 0)}"
     return [
         *problem_sections(problems),
         Table(title, _HEADERS, rows, if_empty=as_sentences(why_none or "None")),
@@ -31,11 +37,12 @@ def problem_sections(problems: Sequence[str]) -> list[Section]:
     return [Table("Some offers may be missing", ("", "backend's problem"), rows)] if rows else []
 
 
-def availability_badge(availability: str) -> str:
-    return badge(availability.replace("_", " "), _TONES.get(availability, "bad"))
+def availability_badge(availability: str, count: int = 1) -> str:
+    text = availability.replace("_", " ")
+    return badge(text if count == 1 else f"{count} {text}", _TONES.get(availability, "bad"))
 
 
-def _cells(each: PlanOffer) -> Sequence[object]:
+def _cells(each: PlanOffer) -> tuple[Any, ...]:
     offer, hardware = each.offer, each.offer.hardware
     share = f" ({each.blocks} of {each.total_blocks} blocks)" if each.total_blocks > 1 else ""
     return (
@@ -48,5 +55,5 @@ def _cells(each: PlanOffer) -> Sequence[object]:
         gigabytes(hardware.disk_mib),
         "yes" if offer.spot else "no",
         hourly(offer.price),
-        availability_badge(each.availability),
+        each.availability,
     )
