@@ -150,8 +150,10 @@ def _newer(source, path):
     handwritten(path, [["runs", "9999_later"]], "runs_later", {})
 
 
-def _flipped(data):
-    return data[: len(data) // 2] + bytes([data[len(data) // 2] ^ 1]) + data[len(data) // 2 + 1 :]
+def _altered(source, path):
+    """Under the old checksum. A flipped bit might only choose another copy of the same bytes."""
+    data = source.read_bytes()
+    path.write_bytes(gzip.compress(gzip.decompress(data).replace(b"main", b"maim"))[:-8] + data[-8:])
 
 
 BAD_FILES = {
@@ -159,7 +161,7 @@ BAD_FILES = {
     "empty": (lambda source, path: path.touch(), "not a file that `dstackd backup` wrote"),
     "another gzip": (lambda source, path: path.write_bytes(gzip.compress(b"{}")), "not a file that"),
     "cut short": (lambda source, path: path.write_bytes(source.read_bytes()[:-9]), "damaged or cut short"),
-    "one bit": (lambda source, path: path.write_bytes(_flipped(source.read_bytes())), "damaged or cut short"),
+    "altered": (_altered, "damaged or cut short"),
     "newer": (_newer, "from the newer release 0.1.0, with the migration runs.9999_later"),
     "another key": (shutil.copy, r"needs the secret key \w{8}, but DSTACKD_SECRET_KEY has only \w{8}"),
 }

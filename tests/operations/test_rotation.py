@@ -10,7 +10,7 @@ from django.db import connection
 
 from dstackd.command.rotate_key import rotate_key
 from dstackd.command.storage import key_file_lock
-from dstackd.core.encryption import encrypt, existing_keys, key_id
+from dstackd.core.encryption import derive_secret, encrypt, existing_keys, key_id
 from dstackd.core.errors import Refused
 from dstackd.core.models import Installation, Secret
 from dstackd.core.models.installation import host_key_seed, pin_host_key
@@ -43,7 +43,7 @@ def host_key(port):
 def test_the_key_file_rotates_beside_a_running_server(used, data_dir, tmp_path):
     [old], port = keys_in(data_dir), free_port()
     assert places_of_ciphertexts(data_dir, [old]) >= FILLED
-    with Deployment.embedded(tmp_path, ssh_port=port) as server:
+    with Deployment.embedded(tmp_path, ssh_port=port, host_setup_seconds=86400) as server:
         known_host = host_key(port)
 
         assert "until it restarts" in operate(server, "rotate-key").stdout
@@ -84,7 +84,9 @@ def secret(db, settings, request):
 
 
 def test_the_variables_old_key_can_be_dropped_afterwards(secret, settings, capsys):
-    seed = host_key_seed()
+    settings.SECRET_KEYS = (OLD,)
+    seed = derive_secret("SSH endpoint")  # What it was before it was stored.
+    settings.SECRET_KEYS = (NEW, OLD)
     assert rotate_key() == 0
     assert f"Earlier backups need {key_id(OLD)}." in capsys.readouterr().out
 
