@@ -4,6 +4,7 @@ import re
 import statistics
 import time
 from http.cookiejar import CookieJar
+from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
@@ -101,8 +102,12 @@ class Visitor:
         assert "/admin/logout/" in self.read("/admin/login/", urlencode(form).encode())
 
     def read(self, path, form=None):
-        with self._opener.open(self._url + path, form) as response:
-            return response.read().decode()
+        try:
+            with self._opener.open(self._url + path, form) as response:
+                return response.read().decode()
+        except HTTPError as error:
+            error.add_note(path)
+            raise
 
 
 def page_times(visitor):

@@ -149,6 +149,19 @@ def test_events_are_found_by_what_they_are_about(console, admin, project, ann):
     assert found(q="ann") == ["Project created", "User created with the global role user"]
 
 
+def test_words_are_found_among_the_latest_events_and_a_name_among_all(console, api, monkeypatch):
+    monkeypatch.setattr("dstackd.core.admin.events.MAX_SEARCHED", 1)
+    for name in ("old", "new"):
+        api.submit(name=name)
+
+    def found(words):
+        return {event.targets.get().name for event in console.rows(Event, q=words)}
+
+    assert found("created") == {"new", "new-0-0"}
+    assert found("old") == {"old", "old-0-0"}
+    assert found("old job") == {"old-0-0"}
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_any_text_can_be_searched_for(console, project, model):
     for text in ("\0", "a\0b", "0000-not-a-uuid", "f" * 32, '"', "%_\\", "\N{ROCKET}", "a " * 500):

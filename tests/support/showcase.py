@@ -41,9 +41,9 @@ SAMPLED_EVERY = 2 * HOUR  # Only for the ledger: a month at the real rate would 
 
 # Project: its users, and what they call their runs.
 TEAMS = {
-    "language": ("amara jonas mei tariq", "pretrain sft dpo eval-mmlu distill"),
-    "vision": ("ines kofi lena", "detector diffusion clip-tune segment"),
-    "speech": ("noor pavel", "asr-tune tts vocoder"),
+    "language": ("lm-1 lm-2 lm-3 lm-ci", "pretrain sft dpo eval-mmlu distill"),
+    "vision": ("cv-1 cv-2 cv-ci", "detector diffusion clip-tune segment"),
+    "speech": ("asr-1 asr-2", "asr-tune tts vocoder"),
 }
 # Project, fleet, hosts, GPUs in each, their kind, and a host's price.
 FLEETS = [

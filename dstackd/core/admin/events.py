@@ -1,3 +1,6 @@
+import re
+from functools import cached_property
+from typing import Any
 from uuid import UUID
 
 from django.apps import apps
@@ -11,7 +14,14 @@ from dstackd.core.access import visible_projects
 from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
 from dstackd.core.admin.pages import actor_of
 from dstackd.core.admin.sections import Section, link
-from dstackd.core.models import Event, EventTarget, ProjectRole, Subject
+from dstackd.core.models import Event, EventTarget, ProjectRole, Subject, TargetKind
+from dstackd.core.text import storable
+
+MAX_SEARCHED = 10_000
+
+_MAX_NAMESAKES = 500
+_NAMED_KINDS = (TargetKind.RUN, TargetKind.FLEET, TargetKind.INSTANCE, TargetKind.VOLUME, TargetKind.GATEWAY)
+_ID = re.compile(r"[0-9a-fA-F-]{32,36}")
 
 
 @admin.register(Event)
@@ -20,6 +30,7 @@ class EventAdmin(ReadOnlyAdmin[Event]):
     list_select_related = ("actor",)
     list_filter = ("targets__kind", ("targets__project", ProjectFilter), "recorded_at")
     search_fields = ("message", "actor__name", "targets__name", "targets__project__name")
+    search_help_text = f"A whole name or id, or words in the latest {MAX_SEARCHED:,}"
     ordering = ("-recorded_at", "-id")
     fields = (*table_columns, "id")
     paginator = InfinitePaginator  # Counting millions of them would take longer than all the rest.
@@ -38,6 +49,23 @@ class EventAdmin(ReadOnlyAdmin[Event]):
         targets = EventTarget.objects.filter(Q(event_id=wanted) | Q(subject_id=wanted) | Q(parent_id=wanted))
         return rows.filter(id__in=targets.values("event_id"))
 
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Event], search_term: str
+    ) -> tuple[QuerySet[Event], bool]:
+        """No index finds words, so they are looked for among the events of a name, or else the latest."""
+        first, _, rest = storable(search_term).strip().partition(" ")
+        if not first or _ID.fullmatch(first):
+            return super().get_search_results(request, queryset, search_term)
+        if ids := self._ids_named(first):
+            targets = EventTarget.objects.filter(Q(subject_id__in=ids) | Q(parent_id__in=ids))
+            return super().get_search_results(
+                request, queryset.filter(id__in=targets.values("event_id")), rest
+            )
+        latest = queryset.order_by("-recorded_at").values_list("recorded_at", flat=True)
+        for oldest in latest[MAX_SEARCHED : MAX_SEARCHED + 1]:
+            queryset = queryset.filter(recorded_at__gte=oldest)
+        return super().get_search_results(request, queryset, search_term)
+
     def sections(self, request: HttpRequest, row: Event) -> list[Section]:
         return []
 
@@ -51,8 +79,16 @@ class EventAdmin(ReadOnlyAdmin[Event]):
     def by(self, event: Event) -> str:
         return event.actor.name if event.actor else "server"
 
+    def _ids_named(self, name: str) -> list[UUID]:
+        found = (self._models[kind].objects.filter(name=name) for kind in _NAMED_KINDS)
+        return [known for rows in found for known in rows.values_list("id", flat=True)[:_MAX_NAMESAKES]]
+
     def _link_to(self, target: EventTarget) -> str:
-        for model in filter(self.admin_site.is_registered, apps.get_models()):
-            if issubclass(model, Subject) and target.kind == model.KIND:
-                return link(model, target.subject_id, target)
-        return str(target)
+        model = self._models[target.kind]
+        is_open_to_all = self.admin_site.get_model_admin(model).view_role == ProjectRole.VIEWER
+        return link(model, target.subject_id, target) if is_open_to_all else str(target)
+
+    @cached_property
+    def _models(self) -> dict[str, Any]:
+        subjects = (model for model in apps.get_models() if issubclass(model, Subject))
+        return {model.KIND: model for model in subjects if not model._meta.proxy}

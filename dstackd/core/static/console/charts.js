@@ -54,6 +54,7 @@
       grid: { color: `${colour("quiet")}26` },
       ticks: { maxTicksLimit: 5, callback: (value) => amount(value, chart.unit) },
     };
+    Chart.defaults.font.family = getComputedStyle(plot).fontFamily;
     Chart.defaults.color = colour("quiet");
     return new Chart(plot.querySelector("canvas"), {
       type: isTimed ? "line" : "bar",
