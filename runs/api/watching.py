@@ -77,18 +77,24 @@ class _Watch:
         self._doubt(self._waits)
 
     async def _keep_looking(self) -> None:
-        await asyncio.to_thread(coordinator().subscribe, Channel.RUNS, self._hear)
-        while await self._news.wait():
-            self._news.clear()
-            # Only those from before the query. A later one may know of a later version than it will find.
-            waits = {run_id: dict(self._waits[run_id]) for run_id in self._in_doubt & self._waits.keys()}
-            self._in_doubt.clear()
-            with suppress(DatabaseError, InterfaceError):  # The next rereading makes up for it.
-                runs = await in_database(_load, list(waits)) if waits else {}
-                for run_id, waiting in waits.items():
-                    for over, wait in waiting.items():
-                        if run_id not in runs or wait.body.is_met_by(runs[run_id]):
-                            over.set()
+        unsubscribe = await asyncio.to_thread(coordinator().subscribe, Channel.RUNS, self._hear)
+        try:
+            while await self._news.wait():
+                self._news.clear()
+                with suppress(DatabaseError, InterfaceError):  # The next rereading makes up for it.
+                    await self._look()
+        finally:
+            unsubscribe()
+
+    async def _look(self) -> None:
+        # Only those from before the query. A later one may know of a later version than it will find.
+        waits = {run_id: dict(self._waits[run_id]) for run_id in self._in_doubt & self._waits.keys()}
+        self._in_doubt.clear()
+        runs = await in_database(_load, list(waits))
+        for run_id, waiting in waits.items():
+            for over, wait in waiting.items():
+                if run_id not in runs or wait.body.is_met_by(runs[run_id]):
+                    over.set()
 
 
 def _load(run_ids: list[UUID]) -> dict[UUID, Run]:

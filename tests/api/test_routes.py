@@ -4,6 +4,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from fleets.specs.sizes import MAX_NODES
 from tests.api.tour import LOGIN
 from tests.support.fleets import fleet_spec
 
@@ -40,6 +41,12 @@ def test_hosts_are_added_and_removed_and_the_spec_follows(api):
 
     assert hosts(api.post("fleets/add_hosts", {"name": "rack", "hosts": ["b.test"]})) == ["a.test", "b.test"]
     assert hosts(api.post("fleets/remove_hosts", {"name": "rack", "instance_nums": [0]})) == ["b.test"]
+
+
+def test_a_fleet_takes_no_more_hosts_than_its_file_could_list(api):
+    api.post("fleets/create", {"spec": fleet_spec("rack", ["a.test"], ssh_config=LOGIN)})
+    more = [f"h{number}.test" for number in range(MAX_NODES)]
+    assert "1,000 hosts" in api.refused("fleets/add_hosts", {"name": "rack", "hosts": more}).message
 
 
 @pytest.mark.parametrize(

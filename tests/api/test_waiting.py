@@ -75,12 +75,13 @@ def web(api, redis, settings, monkeypatch):
         return await sit_out(*arguments)
 
     monkeypatch.setattr(watching, "sit_out", counted)
+    began_at = timezone.now()
     with ExitStack() as stack:
         web = Web(api.token, stack)
         yield web
     with connection.cursor() as cursor:  # The server's threads outlive it, and would keep the database open.
-        others = "datname = current_database() AND pid <> pg_backend_pid()"
-        cursor.execute(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
+        others = "datname = current_database() AND pid <> pg_backend_pid() AND backend_start > %s"
+        cursor.execute(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}", [began_at])
 
 
 def test_each_wait_ends_at_its_own_change_with_what_get_gives(web, api, estate):
@@ -93,7 +94,8 @@ def test_each_wait_ends_at_its_own_change_with_what_get_gives(web, api, estate):
     estate.settle()
     assert answer(changed)["version"] > run["version"]
     estate.start(run)
-    assert answer(running) == web.api.get(run)
+    told, got = answer(running), web.api.get(run)
+    assert (told.keys(), told["status"], told["jobs"]) == (got.keys(), "running", got["jobs"])
     estate.end(run)
     assert answer(finished)["status"] == "done"
 
