@@ -31,6 +31,7 @@ class LongListAdmin(LiveAdmin[Row]):
     user_field: ClassVar[str]
 
     change_form_template = "admin/runs/row.html"
+    list_per_page = 30  # The theme takes longer to draw the rows than the database to find them.
     paginator = IdsFirstPaginator
     ordering = ("-submitted_at", "-id")
     sortable_by = ("name", "submitted_at")

@@ -100,3 +100,5 @@ def roll_a_service_back(page):
     with page.expect_navigation():
         choice.select_option(second)
     expect(page.get_by_role("log")).to_contain_text("this is two")
+    page.get_by_role("link", name="local", exact=True).click()
+    expect(region(page, "Who holds blocks")).to_contain_text("browsed-web")

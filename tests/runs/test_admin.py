@@ -276,8 +276,8 @@ def test_a_long_list_comes_in_pages(console, submit):
     fields = Run.objects.values().get()
     Run.objects.bulk_create(
         Run(**fields | {"id": uuid4(), "name": f"n-{n}", "submitted_at": run.submitted_at + timedelta(n)})
-        for n in range(1, 52)
+        for n in range(1, 32)
     )
 
     assert [row.name for row in console.rows(Run, p=2)] == ["n-1", "oldest"]
-    assert [row.name for row in console.rows(Run, q="N-")] == [f"n-{n}" for n in range(51, 1, -1)]
+    assert [row.name for row in console.rows(Run, q="N-")] == [f"n-{n}" for n in range(31, 1, -1)]

@@ -110,8 +110,7 @@ def apply(request: HttpRequest) -> HttpResponse:
 
 def _seal(project_id: object, given: Fields, plan: Plan) -> str:
     """Stands for all that the plan rests on, but offers, which promise nothing, and the policies' answers."""
-    hosts = [section for section in plan.sections if section.title == "Hosts"]
-    basis = [project_id, given, plan.current and plan.current.id, plan.stored, plan.remark, hosts]
+    basis = [project_id, given, plan.current and plan.current.id, plan.stored, plan.addresses, plan.remark]
     # With a key, since a bare digest would let its reader try guesses at the stored `env`.
     return salted_hmac("plan", json.dumps(basis, sort_keys=True, default=str), algorithm="sha256").hexdigest()
 

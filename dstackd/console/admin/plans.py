@@ -44,6 +44,7 @@ class Plan:
     apply: Callable[[], Subject]
     current: Subject | None = None  # What it would update.
     stored: Fields | None = None  # The spec of that.
+    addresses: Sequence[str] = ()  # Of its SSH hosts, which can leave while its spec stays.
     remark: str = ""
     obstacle: str | None = None  # Why it cannot be applied.
     sections: Sequence[Section] = ()
@@ -93,6 +94,11 @@ def _plan_fleet(project: Project, configuration: FleetConfiguration, user: User)
     if current is not None and current.kind != FleetKind.LOCAL:
         spec = _as_an_update(current, configuration)
     admitted = fleet_actions.plan_fleet(project, spec, user)
+    serving = (
+        project.instances.in_service().filter(fleet=current, requisition__isnull=True).order_by("number")
+    )
+    addresses = list(serving.values_list("address", flat=True))
+    is_cloud = admitted.kind == FleetKind.CLOUD
     return Plan(
         "fleet",
         admitted.spec.configuration.name,
@@ -100,8 +106,11 @@ def _plan_fleet(project: Project, configuration: FleetConfiguration, user: User)
         lambda: fleet_actions.apply_fleet(project, spec, was_planned=_is(current), actor=user),
         current,
         current.spec if current else None,
+        addresses,
         obstacle=fleet_actions.why_not_updatable(current, admitted) if current else None,
-        sections=(_cloud_offers if admitted.kind == FleetKind.CLOUD else _hosts)(project, admitted, current),
+        sections=_cloud_offers(project, admitted, current)
+        if is_cloud
+        else _host_changes(addresses, admitted),
     )
 
 
@@ -122,9 +131,7 @@ def _cloud_offers(project: Project, admitted: AdmittedFleet, current: Fleet | No
     return offer_sections("Offers", PlanOffers((), matches), why_none, market.troubles)
 
 
-def _hosts(project: Project, admitted: AdmittedFleet, current: Fleet | None) -> list[Section]:
-    serving = current.instances.in_service().exclude(address="") if current else None
-    had = list(serving.order_by("number").values_list("address", flat=True)) if serving is not None else []
+def _host_changes(had: Sequence[str], admitted: AdmittedFleet) -> list[Section]:
     listed = [host.address for host in admitted.hosts]
     rows = [(address, "is removed") for address in had if address not in listed]
     rows += [(address, "stays" if address in had else "is added") for address in listed]
