@@ -35,8 +35,29 @@ def conceal(document: Any) -> Any:
 def _conceal_field(name: str, value: Any) -> Any:
     if name == "env" and isinstance(value, dict):
         return dict.fromkeys(value, HIDDEN)
-    if name == "headers" and isinstance(value, list):  # A probe's, which the client fills from `env`.
-        return [{**header, "value": HIDDEN} for header in value]
+    if name == "probes" and isinstance(value, list):
+        return _conceal_probes(value)
+    if name == "registry_auth" and isinstance(value, dict):  # Some registries take a token for the name.
+        return dict.fromkeys(value, HIDDEN)
     if name in _SECRET_FIELDS and isinstance(value, str):
         return HIDDEN
     return conceal(value)
+
+
+def _conceal_probes(probes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The client fills them from `env`. It fails on two that are equal, so those get a number."""
+    concealed: list[dict[str, Any]] = []
+    for number, probe in enumerate(probes, start=1):
+        plain = _conceal_probe(probe, HIDDEN)
+        concealed.append(_conceal_probe(probe, f"(hidden-{number})") if plain in concealed else plain)
+    return concealed
+
+
+def _conceal_probe(probe: dict[str, Any], mark: str) -> dict[str, Any]:
+    path, has_query, _ = (probe.get("url") or "").partition("?")
+    hidden = {
+        "url": has_query and f"{path}?{mark}",
+        "body": probe.get("body") and mark,
+        "headers": [{**header, "value": mark} for header in probe.get("headers") or ()],
+    }
+    return probe | {name: value for name, value in hidden.items() if value}

@@ -4,9 +4,12 @@ import json
 
 import pytest
 
-from dstackd.core.models import Member, Project
+from dstackd.core.models import Member, Project, User
 from runs.attach.rights import load_guest_lists
+from runs.models import Run
+from runs.specs.run import RunSpec
 from tests.support.api import latest
+from tests.support.browser import Console, row_url, text_of
 
 PROJECT = "/api/projects/main"
 AS_CLIENT = {"X-API-VERSION": "0.22.5"}
@@ -41,6 +44,28 @@ def test_a_viewer_reads_runs_and_fleets_without_their_secrets(api, api_as, viewe
         assert ("KEY" in shown, "hush" in shown, "hush" in whole) == (True, False, True), route
     assert viewer.post("fleets/get", {"name": fleet["name"]})["id"] == fleet["id"]
     assert viewer.events(target_runs=[run["id"]]) == api.events(target_runs=[run["id"]]) != []
+
+
+def test_what_the_client_fills_from_env_is_hidden_and_probes_stay_distinct(api, viewer):
+    probes = [
+        {"headers": [{"name": "Key", "value": "hush"}]},
+        {"headers": [{"name": "Key", "value": "hush too"}]},
+        {"url": "/ready?key=hush", "method": "post", "body": "hush"},
+    ]
+    run = api.submit(
+        type="service",
+        port=80,
+        image="x",
+        registry_auth={"username": "hush", "password": "x"},
+        probes=[{"type": "http", **probe} for probe in probes],
+    )
+
+    shown = viewer.get(run)
+    assert "hush" not in json.dumps(shown)
+    # The client refuses equal probes too, and would fail on any list with this run in it.
+    assert RunSpec.model_validate(shown["run_spec"]).configuration.probes[2].url == "/ready?(hidden)"
+    page = text_of(Console(User.objects.get(name="vic")).get(row_url(Run.objects.get())))
+    assert ("/ready" in page, "hush" in page) == (True, False)
 
 
 def test_an_owner_who_became_a_viewer_cannot_attach(api_as, estate):
