@@ -10,7 +10,7 @@ from dstackd.core.actions.secrets import set_secret
 from dstackd.core.actions.users import add_token, create_user, delete_users
 from dstackd.core.admin.base import ReadOnlyAdmin
 from dstackd.core.changes import atomic_changes
-from dstackd.core.models import Event, GlobalRole, Project, Token, User
+from dstackd.core.models import Event, GlobalRole, Member, Project, Token, User
 from tests.support.browser import MARKUP, Console, list_url, row_url, text_of
 
 MODELS = [model for model, page in site._registry.items() if isinstance(page, ReadOnlyAdmin)]
@@ -162,6 +162,23 @@ def test_words_are_found_among_the_latest_events_and_a_name_among_all(console, a
     assert found("old job") == {"old-0-0"}
 
 
+def test_a_name_means_the_newest_namesakes_in_the_visitors_own_projects(api, api_as, estate, monkeypatch):
+    monkeypatch.setattr("dstackd.core.admin.events.MAX_NAMESAKES", 1)
+    api_as("vic", "viewer")
+    api.post("/api/projects/create", {"project_name": "other"})
+    api.stop(api.submit(name="train"))
+    estate.settle()
+    own = api.submit(name="train")
+    for name in ("train", "created"):
+        api.using(project="other").submit(name=name)
+
+    def found(words):
+        events = Console(User.objects.get(name="vic")).rows(Event, q=words)
+        return {str(target.subject_id) for event in events for target in event.targets.all()}
+
+    assert own["id"] in found("train") & found("created")
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_any_text_can_be_searched_for(console, project, model):
     for text in ("\0", "a\0b", "0000-not-a-uuid", "f" * 32, '"', "%_\\", "\N{ROCKET}", "a " * 500):
@@ -174,9 +191,25 @@ def test_a_mistyped_address_or_form_is_no_crash(console):
         console.get(list_url(Event), {"recorded_at__gte": "soon"}),
         console.get(f"{list_url(User)}not-a-uuid/change/"),
         console.post(list_url(User), {"action": "delete", "_selected_action": "not-a-uuid"}),
+        console.post(list_url(Member), {"action": "remove", "_selected_action": "not-a-number"}),
+        console.get(list_url(User), {"global_role__regex": "("}),
     ]
 
-    assert [response.status_code for response in responses] == [400, 302, 302, 400]
+    assert [response.status_code for response in responses] == [400, 302, 302, 400, 400, 400]
+
+
+def test_every_link_of_every_filter_is_allowed(console, admin, project):
+    create_project("lab", owner=admin, actor=admin)
+    request = console.get(list_url(User)).wsgi_request
+    lookups = [
+        (page, lookup)
+        for page in map(site.get_model_admin, MODELS)
+        for offered in page.get_changelist_instance(request).filter_specs
+        for lookup in offered.expected_parameters()
+    ]
+
+    assert len(lookups) > len(MODELS)
+    assert [it for it in lookups if not it[0].lookup_allowed(it[1], "1", request)] == []
 
 
 @pytest.mark.parametrize("model", [User, Project, Event])

@@ -24,6 +24,15 @@ __all__ = ["ProjectFilter", "ReadOnlyAdmin", "Row", "actor_of"]
 MAX_SEARCH_LENGTH = 200  # Each word adds conditions, and SQLite takes only so many.
 MAX_TABLE_ROWS = 50
 
+_FILTER_TESTS = (
+    "",
+    "__exact",
+    "__id__exact",
+    "__isnull",
+    "__gte",
+    "__lt",
+)  # All that the filters' links use.
+
 
 class ProjectFilter(admin.RelatedFieldListFilter):
     """Only the visitor's projects, and no deleted ones, whose names may have been taken again."""
@@ -115,7 +124,7 @@ class ReadOnlyAdmin(DialogAdmin[Row]):
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         """Django lets a URL filter on any column, which would give away hidden ones letter by letter."""
         fields = [entry[0] if isinstance(entry, tuple) else entry for entry in self.list_filter]
-        is_offered = lookup.startswith(tuple(f"{field}__" for field in fields))
+        is_offered = lookup in [field + test for field in fields for test in _FILTER_TESTS]
         return is_offered and "\0" not in value and super().lookup_allowed(lookup, value, request)
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:

@@ -94,12 +94,15 @@ class DialogAdmin(ScopedAdmin[Row]):
 
     def response_action(self, request: HttpRequest, queryset: QuerySet[Row]) -> HttpResponse | None:
         try:
+            for selected_id in request.POST.getlist(ACTION_CHECKBOX_NAME):
+                self.opts.pk.to_python(selected_id)
+        except ValidationError:
+            raise BadRequest("A selected id is not valid.") from None
+        try:
             response: HttpResponse | None = super().response_action(request, queryset)
         except Refused as refusal:
             self.message_user(request, str(refusal), messages.ERROR)
             return None
-        except ValidationError:
-            raise BadRequest("A selected id is no UUID.") from None
         is_back_at_list = (
             isinstance(response, HttpResponseRedirect) and response.url == request.get_full_path()
         )

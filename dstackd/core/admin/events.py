@@ -18,8 +18,8 @@ from dstackd.core.models import Event, EventTarget, ProjectRole, Subject, Target
 from dstackd.core.text import storable
 
 MAX_SEARCHED = 10_000
+MAX_NAMESAKES = 500
 
-_MAX_NAMESAKES = 500
 _NAMED_KINDS = (TargetKind.RUN, TargetKind.FLEET, TargetKind.INSTANCE, TargetKind.VOLUME, TargetKind.GATEWAY)
 _ID = re.compile(r"[0-9a-fA-F-]{32,36}")
 
@@ -56,7 +56,7 @@ class EventAdmin(ReadOnlyAdmin[Event]):
         first, _, rest = storable(search_term).strip().partition(" ")
         if not first or _ID.fullmatch(first):
             return super().get_search_results(request, queryset, search_term)
-        if ids := self._ids_named(first):
+        if ids := self._ids_named(request, first):
             targets = EventTarget.objects.filter(Q(subject_id__in=ids) | Q(parent_id__in=ids))
             return super().get_search_results(
                 request, queryset.filter(id__in=targets.values("event_id")), rest
@@ -79,9 +79,14 @@ class EventAdmin(ReadOnlyAdmin[Event]):
     def by(self, event: Event) -> str:
         return event.actor.name if event.actor else "server"
 
-    def _ids_named(self, name: str) -> list[UUID]:
-        found = (self._models[kind].objects.filter(name=name) for kind in _NAMED_KINDS)
-        return [known for rows in found for known in rows.values_list("id", flat=True)[:_MAX_NAMESAKES]]
+    def _ids_named(self, request: HttpRequest, name: str) -> list[UUID]:
+        """The newest of each kind. Another project's names must not show, even in what is not found."""
+        ids: list[UUID] = []
+        for model in (self._models[kind] for kind in _NAMED_KINDS):
+            page: Any = self.admin_site.get_model_admin(model)
+            rows = model.objects.filter(page.scope(request, ProjectRole.VIEWER), name=name)
+            ids += rows.order_by(*page.ordering).values_list("id", flat=True)[:MAX_NAMESAKES]
+        return ids
 
     def _link_to(self, target: EventTarget) -> str:
         model = self._models[target.kind]
