@@ -8,7 +8,8 @@ LARGEST_VOLUME_GB = 1000
 
 def enforce(proposal: Proposal) -> None:
     configuration = proposal.spec["configuration"]
-    if configuration.get("privileged") or configuration.get("docker"):
+    parts = [configuration, *(configuration.get("groups") or ())]  # A service's groups override it.
+    if any(part.get("privileged") or part.get("docker") for part in parts):
         raise Refused("Containers cannot be privileged here. Remove `privileged` and `docker`.")
     if proposal.kind == "volume" and (configuration.get("size") or 0) > LARGEST_VOLUME_GB:
         raise Refused(f"A volume's `size` is limited to {LARGEST_VOLUME_GB}GB.")

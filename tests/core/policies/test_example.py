@@ -31,6 +31,9 @@ def test_the_example_changes_and_refuses(site, api, settings, monkeypatch, tmp_p
         assert configuration["max_duration"] == given
         assert configuration["tags"] == {"owner": "admin", "team": "vision"}
     assert "cannot be privileged" in refusal(api, privileged=True)
+    groups = [{"replicas": 1, "commands": ["serve"], "privileged": True}]
+    service = {"configuration": {"type": "service", "port": 80, "groups": groups}}
+    assert "cannot be privileged" in api.refused("runs/get_plan", {"run_spec": service}).message
     volume = {"backend": "aws", "region": "us-east-1", "size": "2TB"}
     assert "limited to 1000GB" in api.refused("volumes/create", {"configuration": volume}).message
 
