@@ -72,6 +72,9 @@ def test_editing_a_user_records_who_did_it(console, admin, ann):
     event = Event.objects.latest("recorded_at")
     assert (event.message, event.actor) == ("User updated: admin, active", admin)
 
+    console.post(row_url(ann), {"email": "ann@lab.test", "global_role": "admin", "is_active": "on"})
+    assert Event.objects.get(message__contains="address").message.endswith("is now ann@lab.test")
+
 
 def test_the_last_admin_is_neither_demoted_nor_deleted(console, admin):
     assert "no active global admin" in text_of(console.post(row_url(admin), {"global_role": "user"}))

@@ -43,9 +43,13 @@ def update_user(user: User, *, global_role: GlobalRole, email: str, is_active: b
     with atomic_changes(actor) as changes:
         if global_role != GlobalRole.ADMIN or not is_active:
             _keep_an_admin(without=[user])
+        # The address decides who may become this user by single sign-on.
+        is_readdressed = not User.objects.filter(id=user.id, email=email).exists()
         user.global_role, user.email, user.is_active = global_role, email, is_active
         user.save(update_fields=["global_role", "email", "is_active"])
         changes.record(f"User updated: {global_role}, {'active' if is_active else 'inactive'}", user)
+        if is_readdressed:
+            changes.record(f"User's e-mail address is now {email or 'unset'}", user)
 
 
 def delete_users(names: Collection[str], *, actor: User) -> None:
