@@ -13,6 +13,7 @@ from fleets.actions import apply_fleet, delete_instances
 from fleets.models import Fleet, FleetKind
 from fleets.models.machines import FleetQuerySet
 from fleets.specs.fleet import FleetSpec
+from fleets.specs.sizes import MAX_NODES
 from fleets.specs.ssh import SshConfig, SshHost, SshKey
 from fleets.ssh.hosts import Route, address_of
 from fleets.ssh.keys import read_private_key
@@ -22,6 +23,10 @@ def add_hosts(project: Project, fleet_name: str, hosts: Sequence[SshHost | str],
     """Apply the fleet again with more entries in `hosts`. What one leaves out comes from `ssh_config`."""
     seen = _find_ssh_fleet(project.fleets.all(), project, fleet_name)
     instances = {row.address: row for row in seen.instances.in_service()}
+    if len(instances) + len(hosts) > MAX_NODES:
+        raise Refused(
+            f"Fleet '{seen}' would have more than {MAX_NODES:,} hosts. Put the rest in another fleet."
+        )
     ssh = _ssh_config(seen)
     fields = _listing_only(seen, instances)
     config = fields["configuration"]["ssh_config"]
