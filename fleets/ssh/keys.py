@@ -1,5 +1,6 @@
 """Private keys, as people keep them."""
 
+from base64 import b64decode
 from functools import lru_cache
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -12,11 +13,24 @@ from pydantic import Field
 from dstackd.core.specs.base import Spec
 
 _TYPES = {"ed25519": Ed25519PrivateKey, "ecdsa": EllipticCurvePrivateKey, "rsa": RSAPrivateKey}
+_HEADER_BYTES = 39  # Of an unencrypted key in OpenSSH's format. The public half follows, after its length.
 
 
 class PrivateKey(Spec):
     type: str
     openssh: str = Field(repr=False)
+
+    def __eq__(self, other: object) -> bool:
+        """The text has random bytes, so one key is written differently each time."""
+        return isinstance(other, PrivateKey) and self._public_half() == other._public_half()
+
+    def __hash__(self) -> int:
+        return hash(self._public_half())
+
+    def _public_half(self) -> bytes:
+        """Read off the text, since loading an RSA key is slow."""
+        data = b64decode("".join(self.openssh.splitlines()[1:-1]))[_HEADER_BYTES:]
+        return data[4 : 4 + int.from_bytes(data[:4], "big")]
 
 
 @lru_cache(maxsize=16)  # Checking an RSA key takes a tenth of a second, and a rack's hosts share one.

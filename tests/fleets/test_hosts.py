@@ -1,13 +1,15 @@
 """Adding and removing hosts. No link runs here, so nothing dials them."""
 
 import pytest
+from django.utils import timezone
 
 from dstackd.core.encryption import encrypt
 from dstackd.core.errors import Forbidden, Refused
 from dstackd.core.models import User
 from fleets.hosts import add_hosts, read_ssh_key, remove_hosts
-from fleets.models import Fleet, Instance
+from fleets.models import Fleet, Instance, Link
 from fleets.specs.ssh import SshHost
+from fleets.ssh.keys import read_private_key
 from tests.core.api.rows import everything_stored
 from tests.support.browser import Console, text_of
 from tests.support.fleets import SshFleet
@@ -116,3 +118,21 @@ def test_no_other_ciphertext_stands_for_a_key(api_as, rack, keys):
     for kept in (encrypt(keys["new"].private), "jünk"):
         page = text_of(Console(ann).act("add_hosts", rack, hostnames="c.test", **{"ssh_key-kept": kept}))
         assert "This field is required" in page
+
+
+def test_a_key_is_the_same_however_often_it_was_read(keys):
+    first = read_private_key(keys["fleet"].private)
+    again = read_private_key(first.openssh)
+
+    assert first.openssh != again.openssh
+    assert len({first, again, read_private_key(keys["own"].private)}) == 2
+
+
+def test_adding_a_host_leaves_the_others_connected(project, admin, estate, rack):
+    estate.answer(rack.instances.get(number=0))
+    link = Link.objects.create(seen_at=timezone.now())
+    rack.instances.update(link_id=link.id)
+
+    add_hosts(project, "rack", ["c.test"], actor=admin)
+
+    assert rack.instances.get(number=0).link_id == link.id
