@@ -1,12 +1,10 @@
 """`dstack offer --group-by`: a plan's offers, summed up."""
 
-from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, NotRequired, TypeVar
+from typing import Any, Literal, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
 
-from backends.offers import Offer
 from backends.resources import CpuArch, GpuVendor
 from backends.types import BackendType
 from backends.wire import OfferAvailability
@@ -14,13 +12,12 @@ from dstackd.core.api.routes import READERS, ProjectCall, Routes
 from dstackd.core.api.wire import Body
 from dstackd.core.errors import Refused
 from runs.api.runs import PlanRunBody
-from runs.planning import plan_run
+from runs.offer_groups import USABLE, Item, group_by_cpu, group_by_gpu
+from runs.planning import PlanOffer, plan_run
 from runs.specs.older_clients import is_older
 from runs.specs.run import RunSpec
 
 routes = Routes()
-
-_USABLE = {"available", "idle"}
 
 
 class ListGpusBody(Body):
@@ -74,12 +71,6 @@ class GpusReply(TypedDict):
 Group = TypeVar("Group", GpuGroupReply, CpuGroupReply)
 
 
-class _Item(NamedTuple):
-    offer: Offer
-    availability: str
-    amount: int  # Of one model of GPU, or of CPUs.
-
-
 @routes.project("gpus/list", READERS)
 def list_gpus(call: ProjectCall, body: ListGpusBody) -> GpusReply:
     """Sum up the offers that fit a spec, by model of GPU."""
@@ -88,31 +79,23 @@ def list_gpus(call: ProjectCall, body: ListGpusBody) -> GpusReply:
         raise Refused("Grouping by 'region' needs 'backend' too. Add it to `--group-by`.")
     spec = PlanRunBody(run_spec=body.run_spec, for_offers_only=True).spec_to_plan()
     plan = plan_run(call.project, spec, call.user, offers_only=True).parts[0]
-    offers = ((each.offer, each.availability) for each in plan.offers)
     gpu = spec.configuration.resources.gpu
     wants_cpus = gpu is not None and gpu.count.max == 0
-    gpus = [] if wants_cpus else _in_order(_gpu_rows(offers, by), reverse=body.reverse)
+    gpus = [] if wants_cpus else _in_order(_gpu_rows(plan.offers, by), reverse=body.reverse)
     if is_older(call.client_version):  # On this route, it fails on a field that it does not know.
         for row in gpus:
             del row["offer_price"]
         return {"gpus": gpus}
     answer: GpusReply = {"gpus": gpus, "backend_problems": plan.backend_problems}
     if wants_cpus:
-        answer["cpus"] = _in_order(_cpu_rows(offers, by), reverse=body.reverse)
+        answer["cpus"] = _in_order(_cpu_rows(plan.offers, by), reverse=body.reverse)
     return answer
 
 
-def _gpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Iterable[GpuGroupReply]:
-    groups = defaultdict(list)
-    for offer, availability in offers:
-        for model, count in Counter(
-            (gpu.name, gpu.memory_mib, gpu.vendor) for gpu in offer.hardware.gpus
-        ).items():
-            item = _Item(offer, availability, count)
-            groups[model, _key(item, by)].append(item)
-    for ((name, memory_mib, vendor), _), items in groups.items():
+def _gpu_rows(offers: Iterable[PlanOffer], by: Collection[str]) -> Iterable[GpuGroupReply]:
+    for (name, memory_mib, vendor), items in group_by_gpu(offers, by):
         yield {
-            **_summary(items, by, prices=[item.offer.price / item.amount for item in items]),
+            **_summary(items, by, prices=[item.unit_price for item in items]),
             "name": name,
             "memory_mib": memory_mib,
             "vendor": vendor,
@@ -120,12 +103,8 @@ def _gpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Itera
         }
 
 
-def _cpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Iterable[CpuGroupReply]:
-    groups = defaultdict(list)
-    for offer, availability in offers:
-        item = _Item(offer, availability, offer.hardware.cpus)
-        groups[_key(item, by)].append(item)
-    for items in groups.values():
+def _cpu_rows(offers: Iterable[PlanOffer], by: Collection[str]) -> Iterable[CpuGroupReply]:
+    for items in group_by_cpu(offers, by):
         yield {
             **_summary(items, by, prices=[item.offer.price for item in items]),
             "cpu_arch": sorted({arch for item in items if (arch := item.offer.hardware.arch)}),
@@ -133,12 +112,7 @@ def _cpu_rows(offers: Iterable[tuple[Offer, str]], by: Collection[str]) -> Itera
         }
 
 
-def _key(item: _Item, by: Collection[str]) -> tuple[object, ...]:
-    offer = item.offer
-    return "backend" in by and offer.backend, "region" in by and offer.region, "count" in by and item.amount
-
-
-def _summary(items: Sequence[_Item], by: Collection[str], *, prices: Sequence[float]) -> GroupReply:
+def _summary(items: Sequence[Item], by: Collection[str], *, prices: Sequence[float]) -> GroupReply:
     row: GroupReply = {
         "availability": list(dict.fromkeys(item.availability for item in items)),
         "spot": sorted({"spot" if item.offer.spot else "on-demand" for item in items}),
@@ -164,6 +138,6 @@ def _in_order(rows: Iterable[Group], *, reverse: bool) -> list[Group]:
         price = row["offer_price" if reverse and "offer_price" in row else "price"]
         sign = -1 if reverse else 1
         place = (row.get("backend", ""), row.get("region", ""), row["count"]["min"], row.get("name", ""))
-        return _USABLE.isdisjoint(row["availability"]), sign * price["min"], sign * price["max"], place
+        return USABLE.isdisjoint(row["availability"]), sign * price["min"], sign * price["max"], place
 
     return sorted(rows, key=rank)

@@ -1,8 +1,9 @@
 import pytest
 from django.utils.html import strip_tags
 
+from backends.models import Stock
 from dstackd.core.models import User
-from tests.support.browser import Console, text_of
+from tests.support.browser import MARKUP, Console, text_of
 
 URL = "/admin/offers/"
 
@@ -60,6 +61,18 @@ def test_hosts_that_are_alike_share_a_row(viewer, estate):
         estate.add_host(gpus=gpus)
 
     assert [strip_tags(row["availability"]) for row in table(viewer)] == ["2 idle", "idle"]
+
+
+def test_a_backends_problem_is_shown_above_the_offers_as_text(viewer, sky):
+    assert "Some offers may be missing" not in text_of(viewer.get(URL))
+
+    Stock.objects.update(trouble=MARKUP)
+
+    for query in ("", "?group_by=gpu"):
+        problems, offers = viewer.get(URL + query).context["sections"]
+        assert [text for _, text in problems.rows] == [f"aws: {MARKUP}"]
+        assert offers.rows
+        assert viewer.shows_markup_as_text(URL + query)
 
 
 def test_a_bad_filter_is_named_and_kept(viewer):

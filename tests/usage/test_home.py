@@ -82,7 +82,7 @@ def test_the_queue_is_in_order_with_reasons_and_failures_have_their_cause(api, a
     ]
     assert (shown["Tiles"]["Runs queued"], rows("Recent failures")) == (
         "3",
-        [("crashed", "Exited with status 3")],
+        [("crashed", "Exited with status 3.")],
     )
     Job.objects.update(message=MARKUP, waits_for=MARKUP)
     Instance.objects.update(health="failure", problems=[MARKUP])

@@ -1,7 +1,6 @@
 """A project's offers, with the filters of `dstack offer`."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from django import forms
@@ -17,7 +16,8 @@ from dstackd.core.errors import Refused
 from dstackd.core.models import ProjectRole, User
 from dstackd.core.specs.problems import describe_problems
 from fleets.admin.hardware import gigabytes, hourly
-from runs.planning import PlanOffer, plan_run
+from runs.offer_groups import USABLE, GpuModel, Item, group_by_gpu
+from runs.planning import plan_run
 from runs.specs.run import RunSpec
 
 MAX_SHOWN = 500
@@ -108,7 +108,8 @@ def _sections(query: dict[str, Any], user: User) -> list[Section]:
     most = query["limit"] or DEFAULT_MAX_OFFERS
     if not query["group_by"] or not part.offers:
         return offer_sections("Offers", part.offers, part.why_no_offers, part.backend_problems, most)
-    groups = _group(part.offers, query["group_by"].split(","))
+    groups = group_by_gpu(part.offers, query["group_by"].split(","))
+    groups.sort(key=lambda group: min(item.unit_price for item in group[1]))
     title = "Offers by GPU" + (f": the first {most} of {len(groups):,}" if len(groups) > most else "")
     headers = (
         "GPU",
@@ -121,35 +122,14 @@ def _sections(query: dict[str, Any], user: User) -> list[Section]:
         "offers",
         "availability",
     )
-    table = Table(title, headers, [_cells(group) for group in groups[:most]], if_empty="No offer has a GPU.")
+    table = Table(title, headers, [_cells(*group) for group in groups[:most]], if_empty="No offer has a GPU.")
     return [*problem_sections(part.backend_problems), table]
 
 
-def _group(offers: Iterable[PlanOffer], by: Sequence[str]) -> list[list[PlanOffer]]:
-    """The cheapest GPU first."""
-    groups = defaultdict(list)
-    for each in offers:
-        if gpus := each.offer.hardware.gpus:
-            gpu = gpus[0].name, gpus[0].memory_mib
-            traits = {
-                "gpu": gpu,
-                "count": len(gpus),
-                "backend": each.offer.backend,
-                "region": each.offer.region,
-            }
-            groups[tuple(traits[name] for name in by)].append(each)
-    return sorted(groups.values(), key=lambda group: min(map(_price_of_a_gpu, group)))
-
-
-def _price_of_a_gpu(each: PlanOffer) -> float:
-    return each.offer.price / len(each.offer.hardware.gpus)
-
-
-def _cells(group: Sequence[PlanOffer]) -> Sequence[object]:
-    gpu, prices = group[0].offer.hardware.gpus[0], [_price_of_a_gpu(each) for each in group]
-    counts = [len(each.offer.hardware.gpus) for each in group]
+def _cells(gpu: GpuModel, group: Sequence[Item]) -> Sequence[object]:
+    prices, counts = [each.unit_price for each in group], [each.amount for each in group]
     regions = {each.offer.region for each in group}
-    usable = (each.availability for each in group if each.availability in ("available", "idle"))
+    usable = (each.availability for each in group if each.availability in USABLE)
     return (
         gpu.name,
         gigabytes(gpu.memory_mib),

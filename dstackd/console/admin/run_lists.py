@@ -1,8 +1,9 @@
 """The home's two short lists: the runs that wait, and those that failed."""
 
 from datetime import datetime, timedelta
+from typing import Any
 
-from django.db.models import OuterRef, QuerySet, Subquery
+from django.db.models import OuterRef, Prefetch, QuerySet, Subquery
 from django.utils.html import format_html
 from django.utils.text import Truncator
 
@@ -10,8 +11,9 @@ from dstackd.core.admin.cells import duration
 from dstackd.core.admin.sections import Table, link, list_url
 from dstackd.core.models import Project
 from dstackd.usage.standing import queued_runs, within
+from runs.admin.explanations import EXPLAINING_COLUMNS, explain_run
 from runs.models import Job, Run
-from runs.statuses import JobReason, JobStatus, RunStatus
+from runs.statuses import JobStatus, RunStatus
 
 MAX_ROWS = 5
 MAX_REASON_LENGTH = 160
@@ -36,17 +38,12 @@ def queue_table(projects: QuerySet[Project], count: int, now: datetime) -> Table
 
 def failures_table(projects: QuerySet[Project], now: datetime) -> Table:
     failed = Run.objects.filter(within(projects), status=RunStatus.FAILED, finished_at__gt=now - RECENT)
-    runs = list(_named(failed).order_by("-finished_at")[: MAX_ROWS + 1])
-    jobs = Job.objects.filter(run__in=runs, superseded=False, status=JobStatus.FAILED)
-    # The first to fail is the cause, so it comes last and stays.
-    causes = {
-        job.run_id: _cause(job)
-        for job in jobs.order_by("-finished_at").only("run_id", "reason", "message", "exit_status")
-    }
+    jobs = Prefetch("jobs", Job.objects.current().only("run_id", *EXPLAINING_COLUMNS), to_attr="current_jobs")
+    runs: list[Any] = list(_named(failed).prefetch_related(jobs).order_by("-finished_at")[: MAX_ROWS + 1])
     rows = [
         [
             _who(run),
-            _short(causes.get(run.id) or _as_words(run.reason)),
+            _short(explain_run(run, run.current_jobs)),
             _nowrap(f"{duration(now - (run.finished_at or now))} ago"),
         ]
         for run in runs[:MAX_ROWS]
@@ -65,16 +62,6 @@ def _who(run: Run) -> str:
     return format_html(
         '{}<small class="quiet">{} in {}</small>', link(Run, run.id, run), run.user, run.project
     )
-
-
-def _cause(job: Job) -> str:
-    if job.reason == JobReason.EXITED_WITH_ERROR:
-        return f"Exited with status {job.exit_status}. {job.message}".removesuffix(". ")
-    return job.message or _as_words(job.reason)
-
-
-def _as_words(reason: str) -> str:
-    return reason.replace("_", " ").capitalize()
 
 
 def _short(text: str) -> str:
