@@ -13,6 +13,7 @@ from dstackd.core.text import storable
 from fleets.admin.live import LiveAdmin
 
 _MAX_WORDS = 5
+_FEW_ROWS = 1000
 
 
 class IdsFirstPaginator(Paginator):  # type: ignore[type-arg]  # Generic only in the stubs.
@@ -47,10 +48,17 @@ class LongListAdmin(LiveAdmin[Row]):
             return self.with_id(queryset, UUID(search_term.strip())), False
         except ValueError:
             words = storable(search_term[:MAX_SEARCH_LENGTH]).split()[:_MAX_WORDS]
+        matches = queryset
         for word in words:
             found = self.mentioning(word)
             for field, model in (("project_id", Project), (self.user_field, User)):
                 if ids := list(model.objects.filter(name__icontains=word).values_list("id", flat=True)):
                     found |= Q((f"{field}__in", ids))
-            queryset = queryset.filter(found)
-        return queryset, False
+            matches = matches.filter(found)
+        return (_scanned_once(queryset, matches) if words else queryset), False
+
+
+def _scanned_once(rows: QuerySet[Row], matches: QuerySet[Row]) -> QuerySet[Row]:
+    """A rare word takes a scan of the whole table, which the count and the page would each repeat."""
+    ids = list(matches.order_by().values_list("pk", flat=True)[: _FEW_ROWS + 1])
+    return rows.filter(pk__in=ids) if len(ids) <= _FEW_ROWS else matches
