@@ -3,18 +3,20 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from html import escape
 from itertools import groupby
 from typing import ClassVar, cast
 from uuid import UUID
 
-from django.db.models import QuerySet
+from django.db.models import Count, OuterRef, QuerySet, Subquery
 from django.dispatch import Signal
 from django.utils.html import format_html
+from django.utils.safestring import mark_safe
 
 from dstackd.core.admin.cells import Tone, badge, tone_of
 from dstackd.core.admin.sections import Section, Table, Tile, Tiles, link, page_url
 from fleets.admin.hardware import hourly
-from fleets.models import BlockClaim, Instance
+from fleets.models import Allocation, BlockClaim, Instance
 from fleets.statuses import Health, InstanceStatus
 
 MAX_HOSTS = 256
@@ -46,6 +48,13 @@ class Stretch:
     holder: Holder | None = None
     hue: int = 0
 
+    def as_html(self) -> str:
+        title = f'title="{escape(self.label)}"'
+        if self.holder is None:
+            return f'<span style="--count: {self.count}" {title}></span>'
+        url, name = escape(self.holder.url), escape(self.holder.name)
+        return f'<a href="{url}" style="--count: {self.count}; --hue: {self.hue}" {title}>{name}</a>'
+
 
 @dataclass(frozen=True)
 class Host:
@@ -55,6 +64,16 @@ class Host:
     state: str
     tone: Tone
     stretches: Sequence[Stretch]
+
+    def as_html(self) -> str:
+        """A template takes several times as long, which tells in a full map."""
+        url, name, summary, state = map(escape, (self.url, self.name, self.summary, self.state))
+        return mark_safe(
+            f'<li class="tone-{self.tone}">'
+            f'<p><a href="{url}" title="{summary}">{name}</a> <span class="badge">{state}</span></p>'
+            f'<p class="quiet">{summary}</p>'
+            f'<div class="blocks">{"".join(it.as_html() for it in self.stretches)}</div></li>'
+        )
 
 
 @dataclass(frozen=True)
@@ -83,14 +102,14 @@ def trouble_of(instance: Instance) -> str:
     return " ".join(filter(None, [instance.status_message, *instance.problems, waiting]))
 
 
-def load_hosts(instances: QuerySet[Instance]) -> list[Instance]:
-    return list(instances.only("fleet_id", *_COLUMNS).order_by("number"))
+def load_hosts(instances: QuerySet[Instance], most: int | None = None) -> list[Instance]:
+    return list(instances.only("fleet_id", *_COLUMNS).order_by("number")[:most])
 
 
-def map_sections(instances: Sequence[Instance]) -> list[Section]:
-    """The map, and a table of the holders. Two queries, however many there are."""
-    owners, shown = _load_owners(instances), instances[:MAX_HOSTS]
-    held = Counter(owner_id for instance in instances for owner_id in owners[instance.id].values())
+def map_sections(instances: QuerySet[Instance]) -> list[Section]:
+    """The map, and a table of the holders. Hosts beyond the map are only counted."""
+    shown = load_hosts(instances, MAX_HOSTS)
+    owners, held = _load_owners(shown), _count_held_blocks(instances)
     in_sight = {owner_id for instance in shown for owner_id in owners[instance.id].values()}
     in_sight.update(owner_id for owner_id, _ in held.most_common(MAX_LISTED))
     holders: dict[UUID, Holder] = {}
@@ -98,33 +117,56 @@ def map_sections(instances: Sequence[Instance]) -> list[Section]:
         holders |= cast(Mapping[UUID, Holder], named)
     hues = _choose_hues(in_sight)
     hosts = [_host(instance, owners[instance.id], holders, hues) for instance in shown]
-    return [HostMap(hosts, len(instances) - len(hosts)), _holders_table(held, holders, hues)]
+    return [HostMap(hosts, max(instances.count() - len(hosts), 0)), _holders_table(held, holders, hues)]
 
 
-def summary_tiles(instances: Sequence[Instance]) -> Section:
-    live = [instance for instance in instances if not instance.termination_reason]
-    offers = [instance.offer_data for instance in live if instance.offer_data]
-    busy = sum(instance.status == InstanceStatus.BUSY for instance in live)
-    troubled = sum(map(_is_troubled, instances))
+def load_troubled(instances: QuerySet[Instance]) -> list[Instance]:
+    suspects = instances.exclude(unreachable=False, status_message="", problems=[], awaits_split=False)
+    return list(filter(_is_troubled, load_hosts(suspects)))
+
+
+def summary_tiles(instances: QuerySet[Instance], troubled: int) -> Section:
+    live = instances.filter(termination_reason="").order_by()
+    alike = live.values_list("status", "total_blocks", "offer_data").annotate(Count("id"))
+    hosts = busy = blocks = gpus = price = 0
+    for status, total_blocks, offer, count in alike:
+        hosts += count
+        busy += count * (status == InstanceStatus.BUSY)
+        blocks += count * (total_blocks or 0)
+        if offer:
+            gpus += count * len(offer["hardware"]["gpus"])
+            price += count * offer["price"]
     return Tiles(
         [
-            Tile("Hosts", len(live), f"{busy} busy"),
-            Tile("GPUs", sum(len(offer["hardware"]["gpus"]) for offer in offers)),
-            Tile("Blocks", sum(instance.total_blocks or 0 for instance in live)),
-            Tile("Price", hourly(sum(offer["price"] for offer in offers)), "an hour"),
+            Tile("Hosts", hosts, f"{busy} busy"),
+            Tile("GPUs", gpus),
+            Tile("Blocks", blocks),
+            Tile("Price", hourly(price), "an hour"),
             Tile("Hosts with problems", troubled, tone="bad" if troubled else "good"),
         ]
     )
 
 
-def problems_table(instances: Sequence[Instance]) -> Section:
+def problems_table(troubled: Sequence[Instance]) -> Section:
     rows = [
         (link(Instance, it.id, it.name), it.hostname or "-", badge(*state_of(it)), trouble_of(it) or "-")
-        for it in list(filter(_is_troubled, instances))[:MAX_LISTED]
+        for it in troubled[:MAX_LISTED]
     ]
     return Table(
         "Health and errors", ("instance", "host", "status", "problem"), rows, if_empty="No problems."
     )
+
+
+def _count_held_blocks(instances: QuerySet[Instance]) -> Counter[UUID]:
+    """By owner, as `_load_owners` sees them."""
+    claims = BlockClaim.objects.filter(instance__in=instances)
+    # A join would read every allocation that there ever was.
+    owner = Subquery(Allocation.objects.filter(id=OuterRef("allocation_id")).values("owner_id"))
+    held = Counter(claims.order_by("id").values_list(owner, flat=True))
+    launching = instances.filter(held_for__isnull=False).exclude(id__in=claims.values("instance_id"))
+    for owner_id, blocks in launching.values_list("held_for", "total_blocks"):
+        held[cast(UUID, owner_id)] += blocks or 1
+    return held
 
 
 def _load_owners(instances: Sequence[Instance]) -> Mapping[UUID, Mapping[int, UUID]]:

@@ -42,7 +42,7 @@ class InstanceAdmin(LiveAdmin[Instance]):
     list_select_related = ("project", "fleet")
     list_filter = ("status", ("project", ProjectFilter), "unreachable", "health")
     search_fields = ("name", "hostname", "project__name", "fleet__name", "status_message")
-    ordering = ("-created_at", "-id")
+    ordering = ("-created_at", "-number", "-id")
     actions = ("set_price", "remove")
     action_roles = {"set_price": ProjectRole.ADMIN}
     fields = (
@@ -71,7 +71,7 @@ class InstanceAdmin(LiveAdmin[Instance]):
         return ("remove",) if row.is_cloud else self.actions
 
     def sections(self, request: HttpRequest, row: Instance) -> list[Section]:
-        blocks = [] if self.has_ended(row) else map_sections([row])
+        blocks = [] if self.has_ended(row) else map_sections(Instance.objects.filter(id=row.id))
         launches = [self.table_of(Launch, request, row)] if row.is_cloud else []
         return [*blocks, *launches, *super().sections(request, row)]
 

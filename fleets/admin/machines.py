@@ -14,7 +14,7 @@ from dstackd.core.models import ProjectRole
 from dstackd.core.text import quoted
 from fleets.actions import delete_fleets
 from fleets.admin.host_forms import AddHostsForm, ChooseHostsForm, FleetPriceForm
-from fleets.admin.host_map import load_hosts, map_sections, problems_table, summary_tiles
+from fleets.admin.host_map import load_hosts, load_troubled, map_sections, problems_table, summary_tiles
 from fleets.admin.instances import remove_instances, set_price
 from fleets.admin.live import LiveAdmin
 from fleets.hosts import add_hosts
@@ -57,8 +57,9 @@ class FleetAdmin(LiveAdmin[Fleet]):
     def facts(self, request: HttpRequest, row: Fleet) -> list[Section]:
         hosts = _hosts_of(row)
         host_map, holders = map_sections(hosts)
-        tables = Columns([problems_table(hosts), holders])
-        return [summary_tiles(hosts), host_map, tables, *super().facts(request, row)]
+        troubled = load_troubled(hosts)
+        tables = Columns([problems_table(troubled), holders])
+        return [summary_tiles(hosts, len(troubled)), host_map, tables, *super().facts(request, row)]
 
     def sections(self, request: HttpRequest, row: Fleet) -> list[Section]:
         return [
@@ -92,7 +93,7 @@ class FleetAdmin(LiveAdmin[Fleet]):
     @admin.action(description="Remove hosts")
     def remove_hosts(self, request: HttpRequest, selected: QuerySet[Fleet]) -> HttpResponse | None:
         fleet = self._chosen(selected, "remove_hosts")
-        hosts = [host for host in _hosts_of(fleet) if host.status != InstanceStatus.TERMINATING]
+        hosts = [host for host in load_hosts(_hosts_of(fleet)) if host.status != InstanceStatus.TERMINATING]
 
         def remove(form: ChooseHostsForm) -> str:
             return remove_instances(request, fleet, form.chosen())
@@ -102,7 +103,7 @@ class FleetAdmin(LiveAdmin[Fleet]):
     @admin.action(description="Set price")
     def set_price(self, request: HttpRequest, selected: QuerySet[Fleet]) -> HttpResponse | None:
         fleet = self._chosen(selected, "set_price")
-        hosts = [host for host in _hosts_of(fleet) if not host.termination_reason]
+        hosts = [host for host in load_hosts(_hosts_of(fleet)) if not host.termination_reason]
 
         def price(form: FleetPriceForm) -> str:
             return set_price(request, fleet, form.chosen(), form.cleaned_data["price"])
@@ -124,5 +125,5 @@ class FleetAdmin(LiveAdmin[Fleet]):
         return fleet
 
 
-def _hosts_of(fleet: Fleet) -> list[Instance]:
-    return load_hosts(Instance.objects.filter(fleet_id=fleet.id, is_shown=True))
+def _hosts_of(fleet: Fleet) -> QuerySet[Instance]:
+    return Instance.objects.filter(fleet_id=fleet.id, is_shown=True)

@@ -140,6 +140,23 @@ def test_the_map_shows_who_holds_each_block(console, api, estate):
     assert map_of(console, host.fleet) == held | {"rack-1": [(2, None)]}
     assert map_of(console, host) == held
 
+    Instance.objects.update(name=MARKUP, hostname=MARKUP)
+    Run.objects.filter(id=runs[0]["id"]).update(name=MARKUP)
+    assert console.shows_markup_as_text(row_url(host.fleet))
+
+
+def test_a_fleets_tiles_and_tables_count_every_host(console, api, estate):
+    *_, faulty = (estate.add_host(blocks=2, gpus=2, price=3) for _ in range(3))
+    Instance.objects.filter(id=faulty.id).update(problems=["GPU 1 is hot"])
+    api.submit(resources={"gpu": 2})
+    estate.settle()
+
+    tiles, _, tables, *_ = console.get(row_url(faulty.fleet)).context["sections"]
+
+    problems, holders = tables.sections
+    assert [tile.value for tile in tiles.tiles] == [3, 6, 6, "$9.00", 1]
+    assert [row[-1] for row in (*problems.rows, *holders.rows)] == ["GPU 1 is hot", 2]
+
 
 def test_a_fleets_page_makes_as_many_queries_for_many_busy_hosts_as_for_one(console, api, estate):
     def queries_with_more(hosts):
