@@ -19,13 +19,19 @@ routes = Routes()
 
 class PollLogsBody(Body):
     run_name: str
-    job_submission_id: UUID
-    start_time: Moment | None = None
-    end_time: Moment | None = None
-    descending: bool = False
-    next_token: Annotated[str, Field(pattern=r"^[0-9]{1,18}$")] | None = None
-    limit: Annotated[int, Field(ge=0, le=1000)] = 100
-    diagnose: bool = False
+    job_submission_id: Annotated[
+        UUID,
+        Field(description="The run's `latest_job_submission.id`, or any of `jobs[].job_submissions[].id`."),
+    ]
+    start_time: Annotated[Moment | None, Field(description="Only chunks after, not at, this time.")] = None
+    end_time: Annotated[Moment | None, Field(description="Only chunks before, not at, this time.")] = None
+    descending: Annotated[bool, Field(description="The newest chunk first.")] = False
+    next_token: Annotated[
+        Annotated[str, Field(pattern=r"^[0-9]{1,18}$")] | None,
+        Field(description="From the last page. Send the other fields unchanged."),
+    ] = None
+    limit: Annotated[int, Field(ge=0, le=1000, description="In chunks, not lines.")] = 100
+    diagnose: Annotated[bool, Field(description="Events in place of output, all on one page.")] = False
 
 
 class LogChunkReply(TypedDict):

@@ -144,3 +144,9 @@ assert Client().get("/openapi.json").status_code == 200
 assert not {"boto3", "google.cloud"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], cwd=REPOSITORY, check=True, timeout=120)
+
+
+def test_every_field_of_the_request_for_logs_but_the_name_is_explained():
+    fields = document()["components"]["schemas"]["PollLogsBody"]["properties"]
+
+    assert [name for name, schema in fields.items() if "description" not in schema] == ["run_name"]
