@@ -1,7 +1,7 @@
 """Sends logged errors to Sentry. Every crash is logged, whether of a request, a task or a thread.
 
-An event is built here from an allow-list, and none of the SDK's integrations is on. It has no value from the
-program, not even an error's text: Python and libraries quote their input there, which may be a secret.
+An event is built here from an allow-list, and none of the SDK's integrations is on. Of the program's values
+it has only rows' ids: any other may be a secret.
 """
 
 import linecache
@@ -10,11 +10,13 @@ import traceback
 from importlib.metadata import version
 from types import FrameType
 from typing import Any
+from uuid import UUID
 
 from sentry_sdk import Client
 from sentry_sdk.utils import BadDsn
 
 from dstackd.core.errors import CannotStart
+from dstackd.monitoring.error_texts import HIDDEN, safe_text
 from dstackd.monitoring.logs import OWN_LOGGERS
 
 FLUSH_SECONDS = 2
@@ -43,7 +45,7 @@ class SentryHandler(logging.Handler):
             return  # Such as Django's line for each 503. Without its text it would say nothing.
         event: Any = {"level": "error", "logger": record.name, "tags": _tags(record)}
         if _is_own(record.name):
-            event["logentry"] = {"message": str(record.msg)}  # Fixed text, with its blanks left open.
+            event["logentry"] = {"message": str(record.msg), "params": _blanks(record)}
         if error is not None:
             event["exception"] = {"values": [_describe(cause) for cause in _causes(error)]}
         self.client.capture_event(event)
@@ -53,6 +55,10 @@ class SentryHandler(logging.Handler):
 
 def _is_own(module: str) -> bool:
     return module.partition(".")[0] in OWN_LOGGERS
+
+
+def _blanks(record: logging.LogRecord) -> list[str]:
+    return [str(value) if isinstance(value, UUID) else HIDDEN for value in record.args or ()]
 
 
 def _tags(record: logging.LogRecord) -> dict[str, str]:
@@ -75,7 +81,8 @@ def _causes(error: BaseException | None) -> list[BaseException]:
 
 def _describe(error: BaseException) -> dict[str, Any]:
     frames = [_frame(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    described: dict[str, Any] = {"type": type(error).__name__, "module": type(error).__module__}
+    kind = type(error)
+    described: dict[str, Any] = {"type": kind.__name__, "module": kind.__module__, "value": safe_text(error)}
     return described | ({"stacktrace": {"frames": frames}} if frames else {})
 
 

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import warnings
+from uuid import UUID
 
 import django
 from django.conf import settings
@@ -38,7 +39,7 @@ def main():
     settings.ROOT_URLCONF = __name__
     warnings.warn("Mind the gap", stacklevel=1)
     logging.getLogger("runs").warning("Only a warning about %s", "ü\udcff\n")
-    logging.getLogger("runs").error("No good: %s", SECRET)
+    logging.getLogger("runs").error("No good: %s in %s", SECRET, UUID(int=1))
     client = Client(raise_request_exception=False, headers={"Authorization": f"Bearer {SECRET}"})
     client.post(f"/api/{SECRET}?key={SECRET}", {"value": SECRET})
     app.task(name="crash")(crash).apply([SECRET])

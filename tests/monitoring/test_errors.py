@@ -6,10 +6,14 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from uuid import UUID
 
+import psycopg2
 import pytest
 
+from dstackd.core.changes import Conflict
 from dstackd.core.errors import CannotStart
+from dstackd.monitoring.error_texts import safe_text
 from dstackd.monitoring.sentry import SentryHandler
 from tests.support.deployments import server_environment
 
@@ -74,13 +78,49 @@ def test_sentry_gets_each_crash_with_its_stack_and_without_any_value(tmp_path, s
     assert result.stdout == "True\n"
     assert SECRET not in "".join(sentry.envelopes)
     logged, request, task, stray, vital = (json.loads(body.splitlines()[2]) for body in sentry.envelopes)
-    assert logged["logentry"] == {"message": "No good: %s"}
+    assert logged["logentry"] == {"message": "No good: %s in %s", "params": ["…", str(UUID(int=1))]}
     assert (request["tags"]["route"], task["tags"]["task"]) == ("api/<str:word>", "crash")
     assert (stray["tags"]["thread"], vital["tags"]["thread"]) == ("stray", "vital")
     for event in (request, task, stray, vital):
         cause, error = event["exception"]["values"]
         assert (cause["type"], error["type"]) == ("ValueError", "RuntimeError")
+        assert error["value"] == "…\nsecond line"
         assert cause["stacktrace"]["frames"][-1]["context_line"].strip() == "int(password)"
+
+
+def refuse(value):
+    raise RuntimeError(f"The host refused the key {value!r}, so add it again")
+
+
+def conflict(_):
+    raise Conflict("job 17")
+
+
+TEXTS = [
+    (refuse, "The host refused the key … so add it again"),
+    (conflict, "job 17"),
+    (int, "invalid literal for int() with base … …"),
+    (open, "[Errno 2] No such file or directory: …"),
+    (lambda value: value.offer, "'str' object has no attribute 'offer'"),
+    (lambda value: getattr(None, value), "'NoneType' object has no attribute …"),
+    (lambda value: {}["price"], "'price'"),
+    (lambda value: {}[value], "…"),
+    (lambda value: {}[f"file:{value}"], "…"),
+    (lambda value: {}["!?.,"[: len(value)]], "…"),
+]
+
+
+@pytest.mark.parametrize(("fail", "text"), TEXTS)
+def test_an_errors_text_keeps_its_fixed_words_and_no_value(fail, text):
+    with pytest.raises(Exception, match=r".") as raised:
+        fail(SECRET)
+    assert safe_text(raised.value) == text
+
+
+def test_a_database_error_names_its_place_and_no_row(postgres):
+    with pytest.raises(psycopg2.Error, match=SECRET) as raised:
+        postgres.query(f"CREATE TEMP TABLE t (a text CHECK (a = '')); INSERT INTO t VALUES ('{SECRET}')")
+    assert safe_text(raised.value) == "SQLSTATE 23514, table t, constraint t_a_check"
 
 
 def test_a_library_error_without_a_stack_is_not_sent(sentry):
