@@ -19,9 +19,9 @@ def rotate_key() -> int:
         storage.require_used_database()
         storage.require_migrated()
         first_run.check_key()
-        rotation.require_one_key_source()
+        rotation.require_one_key_source(others := storage.other_key_sources())
         pin_host_key()
-        return _rotate_variable() if settings.SECRET_KEYS else _rotate_file()
+        return _rotate_variable() if settings.SECRET_KEYS else _rotate_file(is_alone=not others)
 
 
 def finish_rotation() -> None:
@@ -44,13 +44,12 @@ def _rotate_variable() -> int:
     return 0
 
 
-def _rotate_file() -> int:
+def _rotate_file(*, is_alone: bool) -> int:
     with storage.key_file_lock():
-        is_alone = storage.try_to_lock_data_dir() if settings.EMBEDDED else not rotation.other_connections()
         if len(existing_keys()) == 1:
             rotation.add_key_to_file()
         _rotate()
-        if is_alone:
+        if is_alone and (settings.EMBEDDED or not rotation.other_connections()):  # One may have started.
             print(_retire())
         else:
             until = "it restarts" if settings.EMBEDDED else "you stop it and run this again"

@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from django.conf import settings
@@ -16,8 +16,10 @@ from django.db.migrations.loader import MigrationLoader
 from dstackd.core.coordination import Unavailable, coordinator
 from dstackd.core.errors import CannotStart, Refused
 from dstackd.core.models import Installation
+from dstackd.operations.rotation import key_source_name, other_connections
 from dstackd.operations.schema import newer_migrations
 
+_LOCK_FILE = "lock"
 _START_UP_LOCK = int.from_bytes(b"dstackd")
 
 
@@ -47,7 +49,20 @@ def try_to_lock_data_dir() -> bool:
     """Until this process ends."""
     with explained_failures():
         settings.DATA_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return _try_to_lock(os.open(settings.DATA_DIR / "lock", os.O_CREAT | os.O_RDWR, 0o600))
+        descriptor = os.open(settings.DATA_DIR / _LOCK_FILE, os.O_CREAT | os.O_RDWR, 0o600)
+        if is_locked := _try_to_lock(descriptor):
+            name = key_source_name().encode()
+            with suppress(OSError):  # On a full disk, `rotate-key` refuses instead.
+                os.ftruncate(descriptor, 0)
+                os.write(descriptor, name)
+        return is_locked
+
+
+def other_key_sources() -> list[str]:
+    """One for each other process on this database. If an embedded one has none, none can start afterwards."""
+    if not settings.EMBEDDED:
+        return other_connections()
+    return [] if try_to_lock_data_dir() else [(settings.DATA_DIR / _LOCK_FILE).read_text(errors="replace")]
 
 
 def refuse_moved_database() -> None:

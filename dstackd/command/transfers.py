@@ -16,8 +16,9 @@ from dstackd.command import first_run, storage
 from dstackd.command.file_errors import naming_file
 from dstackd.core.encryption import existing_keys, key_file, key_id
 from dstackd.core.errors import Refused
+from dstackd.core.models import Installation
 from dstackd.monitoring.models import Presence
-from dstackd.operations.backup_file import check_backup, is_backup, read_backup, write_backup
+from dstackd.operations.backup_file import Contents, check_backup, is_backup, read_backup, write_backup
 from dstackd.operations.drafts import replacing
 from dstackd.operations.schema import unknown_among
 from dstackd.operations.snapshots import Snapshot, load_snapshot, take_snapshot
@@ -41,6 +42,7 @@ def back_up(path: Path) -> int:
         f"Restoring it needs {_named(contents.key_ids)}, from {first_run.key_source()}. "
         "No key is in the backup: keep a copy elsewhere."
     )
+    _warn_of_unreadable(contents, "Keep that one too, and give this command all of the server's keys.")
     return 0
 
 
@@ -62,6 +64,7 @@ def restore(path: Path) -> int:
         _forget_processes()
         has_clouds = Account.objects.existing().exists()
     print(f"Restored {contents.row_count} rows, as of {contents.taken_at:%Y-%m-%d %H:%M:%S} UTC.")
+    _warn_of_unreadable(contents, "Give the server that key too, before it starts.")
     print("Stop the server that it came from for good. Hosts end the jobs that started after the backup.")
     if has_clouds:
         print(
@@ -78,9 +81,12 @@ def move_to_postgres() -> int:
     if not (storage.database_file().exists() or moved.exists()):
         raise Refused(f"The data folder {settings.DATA_DIR} has no database. Name another with --data-dir.")
     storage.lock_data_dir()
+    is_repeated = not storage.database_file().exists()
     with storage.explained_failures(), _set_aside(storage.database_file(), moved), _opened(moved) as source:
         storage.refuse_newer_release(source)
         first_run.check_key(source.alias)
+        if is_repeated:
+            _refuse_second_move(source)
         with take_snapshot(source) as snapshot:
             count = _fill_empty_database(snapshot)
     with storage.migrated_database():
@@ -95,6 +101,19 @@ def move_to_postgres() -> int:
             f"with this data folder and DSTACKD_LOCAL_BLOCKS={local.total_blocks or 1}."
         )
     return 0
+
+
+def _warn_of_unreadable(contents: Contents, way_out: str) -> None:
+    if count := contents.unreadable_count:
+        print(f"Warning: encrypted values that need a key which `backup` did not have: {count}. {way_out}")
+
+
+def _refuse_second_move(source: BaseDatabaseWrapper) -> None:
+    """Told to use a new database, one would leave behind all that has happened since the first."""
+    if Installation._meta.db_table in connection.introspection.table_names():
+        ids = list(Installation.objects.using(source.alias).values_list("id", flat=True))
+        if Installation.objects.filter(id__in=ids).exists():
+            raise Refused(f"{storage.database_name()} has this server's data already. Start the roles on it.")
 
 
 def _forget_processes() -> None:

@@ -6,6 +6,7 @@ A header; for each table its name and columns, its rows and a null; and a summar
 import gzip
 import json
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,11 +32,12 @@ class Contents:
     migrations: list[Migration]
     row_count: int
     key_ids: list[str]  # Of the keys that its ciphertexts need.
+    unreadable_count: int = 0  # Ciphertexts of yet another key, which the backup was not given.
 
 
 def write_backup(file: IO[bytes], snapshot: Snapshot, keys: Sequence[str], *, now: datetime) -> Contents:
     header = {"release": version("dstackd"), "taken_at": now.isoformat(), "migrations": snapshot.migrations}
-    count, needed = 0, set[str | None]()
+    count, needed = 0, Counter[str | None]()
     with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file) as stream:
 
         def write(value: object) -> None:
@@ -50,7 +52,8 @@ def write_backup(file: IO[bytes], snapshot: Snapshot, keys: Sequence[str], *, no
                 needed.update(key_of(str(row[index]), keys) for index in secret if row[index])
                 count += 1
             write(None)
-        summary = {"row_count": count, "key_ids": [key_id(key) for key in keys if key in needed]}
+        key_ids = [key_id(key) for key in keys if key in needed]
+        summary = {"row_count": count, "key_ids": key_ids, "unreadable_count": needed[None]}
         write(summary)
     return _contents(header, summary)
 

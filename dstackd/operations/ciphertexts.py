@@ -8,6 +8,7 @@ from typing import Any
 from django.db.models import Model
 
 from dstackd.core.encryption import decrypt, encrypt, key_of
+from dstackd.core.models import Installation
 from dstackd.operations.schema import current_tables
 
 PREFIX = "encrypted_"
@@ -58,7 +59,8 @@ def encrypt_again(keys: Sequence[str]) -> int:
 
 
 def _stored() -> Iterator[Ciphertext]:
-    for model in current_tables().values():
+    """The installation's last: until a rotation reaches its probe, no process starts without the old key."""
+    for model in sorted(current_tables().values(), key=lambda model: model is Installation):
         for column in (it.name for it in model._meta.local_concrete_fields if it.name.startswith(PREFIX)):
             left = rows = model._base_manager.filter(**{f"{column}__gt": ""}).order_by("pk")
             while batch := list(left.values_list("pk", column)[:_AT_ONCE]):

@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 import socket
+from collections.abc import Collection
 from pathlib import Path
 
 from django.conf import settings
@@ -19,7 +20,7 @@ _PASSES = 5
 
 def name_connections() -> None:
     """Have PostgreSQL show which key this process encrypts with. Call before the first connection."""
-    os.environ["PGAPPNAME"] = _connection_name()
+    os.environ["PGAPPNAME"] = key_source_name()
 
 
 def other_connections() -> list[str]:
@@ -32,13 +33,13 @@ def other_connections() -> list[str]:
         return [name for (name,) in cursor.fetchall()]
 
 
-def require_one_key_source() -> None:
+def require_one_key_source(others: Collection[str]) -> None:
     """A process with another key would write values that are lost with that key, and may not read ours."""
-    if not settings.EMBEDDED and set(other_connections()) - {_connection_name()}:
+    if set(others) - {key_source_name()}:
         if settings.SECRET_KEYS:
             way_out = "Restart every process with this DSTACKD_SECRET_KEY, the new key first."
         else:
-            way_out = f"It does not read {key_file()}. Give every process the key as DSTACKD_SECRET_KEY."
+            way_out = f"It does not read {key_file()}. Give every process the same DSTACKD_SECRET_KEY."
         raise Refused(f"A running dstackd process encrypts with another key. {way_out}")
 
 
@@ -72,8 +73,11 @@ def _write_keys(path: Path, *keys: str) -> None:
         draft.write_text("".join(f"{key}\n" for key in keys), encoding="utf-8")
 
 
-def _connection_name() -> str:
+def key_source_name() -> str:
+    """Two processes with the same name encrypt with the same key."""
     if settings.SECRET_KEYS:
         return f"dstackd key {key_id(settings.SECRET_KEYS[0])}"
+    if settings.EMBEDDED:  # Its database is in the same folder, by whichever path or container it is reached.
+        return "dstackd key file"
     place = os.fsencode(f"{socket.gethostname()}:{key_file().resolve()}")
     return f"dstackd key file {hashlib.sha256(place).hexdigest()[:8]}"

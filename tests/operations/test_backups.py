@@ -81,6 +81,7 @@ def test_a_running_job_and_every_value_survive_a_move_a_backup_and_a_restore(
 
         moved = operate(server, "move-to-postgres", **urls)
         assert "DSTACKD_LOCAL_BLOCKS=4" in moved.stdout, moved.stderr
+        assert "has this server's data already" in operate(server, "move-to-postgres", **urls).stderr
         assert operate(server, "backup", "b.gz", **urls).returncode == 0
         restored = operate(
             server, "restore", "b.gz", "--data-dir", "new", DSTACKD_SECRET_KEY=keys_in(data_dir)[0]

@@ -3,18 +3,23 @@
 import ast
 import subprocess
 from contextlib import closing
+from io import BytesIO
 
 import psycopg2
 import pytest
 from django.db import connection
+from django.utils import timezone
 
+from dstackd.command.first_run import check_key
 from dstackd.command.rotate_key import rotate_key
 from dstackd.command.storage import key_file_lock
 from dstackd.core.encryption import derive_secret, encrypt, existing_keys, key_id
-from dstackd.core.errors import Refused
+from dstackd.core.errors import CannotStart, Refused
 from dstackd.core.models import Installation, Secret
 from dstackd.core.models.installation import host_key_seed, pin_host_key
+from dstackd.operations.backup_file import write_backup
 from dstackd.operations.ciphertexts import encrypt_again, take_census
+from dstackd.operations.snapshots import Snapshot, Table
 from tests.operations.stored import check_filled, keys_in, operate, places_of_ciphertexts
 from tests.support.clients import REPOSITORY
 from tests.support.command import run_dstackd
@@ -46,6 +51,8 @@ def test_the_key_file_rotates_beside_a_running_server(used, data_dir, tmp_path):
     with Deployment.embedded(tmp_path, ssh_port=port, host_setup_seconds=86400) as server:
         known_host = host_key(port)
 
+        other = operate(server, "rotate-key", DSTACKD_SECRET_KEY=f"{NEW},{old}")
+        assert "encrypts with another key" in other.stderr  # The server could read nothing afterwards.
         assert "until it restarts" in operate(server, "rotate-key").stdout
         new, kept = keys_in(data_dir)
         server.api.post("secrets/create_or_update", {"name": "later", "value": "x"})
@@ -109,6 +116,26 @@ def test_a_write_between_the_read_and_the_update_is_not_lost(secret):
         encrypt_again(existing_keys())
 
     assert (raced, Secret.objects.get().value) == ([True], "second")
+
+
+def test_no_process_starts_without_the_old_key_after_an_interrupted_rotation(secret, settings):
+    def interrupt(execute, sql, *rest):
+        if sql.startswith('UPDATE "core_secret"'):
+            raise KeyboardInterrupt
+        return execute(sql, *rest)
+
+    with connection.execute_wrapper(interrupt), pytest.raises(KeyboardInterrupt):
+        rotate_key()
+    settings.SECRET_KEYS = (NEW,)
+    with pytest.raises(CannotStart, match="is not the one"):
+        check_key()
+
+
+def test_a_backup_counts_the_values_of_a_key_that_it_lacks(secret):
+    rows = iter([[secret.encrypted_value], [encrypt("second")]])
+    snapshot = Snapshot([], iter([Table("core_secret", ["encrypted_value"], rows)]))
+    contents = write_backup(BytesIO(), snapshot, [OLD], now=timezone.now())
+    assert (contents.key_ids, contents.unreadable_count) == ([key_id(OLD)], 1)
 
 
 def test_a_value_that_no_key_fits_is_named_and_left(secret):
