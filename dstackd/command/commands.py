@@ -106,7 +106,6 @@ def _prepare(*, must_know_token: bool = False) -> Prepared:
 def _serve(shutdown: Shutdown) -> int:
     connection.close()
     gc.freeze()  # What start-up loaded stays for good, so the collector need not pause to look at it.
-    gc.set_threshold(20_000)  # One query makes more objects than the default 700, and they soon go anyway.
     return shutdown.wait()
 
 

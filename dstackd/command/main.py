@@ -1,6 +1,8 @@
 """The `dstackd` command. Django loads only after the arguments have had their say in its settings."""
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -27,6 +29,8 @@ OPERATIONS = {
 
 def main() -> NoReturn:
     arguments = _parse_arguments()
+    gc.set_threshold(20_000)  # An import or a query makes more objects than the default 700.
+    atexit.register(gc.freeze)  # Or the exit would collect all that was loaded.
     if arguments.data_dir is not None:
         os.environ["DSTACKD_DATA_DIR"] = str(arguments.data_dir)
     os.environ["DJANGO_SETTINGS_MODULE"] = "dstackd.settings"
