@@ -13,9 +13,10 @@ from dstackd.core.models import Project, User
 from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
 from dstackd.core.text import quoted
+from fleets.models import FleetKind
 from runs.admission import admit, with_defaults
 from runs.code import check_login
-from runs.decisions.updates import changed_fields, frozen_changes
+from runs.decisions.updates import changed_fields, changes_to_what_runs, frozen_changes
 from runs.jobs import submit_jobs
 from runs.models import Run, Upload
 from runs.services.deployments import create_service, find_rollback, keep_deployment
@@ -151,10 +152,23 @@ def _give_uploads(changes: Changes, run: Run, uploads: Iterable[Upload]) -> None
 
 def _update(changes: Changes, run: Run, spec: RunSpec, user: User, now: datetime) -> Run:
     """Only a service's code can change, and only to what this user has uploaded."""
+    _keep_off_the_local_fleet(run, spec, user)
     if {"file_archives", "repo_code_hash"} & set(changed_fields(run.run_spec, spec)) and run.is_service:
         had = set(run.uploads.values_list("id", flat=True))
         _give_uploads(changes, run, (it for it in claim_uploads(spec, user, now=now) if it.id not in had))
     return _deploy(changes, run, spec, user, now)
+
+
+def _keep_off_the_local_fleet(run: Run, spec: RunSpec, user: User) -> None:
+    """An updated run stays its owner's. A global admin's may run as the server's own user, now or later."""
+    if user.is_global_admin or not (run.is_service and run.user.is_global_admin):
+        return
+    fields = changes_to_what_runs(run.run_spec, spec)
+    if fields and run.project.fleets.existing().filter(kind=FleetKind.LOCAL).exists():
+        raise Refused(
+            f"Run '{run}' is a global admin's and may use the local fleet, so only global admins can change "
+            f"{quoted(fields)}. Stop it first, or use another name."
+        )
 
 
 def _deploy(changes: Changes, run: Run, spec: RunSpec, user: User, now: datetime) -> Run:

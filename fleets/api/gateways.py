@@ -114,8 +114,12 @@ def list_gateways(call: ProjectCall, body: ListGatewaysBody) -> list[GatewayRepl
 
 @routes.project("gateways/get", READERS)
 def get_gateway(call: ProjectCall, body: GetGatewayBody) -> GatewayReply:
-    """Get a gateway."""
-    return _present_afresh(call, actions.find_gateway(call.project, body.name))
+    """Get a gateway, with its `configuration` as it was before the policies."""
+    gateway = actions.find_gateway(call.project, body.name)
+    reply = _present_afresh(call, gateway)
+    if gateway.given_spec:  # An older client compares it with its file, and deletes a gateway that differs.
+        reply["configuration"] = gateway.given_spec | {"default": reply["default"]}
+    return reply
 
 
 @routes.project("gateways/get_plan", ADMINS)

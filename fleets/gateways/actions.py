@@ -48,14 +48,14 @@ def plan_gateway(
 
 def apply_gateway(
     project: Project,
-    wanted: GatewayConfiguration,
+    given: GatewayConfiguration,
     *,
     was_planned: Callable[[Gateway], bool] | None,
     actor: User,
     edited: Sequence[str] | None = None,
 ) -> Gateway:
     """Create it or, unless `was_planned` is None, update the one of that name."""
-    account, spec = plan_gateway(project, GatewaySpec(configuration=wanted), actor, edited=edited)
+    account, spec = plan_gateway(project, GatewaySpec(configuration=given), actor, edited=edited)
     wanted = spec.configuration
     with atomic_changes(actor) as changes:
         lock_project(project)
@@ -71,6 +71,7 @@ def apply_gateway(
         else:
             _update(changes, gateway, wanted)
             is_default = gateway.is_default if wanted.default is None else wanted.default
+        _keep_as_given(changes, gateway, given, edited)
         _set_default(changes, gateway, gateways.values(), is_default=is_default)
         return gateway
 
@@ -155,6 +156,16 @@ def _update(changes: Changes, gateway: Gateway, wanted: GatewayConfiguration) ->
     if wanted.domain != gateway.configuration.domain:
         changes.record(f"Gateway's domain is now {wanted.domain or 'unset'}", gateway)
     changes.update(gateway, spec=_stored(wanted, gateway.name), former_address="")
+
+
+def _keep_as_given(
+    changes: Changes, gateway: Gateway, given: GatewayConfiguration, edited: Sequence[str] | None
+) -> None:
+    fields = _stored(given, gateway.name)
+    if edited is not None and gateway.given_spec:
+        fields = gateway.given_spec | {name: fields[name] for name in edited}
+    if (given_spec := None if fields == gateway.spec else fields) != gateway.given_spec:
+        changes.update(gateway, given_spec=given_spec)
 
 
 def _stored(wanted: GatewayConfiguration, name: str) -> dict[str, object]:

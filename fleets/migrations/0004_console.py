@@ -28,6 +28,11 @@ class Migration(migrations.Migration):
             field=models.DateTimeField(help_text="Since then, a note stands for its output.", null=True),
         ),
         migrations.AddField(
+            model_name="gateway",
+            name="given_spec",
+            field=models.JSONField(help_text="As its user gave it, if a policy changed it.", null=True),
+        ),
+        migrations.AddField(
             model_name="volume",
             name="given_spec",
             field=models.JSONField(help_text="As its user gave it, if a policy changed it.", null=True),

@@ -41,6 +41,7 @@ class Gateway(Stateful):
     user = models.ForeignKey(User, models.PROTECT, related_name="+")
     fleet = models.OneToOneField(Fleet, models.PROTECT, help_text="Hidden. It has the gateway's machine.")
     spec = models.JSONField()
+    given_spec = models.JSONField(null=True, help_text="As its user gave it, if a policy changed it.")
     region = models.CharField(max_length=64)
     is_default = models.BooleanField("default", default=False)
     status = models.CharField(

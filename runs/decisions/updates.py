@@ -29,6 +29,11 @@ def frozen_changes(old: RunSpec, new: RunSpec) -> list[str]:
     return [name for name in changed_fields(old, new) if name not in _UPDATABLE[old.configuration.type]]
 
 
+def changes_to_what_runs(old: RunSpec, new: RunSpec) -> list[str]:
+    """The changed fields that say more than how many replicas run, and how soon. Groups have commands."""
+    return [name for name in changed_fields(old, new) if name not in _ALWAYS | _SCALING - {"groups"}]
+
+
 def _differences(old: BaseModel, new: BaseModel) -> list[str]:
     new_values = new.model_dump(mode="json")
     return [name for name, value in old.model_dump(mode="json").items() if value != new_values[name]]

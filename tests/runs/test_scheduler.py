@@ -11,7 +11,7 @@ from runs.models import Job
 from runs.queue import load_head
 from runs.reconciler import reconcile_run
 from runs.scheduler import schedule_project
-from tests.support.api import latest
+from tests.support.api import latest, task
 
 QUEUED = {"on_events": ["no-capacity"], "duration": "30d"}
 
@@ -105,6 +105,20 @@ def test_only_global_admins_use_the_local_fleet_and_only_from_its_project(api, a
     api.submit(name="by-admin")
     estate.settle()
     assert placed_names() == ["by-admin"]
+
+
+def test_nobody_gets_onto_the_local_fleet_by_updating_a_global_admins_service(api, api_as, estate):
+    def update(caller, *commands, **fields):
+        spec = task(*commands, name="web", type="service", port=80, **fields)
+        plan = {"run_spec": spec | {"ssh_key_pub": run["run_spec"]["ssh_key_pub"]}}
+        return caller.request("runs/apply", {"plan": plan, "force": True})
+
+    run, lead = api.submit("serve", name="web", type="service", port=80), api_as("lead", "admin")
+    assert update(lead, "serve --fast").status == 200
+
+    estate.add_host("local", blocks=4)
+    assert b"only global admins can change 'commands'" in update(lead, "id").content
+    assert update(lead, "serve --fast", replicas=2).status == update(api, "id").status == 200
 
 
 @pytest.mark.parametrize("column", ["spec", "demand"])

@@ -21,6 +21,14 @@ FILES = {
     "data": {"type": "volume", "size": "10GB", **PLACE},
     "gate": {"type": "gateway", "domain": "example.test", **PLACE},
 }
+APPLY_TWICE = """
+import contextlib, sys
+from dstack._internal.cli.main import main
+for name in sys.argv[1:] * 2:
+    sys.argv = ["dstack", "apply", "-d", "-y", "-f", f"{name}.yml"]
+    with contextlib.suppress(SystemExit):
+        main()
+"""
 
 
 def test_dstacks_own_models_and_client_agree_that_a_second_apply_changes_nothing(
@@ -50,6 +58,21 @@ def test_dstacks_own_models_and_client_agree_that_a_second_apply_changes_nothing
         for row in rows.all()
     ]
     assert [spec.get("configuration", spec)["tags"] for spec in stored] == [{"marks": "admin-main"}] * 5
+
+
+def test_the_older_client_keeps_what_a_policy_has_changed(transactional_db, sky, api, use_policies, tmp_path):
+    """It plans a gateway or a volume by itself, and deletes one that differs from its file."""
+    use_policies(first=lambda proposal: proposal.spec["configuration"].update(tags={"owner": proposal.user}))
+    for name, configuration in FILES.items():
+        (tmp_path / f"{name}.yml").write_text(json.dumps(configuration | {"name": name}))
+    server = LiveServer("127.0.0.1")
+    try:
+        client = Client("0.20.7", tmp_path).sign_in(server.url, api.token)
+        output = client.script(APPLY_TWICE, *FILES)
+    finally:
+        server.stop()
+    assert output.count("Use --force to apply anyway") == len(FILES), output
+    assert Gateway.objects.get().spec["tags"] == {"owner": "admin"}
 
 
 def test_a_service_that_misbehaves_fails_the_call_without_showing_its_url(api, settings, caplog):
