@@ -58,11 +58,15 @@ async def application(scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGI
         reply = await _answer_after(wait, scope, receive, send)
     if reply is None:
         return
-    await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
-    if isinstance(reply.content, bytes):
-        await send({"type": "http.response.body", "body": reply.content})
-    else:
-        await _stream(reply.content, receive, send)
+    try:
+        await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
+        if isinstance(reply.content, bytes):
+            await send({"type": "http.response.body", "body": reply.content})
+        else:
+            await _stream(reply.content, receive, send)
+    finally:
+        if not isinstance(reply.content, bytes):
+            await asyncio.wrap_future(_threads.submit(reply.content.close))
 
 
 async def _stream(
@@ -79,7 +83,6 @@ async def _stream(
                 break
     finally:
         gone.cancel()
-        await asyncio.wrap_future(_threads.submit(response.close))
 
 
 @cache

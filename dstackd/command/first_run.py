@@ -5,6 +5,7 @@ from django.db import DEFAULT_DB_ALIAS, transaction
 
 from dstackd.core import private_files
 from dstackd.core.actions import projects, users
+from dstackd.core.actions.tokens import generate_token
 from dstackd.core.encryption import encrypt, existing_keys, key_file, key_of
 from dstackd.core.errors import CannotStart
 from dstackd.core.models import GlobalRole, Installation, Project, Token, User
@@ -63,7 +64,7 @@ def ensure_admin_token(installation: Installation, admin: User, *, must_know: bo
         return kept
     if admin.tokens.exists() and not must_know:
         return None
-    token = users.generate_token()
+    token = generate_token()
     private_files.replace(path, f"{token}\n".encode())  # First, so that no token is ever valid and unknown.
     return users.add_token(admin, token, actor=None)
 

@@ -1,6 +1,7 @@
 from urllib.parse import urlsplit
 from uuid import uuid4
 
+from cryptography.fernet import InvalidToken
 from django.db import models
 from django.db.models import Q
 from django.utils import timezone
@@ -57,7 +58,10 @@ class Webhook(models.Model):
     @property
     def origin(self) -> str:
         """The part of its URL that may be shown."""
-        url = urlsplit(decrypt(self.encrypted_url))
+        try:
+            url = urlsplit(decrypt(self.encrypted_url))
+        except InvalidToken:  # It must still be listed, to be mended or deleted.
+            return "(unreadable)"
         return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
 
 

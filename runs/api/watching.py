@@ -1,9 +1,10 @@
 """Holds the requests that wait for runs. However many they are, one query looks at all that have news."""
 
 import asyncio
+import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from uuid import UUID
 
@@ -18,6 +19,8 @@ from runs.models import Run
 from runs.proxy.client_connections import ClientConnection
 
 REREAD_SECONDS = 3  # In case a wake-up was lost.
+
+logger = logging.getLogger(__name__)
 
 
 async def sit_out(wait: Wait, receive: ASGIReceiveCallable, send: ASGISendCallable) -> bool:
@@ -81,8 +84,12 @@ class _Watch:
         try:
             while await self._news.wait():
                 self._news.clear()
-                with suppress(DatabaseError, InterfaceError):  # The next rereading makes up for it.
+                try:
                     await self._look()
+                except (DatabaseError, InterfaceError):
+                    pass  # The next rereading makes up for it.
+                except Exception:  # Every later wait depends on this task.
+                    logger.exception("Looking at the awaited runs failed")
         finally:
             unsubscribe()
 

@@ -50,9 +50,7 @@ def console(folder):
     ):
         api, url = server.api, server.environment["DSTACKD_DATABASE_URL"]
         seconds_to_idle(SshFleet(api), hosts, blocks=BLOCKS)
-        finished, _ = (
-            api.wait(api.submit("sleep infinity", name=it), "running") for it in ("old", "live")
-        )
+        finished, _ = (api.wait(api.submit("sleep infinity", name=it), "running") for it in ("old", "live"))
         api.stop(finished)
         api.wait(finished)
         api.submit(name="queued", retry=True, resources={"cpu": 4096})

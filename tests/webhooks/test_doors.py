@@ -59,6 +59,12 @@ def test_the_url_and_the_secret_are_neither_stored_nor_shown(hooks, api, admin, 
     assert [text for text in (secret, "ann:password", "/credential") if text in shown] == []
 
 
+def test_one_that_no_key_decrypts_is_still_listed(hooks, api, settings):
+    hooks.add()
+    settings.SECRET_KEYS = ["another key"]
+    assert [webhook["origin"] for webhook in api.post("webhooks/list")] == ["(unreadable)"]
+
+
 def test_a_projects_webhooks_are_its_admins_and_the_servers_the_global_admins(hooks, api_as, receiver):
     hooks.add()
     hooks.add("servers", route="/api/webhooks/create")

@@ -6,7 +6,6 @@ from django.utils import timezone
 
 from dstackd.core.actions.members import keep_project_admins
 from dstackd.core.actions.tokens import NewToken, create_token, erase_tokens
-from dstackd.core.actions.tokens import generate_token as generate_token
 from dstackd.core.changes import atomic_changes
 from dstackd.core.encryption import encrypt
 from dstackd.core.errors import AlreadyExists, NotFound, Refused
