@@ -8,13 +8,18 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from uuid import UUID
 
-from backends.matching import MIB_PER_GB, OfferFilter, is_among
-from backends.offers import Availability, Hardware, Listing, Offer, Place
+from backends.fitting import fit
+from backends.matching import OfferFilter, is_among
+from backends.offers import Availability, Feature, Hardware, Listing, Offer, Place
+from backends.options import Standards
 from backends.protocol import Reservation
-from backends.resources import Range
+from backends.resources import Range, ResourcesSpec
 from backends.types import BackendType
 
-DEFAULT_DISK_GB = 100
+_LACKS: dict[Availability | None, str] = {
+    Availability.NO_QUOTA: "has no quota for",
+    Availability.NO_BALANCE: "has no balance for",
+}
 
 
 class Slot(NamedTuple):
@@ -41,6 +46,10 @@ class Wish:
     why_not: Callable[[Hardware], str | None] = lambda _: None
     places: Sequence[Collection[Place]] = ()  # It must be in one of each.
     disk_kinds: Sequence[Collection[str]] = ()  # For each mount. It must be able to attach one of each.
+    resources: Sequence[ResourcesSpec] = ()  # What a divisible listing is cut down to.
+    takes_containers: bool = True
+    needs: Collection[Feature] = ()
+    nodes: int = 1
 
     @property
     def reservations(self) -> set[str]:
@@ -75,9 +84,12 @@ class Shelf:
                 it.offer.disk_kinds,
                 it.disk_range_gb,
                 it.needs_reservation,
+                it.offer.is_container,
+                it.traits,
             )
         )
         self.places, self.place_of = self._group(lambda it: (it.offer.region, it.zones, it.offer.spot))
+        self.is_scored = any(sample.traits.score is not None for sample in self.kinds)
         self.lacking = {
             row for row, it in enumerate(self.listings) if it.availability is not Availability.AVAILABLE
         }
@@ -119,7 +131,7 @@ class Matches:
         return sum(len(search.rows) for search in self._searches)
 
     def __iter__(self) -> Iterator[Match]:
-        """Available before unavailable, and cheapest first."""
+        """Available before unavailable, and cheapest first. A marketplace's own may come by score."""
         yield from self.available()
         yield from self._merged(is_available=False)
 
@@ -132,7 +144,7 @@ class Matches:
 
     @property
     def max_price(self) -> float | None:
-        return max((it.stall.shelf.prices[it.rows[-1]] for it in self._searches if it.rows), default=None)
+        return max((it.stall.shelf.prices[max(it.rows)] for it in self._searches if it.rows), default=None)
 
     @property
     def why_none(self) -> str:
@@ -156,11 +168,15 @@ class _Search:
         names = wish.reservations
         self._reservations = stall.reservations.get(min(names), ()) if len(names) == 1 else ()
         shelf = stall.shelf
+        options = (entry for wanted in wish.filters for entry in wanted.backend_options or ())
+        self._standards = Standards.of([entry for entry in options if entry.type == stall.backend])
         is_wanted = self._allows("backends", stall.backend)
         self._zones = [self._zones_at(sample) for sample in shelf.places] if is_wanted else []
         samples = shelf.kinds if any(self._zones) else []
-        self._hardware = [self._hardware_of(it) if self._can_attach(it.offer) else None for it in samples]
+        self._hardware = [None if self._why_unfit(it) else self._hardware_of(it) for it in samples]
         self.rows = self._find_rows()
+        if shelf.is_scored and self._standards.is_by_score:
+            self.rows.sort(key=lambda row: -(shelf.listings[row].traits.score or 0))
 
     def matches(self, *, is_available: bool, reverse: bool) -> Iterator[Match]:
         shelf, is_plain = self.stall.shelf, not self._reservations
@@ -178,16 +194,16 @@ class _Search:
         if not self._allows("backends", self.stall.backend):
             return "is ruled out by `backends`"
         if self.rows:
-            quota = all(self._match(row).availability is Availability.NO_QUOTA for row in self.rows)
-            why = "has no quota for the offers that match" if quota else "is out of the offers that match"
+            lacks = {self._match(row).availability for row in self.rows}
+            why = f"{_LACKS.get(lacks.pop() if len(lacks) == 1 else None, 'is out of')} the offers that match"
         elif not shelf.listings:
             why = "lists no offers"
         elif self._wish.reservations and not self._reservations:
             why = f"has no active reservation {' and '.join(sorted(self._wish.reservations))}"
         elif not any(self._zones):
             why = "has no offer for that region, zone, `spot_policy` and volumes"
-        elif not any(self._hardware) and any(map(self._hardware_of, shelf.kinds)):
-            why = "has no offer for those `resources` and `instance_types` that can attach the volumes"
+        elif not any(self._hardware) and (near := next(filter(self._hardware_of, shelf.kinds), None)):
+            why = f"has no offer for those `resources` and `instance_types` that {self._why_unfit(near)}"
         elif not any(self._hardware):
             why = "has no offer for those `resources` and `instance_types`"
         else:
@@ -238,7 +254,7 @@ class _Search:
         )
 
     def _hardware_of(self, sample: Listing) -> Hardware | None:
-        hardware, instance_type = sample.offer.hardware, sample.offer.instance_type
+        instance_type = sample.offer.instance_type
         if self._reservations:
             if all(it.instance_type != instance_type for it in self._reservations):
                 return None
@@ -246,23 +262,22 @@ class _Search:
             return None
         if not self._allows("instance_types", instance_type):
             return None
-        if sample.disk_range_gb is not None:
-            if (size_gb := _choose_disk_gb(self._wish.disks, *sample.disk_range_gb)) is None:
-                return None
-            hardware = replace(hardware, disk_mib=size_gb * MIB_PER_GB)
-        return None if self._wish.why_not(hardware) else hardware
+        hardware = fit(sample, self._wish.disks, self._wish.resources)
+        return None if hardware is None or self._wish.why_not(hardware) else hardware
 
-    def _can_attach(self, offer: Offer) -> bool:
-        return all(any(map(offer.takes_disk, kinds)) for kinds in self._wish.disk_kinds)
+    def _why_unfit(self, sample: Listing) -> str | None:
+        """Completes "it has no offer that ..."."""
+        wish, offer, traits = self._wish, sample.offer, sample.traits
+        if offer.is_container and not wish.takes_containers:
+            return "is a host: it rents a container for one job, so a fleet cannot keep or split it"
+        if missing := [feature for feature in wish.needs if feature in traits.lacks]:
+            return f"can give {missing[0]}"
+        if traits.group_sizes and wish.nodes not in traits.group_sizes:
+            return f"comes in a group of {wish.nodes}"
+        if not all(any(map(offer.takes_disk, kinds)) for kinds in wish.disk_kinds):
+            return "can attach the volumes"
+        return None if self._standards.are_met_by(traits) else "meets `min_reliability` and `min_score`"
 
     def _allows(self, name: str, actual: str | None) -> bool:
         lists = (getattr(wanted, name) for wanted in self._wish.filters)
         return all(allowed is None or is_among(actual, allowed) for allowed in lists)
-
-
-def _choose_disk_gb(wanted: Sequence[Range[float]], smallest: int, largest: int) -> int | None:
-    """The least that is asked for. More than the maximum only where the provider has nothing smaller."""
-    most = min((size.max for size in wanted if size.max is not None), default=math.inf)
-    least = max((size.min for size in wanted if size.min is not None), default=min(DEFAULT_DISK_GB, most))
-    chosen = max(math.ceil(least), smallest)
-    return chosen if least <= most and chosen <= largest else None

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from backends.offers import Hardware, Offer
+from backends.options import BackendOptionsList
 from backends.resources import DEFAULT_GPU, GpuSpec, ResourcesSpec
 from backends.types import BackendType
 from dstackd.core.specs.base import Spec
@@ -20,6 +21,7 @@ class OfferFilter(Spec):
     reservation: str | None = None
     spot: bool | None = None
     max_price: float | None = None
+    backend_options: BackendOptionsList | None = None
 
 
 def offer_mismatch(wanted: OfferFilter, offer: Offer) -> str | None:

@@ -38,6 +38,7 @@ class Offer:
     availability_zone: str | None = None
     reservation: str | None = None  # The one that it was launched in, as the user named it.
     disk_kinds: tuple[str, ...] | None = None  # Each `Disk.kind` that it can attach. None: any.
+    is_container: bool = False  # The job's image is the machine, which ends with the job.
 
     @property
     def place(self) -> Place:
@@ -65,6 +66,30 @@ class Availability(StrEnum):
     AVAILABLE = "available"
     NOT_AVAILABLE = "not_available"
     NO_QUOTA = "no_quota"
+    NO_BALANCE = "no_balance"
+
+
+class Feature(StrEnum):
+    """What a job may need of a rented container. Each completes "it cannot give ..."."""
+
+    PRIVILEGED = "`privileged` or `docker`"
+    INSTANCE_VOLUMES = "instance `volumes`"
+    VOLUMES = "network `volumes`"
+    SEVERAL_VOLUMES = "more than one of the `volumes`"
+    REGISTRY_AUTH = "`registry_auth`"
+    NODES = "several `nodes`"
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """How a listing differs from a plain virtual machine."""
+
+    lacks: tuple[Feature, ...] = ()
+    group_sizes: tuple[int, ...] = ()  # If any, it comes only as a compute group of one of these sizes.
+    is_divisible: bool = False  # Its hardware is what is free, and a job takes only what it asks for.
+    # A marketplace's own ratings, for `backend_options`.
+    reliability: float | None = None
+    score: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,3 +102,4 @@ class Listing:
     availability: Availability = Availability.AVAILABLE
     needs_reservation: bool = False
     details: dict[str, Any] = field(default_factory=dict)  # The backend's own, as JSON.
+    traits: Traits = Traits()

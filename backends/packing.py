@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import astuple, dataclass
 from typing import Any, TypeVar
 
-from backends.offers import Availability, Gpu, Hardware, Listing, Offer
+from backends.offers import Availability, Feature, Gpu, Hardware, Listing, Offer, Traits
 from backends.resources import CpuArch, GpuVendor
 from backends.types import BackendType
 
@@ -31,8 +31,8 @@ def pack(listings: Iterable[Listing]) -> Packed:
     for listing in sorted(listings, key=_rank):
         offer = listing.offer
         machine = (offer.backend, offer.instance_type, _number(hardware, offer.hardware))
-        attaches = () if offer.disk_kinds is None else (offer.disk_kinds,)  # Stored ones may lack it too.
-        kind = _number(kinds, (*machine, listing.disk_range_gb, listing.needs_reservation, *attaches))
+        extras = (offer.disk_kinds, offer.is_container, listing.traits)
+        kind = _number(kinds, (*machine, listing.disk_range_gb, listing.needs_reservation, *extras))
         where = (offer.region, offer.availability_zone, tuple(listing.zones))
         place = _number(places, (*where, offer.spot, listing.availability))
         own = _number(details, json.dumps(listing.details, sort_keys=True) if listing.details else "{}")
@@ -40,7 +40,7 @@ def pack(listings: Iterable[Listing]) -> Packed:
     if not rows:
         return Packed()
     tables = [[astuple(it) for it in hardware], list(kinds), list(places), list(details), rows]
-    text = json.dumps(tables, separators=(",", ":")).encode()
+    text = json.dumps(tables, separators=(",", ":"), default=astuple).encode()
     return Packed(zlib.compress(text), hashlib.sha256(text).hexdigest(), len(rows))
 
 
@@ -56,10 +56,10 @@ def unpack(data: bytes | memoryview) -> list[Listing]:
     details = [json.loads(text) for text in details]
     listings = []
     for kind, place, own, price in rows:
-        backend, name, machine, disks, needs_reservation, disk_kinds = kinds[kind]
+        backend, name, machine, disks, needs_reservation, disk_kinds, is_container, traits = kinds[kind]
         region, zone, zones, spot, availability = places[place]
-        offer = Offer(backend, region, name, machine, price, spot, zone, None, disk_kinds)
-        listings.append(Listing(offer, zones, disks, availability, needs_reservation, details[own]))
+        offer = Offer(backend, region, name, machine, price, spot, zone, None, disk_kinds, is_container)
+        listings.append(Listing(offer, zones, disks, availability, needs_reservation, details[own], traits))
     return listings
 
 
@@ -79,10 +79,17 @@ def _kind(
     number: int,
     disks: list[int] | None,
     needs_reservation: bool,
-    disk_kinds: list[str] | None = None,
+    disk_kinds: list[str] | None,
+    is_container: bool,
+    traits: list[Any],
 ) -> tuple[Any, ...]:
     attaches = None if disk_kinds is None else tuple(disk_kinds)
-    return BackendType(backend), name, hardware[number], disks and tuple(disks), needs_reservation, attaches
+    machine = (BackendType(backend), name, hardware[number], disks and tuple(disks))
+    return *machine, needs_reservation, attaches, is_container, _traits(*traits)
+
+
+def _traits(lacks: list[str], group_sizes: list[int], *others: Any) -> Traits:
+    return Traits(tuple(map(Feature, lacks)), tuple(group_sizes), *others)
 
 
 def _hardware(cpus: int, memory_mib: int, disk_mib: int, gpus: list[Any], arch: str | None) -> Hardware:

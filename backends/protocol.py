@@ -4,6 +4,7 @@ A method that calls the provider has a time-out, repeats nothing, waits for no o
 fails only with a `BackendError`. Its caller stores each step, and may be killed between any two.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -52,6 +53,24 @@ class Reservation:
 
 
 @dataclass(frozen=True)
+class RegistryLogin:
+    username: str
+    password: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Container:
+    """What an offer that `is_container` starts. It runs `container_script`, as root, and not the job."""
+
+    image: str
+    login: RegistryLogin | None = None
+    is_privileged: bool = False
+    shm_mib: int | None = None
+    volumes: Mapping[str, str] = field(default_factory=dict)  # From a path in it to a `Disk.id`.
+    host_paths: Mapping[str, str] = field(default_factory=dict)  # From a path in it to one on its host.
+
+
+@dataclass(frozen=True)
 class Order:
     token: UUID  # The idempotency key, and the value of `TOKEN_TAG`.
     name: str  # For people. Not unique.
@@ -62,6 +81,7 @@ class Order:
     is_clustered: bool = False  # It gets the fastest network that its type has.
     placement_group: str | None = None
     reservation: Reservation | None = None
+    container: Container | None = None  # Set if the offer `is_container`.
 
 
 @dataclass(frozen=True)
@@ -73,6 +93,7 @@ class Ticket:
     zone: str | None
     user: str  # Whom the boot script lets in.
     request: Json  # The backend's own. It holds no secret.
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # These are stored encrypted.
 
 
 class MachineState(StrEnum):
@@ -89,6 +110,17 @@ class Loss(StrEnum):
     INTERRUPTED = "interrupted"
     NO_CAPACITY = "no_capacity"
     OVER_QUOTA = "over_quota"
+    BAD_IMAGE = "bad_image"  # It cannot be pulled, or cannot run the script. No other offer would do better.
+
+
+@dataclass(frozen=True)
+class Jump:
+    """An SSH server through which a machine is reached."""
+
+    hostname: str
+    port: int
+    user: str
+    private_key: str = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -100,6 +132,7 @@ class Machine:
     port: int = 22
     loss: Loss | None = None
     message: str = ""  # The provider's words for the state.
+    jump: Jump | None = None
 
 
 class ResourceKind(StrEnum):
@@ -156,6 +189,9 @@ class Backend(ABC, Generic[Config]):
     # For how long after a launch `find` may still miss the machine.
     READ_LAG: ClassVar[timedelta] = timedelta()
     LEAST_BOOT_TIME_LIMIT: ClassVar[timedelta] = timedelta()
+    SURVEY_EVERY: ClassVar[timedelta] = timedelta(minutes=5)
+    # Without one, a launch whose answer was lost is looked for, until `READ_LAG` is over, before the next.
+    HAS_IDEMPOTENCY_KEY: ClassVar[bool] = True
 
     def __init__(self, config: Config, server_id: UUID) -> None:
         self.config = config
@@ -163,6 +199,15 @@ class Backend(ABC, Generic[Config]):
 
     def ownership_tags(self, token: UUID) -> dict[str, str]:
         return {SERVER_TAG: self.server_id.hex, TOKEN_TAG: token.hex}
+
+    def ownership_name(self, token: UUID) -> str:
+        """In place of the tags, where there are none. It has 57 characters of `[a-z0-9-]`."""
+        return f"dstackd-{self.server_id.hex[:16]}-{token.hex}"
+
+    def token_in(self, name: str) -> UUID | None:
+        """None unless it begins with an `ownership_name` of this server's."""
+        found = re.match(f"dstackd-{self.server_id.hex[:16]}-([0-9a-f]{{32}})", name)
+        return UUID(found[1]) if found else None
 
     def warm_up(self) -> None:
         """Do now what would make the first launch slow, such as loading an SDK. Calls no API."""

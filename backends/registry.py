@@ -10,7 +10,14 @@ from dstackd.core.errors import Refused
 
 ENTRY_POINT_GROUP = "dstackd.backends"
 
-_BUILT_IN = {"aws": "backends.aws.backend:AwsBackend", "gcp": "backends.gcp.backend:GcpBackend"}
+_BUILT_IN = {
+    "aws": "backends.aws.backend:AwsBackend",
+    "gcp": "backends.gcp.backend:GcpBackend",
+    "kubernetes": "backends.kubernetes.backend:KubernetesBackend",
+    "nebius": "backends.nebius.backend:NebiusBackend",
+    "runpod": "backends.runpod.backend:RunpodBackend",
+    "vastai": "backends.vastai.backend:VastBackend",
+}
 
 
 class BackendNotAvailable(Refused):

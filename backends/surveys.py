@@ -18,12 +18,13 @@ from backends.matching import is_among
 from backends.models import Account, Stock
 from backends.offers import Listing
 from backends.packing import Packed, pack, unpack
+from backends.protocol import Backend
 from backends.stock import load_stalls
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
 from dstackd.core.text import storable
 
-SURVEY_EVERY = timedelta(minutes=5)
+SURVEY_EVERY = Backend.SURVEY_EVERY
 FIRST_RETRY_AFTER = timedelta(seconds=15)  # It doubles with each failure, up to `SURVEY_EVERY`.
 TIME_LIMIT = timedelta(minutes=3)
 
@@ -37,6 +38,7 @@ class Outcome:
     was_answered: bool = False
     is_whole: bool = False
     retry_after: timedelta = timedelta()
+    good_for: timedelta = SURVEY_EVERY
 
 
 def due_account_ids(now: datetime) -> list[UUID]:
@@ -69,8 +71,8 @@ def take_survey(account: Account, within: timedelta, *, now: datetime, is_new: b
         return [] if is_new else _stored_listings(account)
 
     try:
-        in_catalogue = backend_of(account).IN_CATALOGUE
-        prices = load_prices(account.name, deadline, now=now) if in_catalogue else Prices(PriceList())
+        kind = backend_of(account)
+        prices = load_prices(account.name, deadline, now=now) if kind.IN_CATALOGUE else Prices(PriceList())
         survey = deadline.wait_for(start_calling(account, lambda backend: backend.survey(prices.rows)))
     except NotAllowed as error:
         return Outcome(Packed(), f"Its offers are hidden, since its credentials were refused. {error}")
@@ -85,7 +87,9 @@ def take_survey(account: Account, within: timedelta, *, now: datetime, is_new: b
             f"Its offers in {', '.join(sorted(survey.unseen))} may be old or missing. {survey.unseen[region]}"
         )
     trouble = " ".join(filter(None, troubles))
-    return Outcome(pack(listings), trouble, was_answered=True, is_whole=not survey.unseen)
+    return Outcome(
+        pack(listings), trouble, was_answered=True, is_whole=not survey.unseen, good_for=kind.SURVEY_EVERY
+    )
 
 
 def store_survey(changes: Changes, account: Account, outcome: Outcome, *, now: datetime) -> None:
@@ -93,7 +97,9 @@ def store_survey(changes: Changes, account: Account, outcome: Outcome, *, now: d
     stocks = Stock.objects.defer("packed_listings", "inquiries")
     stock, _ = stocks.get_or_create(account_id=account.id)
     failures = 0 if outcome.is_whole else stock.failures + 1
-    pause = min(FIRST_RETRY_AFTER * 2 ** min(failures - 1, 10), SURVEY_EVERY) if failures else SURVEY_EVERY
+    pause = (
+        min(FIRST_RETRY_AFTER * 2 ** min(failures - 1, 10), SURVEY_EVERY) if failures else outcome.good_for
+    )
     fields = {
         "trouble": storable(outcome.trouble),
         "failures": failures,

@@ -13,7 +13,9 @@ from dstackd.core.specs.schemas import holding
 DEFAULT_MAX_OFFERS = 50
 
 # The last two are of instances that exist.
-OfferAvailability = Annotated[str, holding(Literal["available", "not_available", "no_quota", "idle", "busy"])]
+OfferAvailability = Annotated[
+    str, holding(Literal["available", "not_available", "no_quota", "no_balance", "idle", "busy"])
+]
 
 
 class GpuReply(TypedDict):

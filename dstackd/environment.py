@@ -43,6 +43,9 @@ class Environment:
     managers_manage_secrets: bool
     catalogue_url: str
     gcp_endpoint: str | None
+    nebius_endpoint: str | None
+    runpod_endpoint: str | None
+    vastai_endpoint: str | None
     autocreate_fleets: bool
     max_offers_tried: int
     boot_seconds: int
@@ -102,6 +105,9 @@ def read_environment(variables: Mapping[str, str]) -> Environment:
         managers_manage_secrets=_FLAGS[read.choice("MANAGERS_MANAGE_SECRETS", _FLAGS) or "no"],
         catalogue_url=read.text("CATALOGUE_URL") or PUBLIC_CATALOGUE,
         gcp_endpoint=read.text("GCP_ENDPOINT"),
+        nebius_endpoint=read.text("NEBIUS_ENDPOINT"),
+        runpod_endpoint=read.text("RUNPOD_ENDPOINT"),
+        vastai_endpoint=read.text("VASTAI_ENDPOINT"),
         autocreate_fleets=_FLAGS[read.choice("AUTOCREATE_FLEETS", _FLAGS) or "no"],
         max_offers_tried=read.number("MAX_OFFERS_TRIED", 1, 1000) or 25,
         boot_seconds=read.number("BOOT_SECONDS", 1, 86400) or 600,

@@ -36,6 +36,9 @@ METRICS_KEPT_FOR = timedelta(days=_environment.metrics_keep_days)
 MANAGERS_MANAGE_SECRETS = _environment.managers_manage_secrets
 CATALOGUE_URL = _environment.catalogue_url
 GCP_ENDPOINT = _environment.gcp_endpoint
+NEBIUS_ENDPOINT = _environment.nebius_endpoint
+RUNPOD_ENDPOINT = _environment.runpod_endpoint
+VASTAI_ENDPOINT = _environment.vastai_endpoint
 AUTOCREATE_FLEETS = _environment.autocreate_fleets
 MAX_OFFERS_TRIED = _environment.max_offers_tried
 BOOT_TIME_LIMIT = timedelta(seconds=_environment.boot_seconds)

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from backends.market import Market, Shelf, Slot, Stall, Wish
 from backends.matching import OfferFilter, offer_mismatch
-from backends.offers import Availability, Listing, Offer
+from backends.offers import Availability, Feature, Listing, Offer, Traits
+from backends.packing import pack, unpack
 from backends.protocol import Reservation
-from backends.resources import Range
+from backends.resources import Range, ResourcesSpec
 from tests.support.estate import hardware
 
 MINE, THEIRS = UUID(int=1), UUID(int=2)
@@ -161,3 +162,63 @@ def test_the_index_finds_what_judging_each_offer_as_an_instance_would(listings, 
         and not offer_mismatch(wanted, replace(each.offer, availability_zone=zone))
     ]
     assert [(match.listing, zone) for match in found for zone in match.zones] == expected
+
+
+def rented(name, price, **traits):
+    offer = Offer("vastai", "east", name, hardware(cpus=64, gpus=8), price, is_container=True)
+    return Listing(offer, traits=Traits(**traits))
+
+
+RENTED = [
+    rented("shaky", 1, reliability=0.5, score=900),
+    rented("plain", 2, reliability=0.95, score=100, lacks=(Feature.NODES, Feature.PRIVILEGED)),
+    rented("best", 3, reliability=0.99, score=500, lacks=(Feature.NODES,)),
+    rented("group", 4, group_sizes=(2, 4), lacks=(Feature.PRIVILEGED,)),
+]
+RENTING = {
+    "by score, without the unreliable": ([], {}, [3, 2]),
+    "by price": ([{"offer_order": "price"}], {}, [2, 3]),
+    "any reliability": ([{"min_reliability": 0}], {}, [1, 3, 2]),
+    "the stricter of run and fleet": ([{"min_reliability": 0}, {"min_reliability": 0.98}], {}, [3]),
+    "a least score": ([{"min_score": 101}], {}, [3]),
+    "a feature": ([], {"needs": [Feature.PRIVILEGED]}, [3]),
+    "a group of that size": ([], {"needs": [Feature.NODES], "nodes": 4}, [4]),
+    "no group of that size": ([], {"needs": [Feature.NODES], "nodes": 3}, []),
+    "a fleet that keeps its machines": ([], {"takes_containers": False}, []),
+}
+
+
+def search_rented(listings, options=(), **fields):
+    filters = [OfferFilter(backend_options=[each]) for each in options]
+    return Market([Stall(MINE, "vastai", Shelf(unpack(pack(listings).data)))]).search(Wish(filters, **fields))
+
+
+@pytest.mark.parametrize(("options", "fields", "expected"), RENTING.values(), ids=RENTING.keys())
+def test_rented_containers_are_matched_by_their_traits(options, fields, expected):
+    matches = search_rented(RENTED, options, **fields)
+
+    assert prices(matches) == expected
+    assert matches.max_price == max(expected, default=None)
+
+
+def test_a_missing_feature_and_an_empty_account_are_named():
+    assert "can give `privileged`" in search_rented(RENTED[1:2], needs=[Feature.PRIVILEGED]).why_none
+    broke = replace(RENTED[1], availability=Availability.NO_BALANCE)
+    assert "has no balance" in search_rented([broke]).why_none
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        ({}, (2, 8, 0)),
+        ({"cpu": "4..", "memory": "20GB..", "gpu": "H100:2..4"}, (4, 20, 2)),
+        ({"gpu": {"total_memory": "200GB.."}}, (2, 8, 3)),
+        ({"cpu": 100, "gpu": 16}, (64, 8, 8)),
+    ],
+)
+def test_a_divisible_listing_gives_the_least_that_is_asked_for_and_no_more_than_it_has(wanted, expected):
+    (match,) = search_rented(
+        [rented("node", 0, is_divisible=True)], resources=[ResourcesSpec.model_validate(wanted)]
+    )
+
+    assert (match.hardware.cpus, match.hardware.memory_mib / 1024, len(match.hardware.gpus)) == expected

@@ -1,4 +1,3 @@
-import zlib
 from dataclasses import replace
 
 from backends.offers import Availability, Gpu, Hardware, Listing, Offer
@@ -34,13 +33,3 @@ def test_the_digest_follows_the_content_and_not_its_order():
 
     assert pack([ELSEWHERE, BIG, PLAIN]).digest == digest
     assert pack([replace(BIG, availability=Availability.AVAILABLE), PLAIN, ELSEWHERE]).digest != digest
-
-
-def test_listings_that_were_stored_without_disk_kinds_take_any():
-    stored = (
-        b'[[[2,8192,10240,[],null]],[["gcp","e2",0,null,false]],'
-        b'[["us-west1","us-west1-a",[],false,"available"]],["{}"],[[0,0,0,0.067]]]'
-    )
-
-    assert unpack(zlib.compress(stored)) == [PLAIN]
-    assert zlib.decompress(pack([PLAIN]).data) == stored
