@@ -1,8 +1,11 @@
+import re
+from collections.abc import Collection
 from importlib.resources import files
 from shlex import quote
 
 MAX_CONTAINER_SCRIPT = 3500
 BAD_IMAGE_STATUS = 86
+CONTAINER_USER = "dstackd"  # Root by another name, with a shell and a home that do not depend on the image.
 
 
 def boot_script(user: str, public_key: str, *, needs_docker: bool = True) -> str:
@@ -12,10 +15,20 @@ def boot_script(user: str, public_key: str, *, needs_docker: bool = True) -> str
     return f"#!/bin/sh\n{settings}{files('backends').joinpath('boot.sh').read_text()}"
 
 
-def container_script(public_key: str, *, port: int = 22) -> str:
+def container_script(public_key: str, *, port: int = 22, hidden: Collection[str] = ()) -> str:
     """A script for `/bin/sh -c` that lets root into any common image by SSH, and then stays.
 
-    It has at most `MAX_CONTAINER_SCRIPT` characters. If the image lacks something that it cannot install,
-    it says what in its last line, and exits with `BAD_IMAGE_STATUS`.
+    The job gets the container's variables, less the `hidden` ones. With a short key the script has at most
+    `MAX_CONTAINER_SCRIPT` characters. If the image lacks something that it cannot install, it says what in
+    its last line, and exits with `BAD_IMAGE_STATUS`.
     """
-    return f"key={quote(public_key)}\nport={port}\n{files('backends').joinpath('container.sh').read_text()}"
+    source = files("backends").joinpath("container.sh").read_text()
+    lines = (line for line in map(str.strip, source.splitlines()) if line and not line.startswith("#"))
+    arguments = " ".join(map(quote, [public_key, str(port), *hidden]))
+    return "\n".join([f"set -- {arguments}", *lines, ""])
+
+
+def why_bad_image(log: str) -> str | None:
+    """What `container_script` gave up over, from the end of a container's output."""
+    causes = re.findall(r"dstackd: (The image [^\r\n]*)", log)
+    return causes[-1] if causes else None

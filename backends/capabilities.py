@@ -28,6 +28,7 @@ class DiskOrder:
     zone: str
     size_gb: int
     tags: Mapping[str, str] = field(default_factory=dict)
+    options: Json = field(default_factory=dict)  # The fields that only this backend's volumes have.
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,23 @@ class Disk:
     # there, likeliest first. A path may be a shell pattern. Empty until it is attached, and while it leaves.
     devices: Mapping[str, Sequence[str]] = field(default_factory=dict)
     kind: str = ""  # The backend's own word, for `Offer.takes_disk`.
+    is_shared: bool = False  # Containers on several machines can mount it at once.
 
 
 class Volumes(ABC):
-    CAN_FORCE_DETACH = False
+    """Unless they are `AttachedVolumes`, a container mounts them as it is made: see `Container.volumes`."""
+
+    def volume_region(self, name: str) -> str:
+        """A region as a user wrote it, in the spelling of the offers. Calls nobody."""
+        return name.lower()
 
     @abstractmethod
     def volume_zones(self, region: str) -> Sequence[str]:
-        """Where a new volume can be, the best first."""
+        """Where a new volume can be, the best first. A region that has volumes and no zones gives `[""]`."""
 
     @abstractmethod
     def create_volume(self, order: DiskOrder) -> Disk:
-        """One order gives at most one disk."""
+        """One order gives at most one disk. Without `HAS_IDEMPOTENCY_KEY`, its caller looks for it first."""
 
     @abstractmethod
     def find_volume(
@@ -65,6 +71,12 @@ class Volumes(ABC):
     @abstractmethod
     def delete_volume(self, disk: Disk) -> None:
         """It is gone once `find_volume` says so."""
+
+
+class AttachedVolumes(Volumes):
+    """Block devices, which come and go while a machine runs."""
+
+    CAN_FORCE_DETACH = False
 
     @abstractmethod
     def attach_volume(self, disk: Disk, machine_id: str) -> None:
@@ -77,11 +89,14 @@ class Volumes(ABC):
 
 class PlacementGroups(ABC):
     @abstractmethod
-    def takes_placement_group(self, offer: Offer, details: Json, reservation: Reservation | None) -> bool:
-        """Whether such a machine can join a group of this server's. `details` are the listing's."""
+    def fabrics_of(self, offer: Offer, details: Json, reservation: Reservation | None) -> Sequence[str]:
+        """The networks on which such a machine can join a group, the best first. `details` are the listing's.
+
+        Where a region has only one, its name is empty.
+        """
 
     @abstractmethod
-    def create_placement_group(self, region: str, name: str, token: UUID) -> None:
+    def create_placement_group(self, region: str, fabric: str, name: str, token: UUID) -> None:
         """A machine can join it as soon as this returns. Raises `Throttled` while it is not ready."""
 
     @abstractmethod
@@ -96,18 +111,21 @@ class Reservations(ABC):
 
 
 class ComputeGroups(ABC):
-    """For providers that make a whole cluster in one call, and end it as one."""
+    """For providers that make a whole cluster in one call, and end it as one.
+
+    To `launch`, `find`, `terminate` and `inventory`, a group is one machine, with an id of its own.
+    """
 
     @abstractmethod
     def prepare_group(self, order: Order, size: int) -> Ticket:
-        """`Backend.terminate` takes the ticket too."""
+        """In place of `prepare`, for a listing that has this among its `group_sizes`."""
 
     @abstractmethod
-    def launch_group(self, ticket: Ticket) -> Sequence[Machine]:
-        """By rank. One ticket gives at most one group."""
+    def find_members(self, ticket: Ticket) -> Sequence[Machine]:
+        """By rank, or none until the provider has ranked them. One that has disappeared is `GONE`.
 
-    @abstractmethod
-    def find_group(self, ticket: Ticket) -> Sequence[Machine]: ...
+        A member has a `hostname` only once it has its `internal_address` in the group's network too.
+        """
 
 
 @dataclass(frozen=True)

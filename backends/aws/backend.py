@@ -22,6 +22,7 @@ from backends.aws.regions import home_region
 from backends.aws.survey import survey
 from backends.aws.tags import check_tags
 from backends.capabilities import (
+    AttachedVolumes,
     BalancerOrder,
     Balancers,
     Disk,
@@ -30,7 +31,6 @@ from backends.capabilities import (
     Gateways,
     PlacementGroups,
     Reservations,
-    Volumes,
 )
 from backends.offers import Offer, PriceRow
 from backends.protocol import (
@@ -47,7 +47,7 @@ from backends.protocol import (
 )
 
 
-class AwsBackend(Backend[AwsConfig], Volumes, PlacementGroups, Reservations, Gateways, Balancers):
+class AwsBackend(Backend[AwsConfig], AttachedVolumes, PlacementGroups, Reservations, Gateways, Balancers):
     CONFIG = AwsConfig
     READ_LAG = timedelta(minutes=5)  # AWS promises no bound. Its guides speak of up to five minutes.
     CAN_FORCE_DETACH = True
@@ -140,12 +140,11 @@ class AwsBackend(Backend[AwsConfig], Volumes, PlacementGroups, Reservations, Gat
     def detach_volume(self, disk: Disk, machine_id: str, *, force: bool) -> None:
         volumes.detach_volume(self._api, disk, machine_id, force=force)
 
-    def takes_placement_group(self, offer: Offer, details: Json, reservation: Reservation | None) -> bool:
-        return can_be_clustered(offer.instance_type) and not (
-            reservation and reservations.is_placed(reservation)
-        )
+    def fabrics_of(self, offer: Offer, details: Json, reservation: Reservation | None) -> Sequence[str]:
+        is_placed = reservation and reservations.is_placed(reservation)
+        return [""] if can_be_clustered(offer.instance_type) and not is_placed else []
 
-    def create_placement_group(self, region: str, name: str, token: UUID) -> None:
+    def create_placement_group(self, region: str, fabric: str, name: str, token: UUID) -> None:
         placement_groups.create_group(self._api, region, name, self._tags_for(token, name, {}))
 
     def delete_placement_group(self, region: str, name: str) -> None:

@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import Any
 from uuid import UUID, uuid4
 
-from backends.capabilities import Disk, DiskOrder, DiskState, Volumes
+from backends.capabilities import AttachedVolumes, Disk, DiskOrder, DiskState
 from backends.errors import Fatal, Throttled, Unsure
 from backends.gcp import operations
 from backends.gcp.failures import Exists, Missing, failure_of
@@ -25,7 +25,7 @@ _STATES = {
 }
 
 
-class GcpVolumes(Volumes):
+class GcpVolumes(AttachedVolumes):
     project: Project
 
     def volume_zones(self, region: str) -> Sequence[str]:
