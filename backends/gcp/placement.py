@@ -1,5 +1,6 @@
 """Placement groups, which GCP calls compact placement policies."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
@@ -17,10 +18,11 @@ from backends.protocol import SERVER_TAG, Json, Reservation
 class GcpPlacementGroups(PlacementGroups):
     project: Project
 
-    def takes_placement_group(self, offer: Offer, details: Json, reservation: Reservation | None) -> bool:
-        return reservation is None and can_be_collocated(offer.instance_type)  # A reservation has its own.
+    def fabrics_of(self, offer: Offer, details: Json, reservation: Reservation | None) -> Sequence[str]:
+        # A reservation has its own policy.
+        return [""] if reservation is None and can_be_collocated(offer.instance_type) else []
 
-    def create_placement_group(self, region: str, name: str, token: UUID) -> None:
+    def create_placement_group(self, region: str, fabric: str, name: str, token: UUID) -> None:
         api = self.project.api
         if (policy := self._policy(region, name)) is None:
             wanted = {

@@ -126,7 +126,7 @@ def _prepare(launch: Launch, match: Match, offer: Offer) -> None:
     if (
         fleet.is_cluster
         and isinstance(backend, PlacementGroups)
-        and backend.takes_placement_group(offer, details, reservation)
+        and backend.fabrics_of(offer, details, reservation)
     ):
         launch.placement_group = join_placement_group(fleet, launch.account, offer.region)
     # A key of its own, so that no other machine at its address lets the server in.

@@ -56,7 +56,7 @@ def join_placement_group(fleet: Fleet, account: Account, region: str) -> Placeme
     if not group.launches.exclude(machine_id="").exists():
         with calling(account) as backend:
             assert isinstance(backend, PlacementGroups)
-            backend.create_placement_group(region, str(group), group.id)
+            backend.create_placement_group(region, "", str(group), group.id)
     return group
 
 

@@ -219,7 +219,7 @@ class _Pass:
             if machine.state is not MachineState.GONE if machine else self._may_be_unlisted():
                 return self._poll_interval()
         with self._writing_if_unchanged():
-            self.launch.closed_at, self.launch.encrypted_key = self.now, ""
+            self.launch.close(self.now)
         return AT_ONCE
 
     def _finish(self) -> None:

@@ -1,4 +1,6 @@
-from datetime import timedelta
+import json
+from dataclasses import replace
+from datetime import datetime, timedelta
 from uuid import uuid4
 
 from django.db import models
@@ -8,6 +10,7 @@ from pydantic import TypeAdapter
 from backends.models import Account
 from backends.offers import Offer
 from backends.protocol import Ticket
+from dstackd.core.encryption import decrypt, encrypt
 from fleets.models.machines import Fleet, Instance
 
 _TICKET = TypeAdapter(Ticket)
@@ -20,6 +23,7 @@ class PlacementGroup(models.Model):
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="placement_groups")
     account = models.ForeignKey(Account, models.PROTECT, related_name="placement_groups")
     region = models.CharField(max_length=64)
+    fabric = models.CharField(max_length=64, blank=True)
     due_at = models.DateTimeField(null=True, help_text="Set once it is unused: when to try deleting it.")
     failure = models.TextField(blank=True, help_text="Why the latest try failed.")
 
@@ -43,8 +47,20 @@ class Launch(models.Model):
     instance = models.ForeignKey(Instance, models.PROTECT, related_name="launches")
     account = models.ForeignKey(Account, models.PROTECT, related_name="launches")
     placement_group = models.ForeignKey(PlacementGroup, models.SET_NULL, null=True, related_name="launches")
+    fabric = models.CharField(
+        max_length=64, blank=True, help_text="Of its placement group, which may be gone."
+    )
+    group_size = models.PositiveIntegerField(null=True, help_text="If its ticket is for a compute group.")
+    leader = models.ForeignKey(
+        "self",
+        models.CASCADE,
+        null=True,
+        related_name="followers",
+        help_text="The launch that made its compute group, and whose ticket it shares.",
+    )
     offer_data = models.JSONField("offer")
     ticket_data = models.JSONField(null=True, help_text="Empty if it could not be prepared.")
+    encrypted_secrets = models.TextField(blank=True, help_text="The ticket's.")
     encrypted_key = models.TextField(blank=True)
     created_at = models.DateTimeField()
 
@@ -84,8 +100,14 @@ class Launch(models.Model):
 
     @property
     def ticket(self) -> Ticket:
-        return _TICKET.validate_python(self.ticket_data)
+        secrets = json.loads(decrypt(self.encrypted_secrets)) if self.encrypted_secrets else {}
+        return replace(_TICKET.validate_python(self.ticket_data), secrets=secrets)
 
     @ticket.setter
     def ticket(self, ticket: Ticket) -> None:
-        self.ticket_data = _TICKET.dump_python(ticket, mode="json")
+        self.ticket_data = _TICKET.dump_python(ticket, mode="json", exclude={"secrets"})
+        self.encrypted_secrets = encrypt(json.dumps(dict(ticket.secrets))) if ticket.secrets else ""
+
+    def close(self, now: datetime) -> None:
+        """The caller saves it."""
+        self.closed_at, self.encrypted_key, self.encrypted_secrets = now, "", ""

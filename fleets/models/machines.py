@@ -162,6 +162,11 @@ class Instance(Stateful):
     )
     held_for = models.UUIDField(null=True, help_text="Who waits for it, and gets it first.")
     held_blocks = models.PositiveIntegerField(null=True, help_text="That its holder will take. Empty: all.")
+    hold_id = models.UUIDField(null=True, help_text="Shared by the instances that one replica has added.")
+    hold_rank = models.PositiveIntegerField(default=0, help_text="The number of the job that it is for.")
+    encrypted_rental = models.TextField(
+        blank=True, help_text="What it starts if it is a container. Erased once it is up."
+    )
     idle_since = models.DateTimeField(null=True)
 
     # What the host has told of itself.

@@ -1,4 +1,4 @@
-"""What every backend must do, through its real SDK. To add one, give `STAND_INS` its stand-in."""
+"""What every backend must do, through its real SDK. To add one, put it in `STAND_INS` and `HAS`."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,9 +6,12 @@ from uuid import uuid4
 
 import pytest
 
+from backends.boot import BAD_IMAGE_STATUS
 from backends.capabilities import (
+    AttachedVolumes,
     BalancerOrder,
     Balancers,
+    ComputeGroups,
     DiskOrder,
     DiskState,
     Gateways,
@@ -18,17 +21,40 @@ from backends.capabilities import (
 )
 from backends.catalogue import read_rows
 from backends.errors import BackendError, Fatal, NoCapacity, NotAllowed, OverQuota, Throttled, Unsure
-from backends.protocol import SERVER_TAG, TOKEN_TAG, Loss, MachineState, Order, ResourceKind
+from backends.protocol import (
+    SERVER_TAG,
+    TOKEN_TAG,
+    Container,
+    Loss,
+    MachineState,
+    Order,
+    RegistryLogin,
+    ResourceKind,
+)
 from backends.registry import backend_class, backend_types
 from dstackd.core.ssh_keys import generate_key_pair
 from fleets.models import Launch
 from tests.standins.clouds.base import AFTERTHOUGHTS
-from tests.support.clouds import CATALOGUE_HEADER, STAND_INS, on_every_cloud
-
-pytestmark = on_every_cloud
+from tests.support.clouds import (
+    CATALOGUE_HEADER,
+    STAND_INS,
+    has,
+    on_clouds_with,
+    on_clouds_without,
+    on_every_backend,
+)
 
 KEY = generate_key_pair("dstackd").public
+IMAGE = "registry.example.com/team/trainer:1"
+LOGIN = RegistryLogin("robot", "pull-s3cret")
 ERRORS = {"auth": NotAllowed, "throttled": Throttled, "fatal": Fatal, "server_error": Unsure}
+CAPABILITIES = {
+    "attached_volumes": AttachedVolumes,
+    "placement_groups": PlacementGroups,
+    "compute_groups": ComputeGroups,
+    "reservations": Reservations,
+    "gateways": Gateways,
+}
 
 
 def make_backend(cloud, config=None):
@@ -45,18 +71,29 @@ def survey(backend, cloud):
     return backend.survey(read_rows("\n".join([CATALOGUE_HEADER, *cloud.catalogue()])))
 
 
-def prepare(backend, cloud, instance_type=None, *, spot=False, **fields):
-    """Return a ticket as it comes back from the database."""
-    wanted = (instance_type or cloud.SMALL, cloud.REGIONS[0], spot)
-    listing = next(
+def listing_of(backend, cloud, instance_type, *, spot=False, as_group=False):
+    return next(
         it
         for it in survey(backend, cloud).listings
-        if (it.offer.instance_type, it.offer.region, it.offer.spot) == wanted
+        if (it.offer.instance_type, it.offer.region, it.offer.spot) == (instance_type, cloud.REGIONS[0], spot)
+        and bool(it.traits.group_sizes) == as_group
     )
-    hardware = replace(listing.offer.hardware, disk_mib=300 * 1024)
-    offer = replace(listing.offer, hardware=hardware, availability_zone=cloud.zones(cloud.REGIONS[0])[0])
+
+
+def prepare(backend, cloud, instance_type=None, *, spot=False, group_size=None, **fields):
+    """Return a ticket as it comes back from the database."""
+    listing = listing_of(backend, cloud, instance_type or cloud.SMALL, spot=spot, as_group=bool(group_size))
+    offer = replace(listing.offer, availability_zone=min(listing.zones, default=None))
+    if listing.disk_range_gb:
+        offer = replace(offer, hardware=replace(offer.hardware, disk_mib=300 * 1024))
+    if listing.traits.is_divisible:
+        offer = replace(offer, hardware=replace(offer.hardware, cpus=1, memory_mib=1024))
+    if offer.is_container:
+        fields.setdefault("container", Container(IMAGE))
+    order = Order(uuid4(), "pool-0", offer, KEY, details=listing.details, **fields)
     stored = Launch()
-    stored.ticket = backend.prepare(Order(uuid4(), "pool-0", offer, KEY, details=listing.details, **fields))
+    stored.ticket = backend.prepare_group(order, group_size) if group_size else backend.prepare(order)
+    assert LOGIN.password not in str(stored.ticket.request)
     return stored.ticket
 
 
@@ -64,63 +101,90 @@ def is_gone(machine):
     return machine is None or machine.state is MachineState.GONE
 
 
-def need(backend, capability):
-    assert isinstance(backend, capability), "The first backend without it must be left out of this test."
+def end(backend, cloud, ticket):
+    """As the loop does: until the backend says that it is over."""
+    cloud.is_slow = False
+    assert any(is_gone(backend.terminate(ticket)) for _ in range(4))
 
 
+def billed(cloud):
+    return [*cloud.machines(), *cloud.addresses(), *cloud.leftovers()]
+
+
+@on_every_backend
 def test_every_backend_has_a_stand_in_and_signs_in(cloud, backend):
     assert set(backend_types()) == set(STAND_INS)
     assert backend.check() == make_backend(cloud).check() != ""
     assert all(finding.is_ok for finding in backend.diagnose())
     assert cloud.machines() == []
 
+    assert has(cloud, "idempotency_key") == backend.HAS_IDEMPOTENCY_KEY
+    assert backend.HAS_IDEMPOTENCY_KEY or backend.READ_LAG
+    for feature, capability in CAPABILITIES.items():
+        assert has(cloud, feature) == isinstance(backend, capability), feature
+    assert isinstance(backend, Volumes) == (has(cloud, "attached_volumes") or has(cloud, "mounted_volumes"))
 
+
+@on_every_backend
 def test_wrong_credentials_regions_and_tags_name_the_cause(cloud, backend):
     stranger = make_backend(cloud, cloud.wrong_config)
     with pytest.raises(NotAllowed):
         stranger.check()
     assert not all(finding.is_ok for finding in stranger.diagnose())
-    with pytest.raises(Fatal, match="xx-atlantis"):
-        make_backend(cloud, cloud.config | {"regions": ["xx-atlantis-1"]}).check()
-    with pytest.raises(Fatal, match="aws:Name"):
-        backend.check_tags({"aws:Name": "x"})
+    if has(cloud, "known_regions"):
+        with pytest.raises(Fatal, match="xx-atlantis"):
+            make_backend(cloud, cloud.lost_config).check()
+    if has(cloud, "tags"):
+        with pytest.raises(Fatal, match="aws:Name"):
+            backend.check_tags({"aws:Name": "x"})
     backend.check_tags({"team": "vision"})
 
 
+@on_every_backend
 def test_the_survey_lists_each_type_with_its_zones(cloud, backend):
     found = survey(backend, cloud)
     listed = {(it.offer.instance_type, it.offer.region, it.offer.spot): it.zones for it in found.listings}
     for instance_type in (cloud.SMALL, cloud.GPU, cloud.BIG):
         for region in cloud.REGIONS:
-            for spot in (False, True):
+            for spot in {False, has(cloud, "spot")}:
                 assert sorted(listed[instance_type, region, spot]) == sorted(cloud.zones(region))
+    assert {it.offer.is_container for it in found.listings} == {has(cloud, "containers")}
+    assert bool(cloud.zones(cloud.REGIONS[0])) == has(cloud, "zones")
     assert not found.unseen
     cloud.fail("any", "throttled", times=100)
     with pytest.raises(Throttled):
         survey(make_backend(cloud), cloud)
 
 
+@on_every_backend
 def test_a_machine_is_as_ordered_from_its_start_to_its_end(cloud, backend):
     cloud.is_slow = True
     ticket = prepare(backend, cloud, cloud.GPU, tags={"team": "vision", SERVER_TAG: "forged"})
     assert (backend.find(ticket), cloud.machines()) == (None, [])
     assert backend.launch(ticket).state is MachineState.STARTING
     (vm,) = cloud.machines()
-    assert (vm.instance_type, vm.zone, vm.spot, vm.disk_gb) == (cloud.GPU, ticket.zone, False, 300)
-    assert vm.tags.items() >= {"team": "vision", **backend.ownership_tags(ticket.token)}.items()
+    assert (vm.instance_type, vm.region, vm.zone, vm.spot) == (cloud.GPU, ticket.region, ticket.zone, False)
+    assert vm.disk_gb == 300 or not listing_of(backend, cloud, cloud.GPU).disk_range_gb
+    if has(cloud, "tags"):
+        assert vm.tags.items() >= {"team": "vision", **backend.ownership_tags(ticket.token)}.items()
+    else:
+        assert backend.token_in(vm.name) == ticket.token
     assert KEY in vm.boot_script
 
     cloud.catch_up()
     machine = backend.find(ticket)
     assert (machine.id, machine.state) == (vm.id, MachineState.RUNNING)
-    assert machine.hostname == machine.internal_address == vm.address
-    assert not is_gone(backend.terminate(ticket))
-    assert not is_gone(backend.terminate(ticket))
+    machine = machine if machine.hostname else backend.complete(ticket, machine)
+    assert (machine.hostname, machine.port) == (vm.address, vm.port)
+    assert machine.internal_address == vm.address or has(cloud, "containers")
+    for _ in range(2):
+        assert not (is_gone(backend.terminate(ticket)) and billed(cloud))
     cloud.catch_up()
-    assert is_gone(backend.terminate(ticket))
-    assert (cloud.machines(), backend.inventory().resources) == ([], [])
+    end(backend, cloud, ticket)
+    assert (billed(cloud), list(backend.inventory().resources)) == ([], [])
 
 
+@on_clouds_with("idempotency_key")
 def test_one_ticket_gives_one_machine_whatever_becomes_of_the_answer(cloud, backend):
     for count, how in enumerate(AFTERTHOUGHTS, 1):
         ticket = prepare(backend, cloud)
@@ -129,11 +193,38 @@ def test_one_ticket_gives_one_machine_whatever_becomes_of_the_answer(cloud, back
             backend.launch(ticket)
         assert backend.find(ticket).id == backend.launch(ticket).id == cloud.vms[-1].id
         assert len(cloud.vms) == count
-    backend.terminate(ticket)
-    backend.launch(ticket)
-    assert len(cloud.machines()) == len(AFTERTHOUGHTS) - 1
+    if has(cloud, "lasting_key"):
+        backend.terminate(ticket)
+        backend.launch(ticket)
+        assert len(cloud.machines()) == len(AFTERTHOUGHTS) - 1
 
 
+@on_clouds_without("idempotency_key")
+def test_a_machine_is_found_by_its_name_whatever_becomes_of_the_answer(cloud, backend):
+    for count, how in enumerate(AFTERTHOUGHTS, 1):
+        ticket = prepare(backend, cloud)
+        cloud.fail("launch", how)
+        with pytest.raises(BackendError if how == "refusal_after" else Unsure):
+            backend.launch(ticket)
+        assert (backend.find(ticket).id, len(cloud.vms)) == (cloud.vms[-1].id, count)
+
+
+@on_clouds_without("idempotency_key")
+def test_of_machines_that_bear_one_name_the_first_is_found_and_all_are_ended(cloud, backend):
+    ticket = prepare(backend, cloud)
+    first = backend.launch(ticket)
+    twin = cloud.add_machine(backend.ownership_tags(ticket.token))
+    assert backend.find(ticket).id == first.id
+    listed = {it.id: it for it in backend.inventory().resources if it.token == ticket.token}
+    assert set(listed) == {first.id, twin.id}
+    backend.remove(listed[twin.id])
+    assert [vm.id for vm in cloud.machines()] == [first.id]
+    cloud.add_machine(backend.ownership_tags(ticket.token))
+    end(backend, cloud, ticket)
+    assert billed(cloud) == []
+
+
+@on_every_backend
 def test_each_refusal_has_its_type_and_is_not_repeated(cloud, backend):
     ticket = prepare(backend, cloud)
     for count, (how, error) in enumerate(ERRORS.items(), 1):
@@ -144,38 +235,46 @@ def test_each_refusal_has_its_type_and_is_not_repeated(cloud, backend):
     assert cloud.machines() == []
 
 
-@pytest.mark.parametrize(
-    ("how", "error", "loss"),
-    [("no_capacity", NoCapacity, Loss.NO_CAPACITY), ("quota", OverQuota, Loss.OVER_QUOTA)],
-)
-def test_a_shortage_shows_at_the_launch_or_at_the_next_look(cloud, backend, how, error, loss):
-    ticket = prepare(backend, cloud)
-    cloud.fail("launch", how)
-    try:
-        backend.launch(ticket)
-    except error:
-        assert backend.find(ticket) is None
-    else:
-        assert backend.find(ticket).loss is loss
-    assert cloud.machines() == []
+@on_every_backend
+def test_a_shortage_shows_at_the_launch_or_at_the_next_look(cloud, backend):
+    shortages = [("no_capacity", NoCapacity, Loss.NO_CAPACITY), ("quota", OverQuota, Loss.OVER_QUOTA)]
+    for how, error, loss in shortages:
+        ticket = prepare(backend, cloud)
+        cloud.fail("launch", how)
+        try:
+            backend.launch(ticket)
+        except error:
+            assert backend.find(ticket) is None
+        else:
+            assert backend.find(ticket).loss is loss
+        end(backend, cloud, ticket)
+        assert billed(cloud) == []
 
 
-def test_a_lost_machine_says_why(cloud, backend):
-    spot = prepare(backend, cloud, spot=True)
-    backend.launch(spot)
+@on_clouds_with("spot")
+def test_a_spot_machine_that_is_taken_back_says_so(cloud, backend):
+    ticket = prepare(backend, cloud, spot=True)
+    backend.launch(ticket)
     assert cloud.vms[0].spot
     cloud.interrupt(cloud.vms[0])
-    assert backend.find(spot).loss is Loss.INTERRUPTED
+    assert backend.find(ticket).loss is Loss.INTERRUPTED
+    end(backend, cloud, ticket)
+    assert billed(cloud) == []
 
+
+@on_clouds_with("late_shortages")
+def test_a_machine_that_finds_no_capacity_after_all_says_so(cloud, backend):
     cloud.is_slow = True
-    doomed = prepare(backend, cloud)
-    backend.launch(doomed)
-    cloud.run_out_after_accepting(cloud.vms[1])
-    assert backend.find(doomed).loss is Loss.NO_CAPACITY
+    ticket = prepare(backend, cloud)
+    backend.launch(ticket)
+    cloud.run_out_after_accepting(cloud.vms[0])
+    assert backend.find(ticket).loss is Loss.NO_CAPACITY
 
 
+@on_every_backend
 def test_the_inventory_holds_only_what_is_this_servers(cloud, backend):
-    ticket = prepare(backend, cloud, spot=True)
+    spot = has(cloud, "spot")
+    ticket = prepare(backend, cloud, spot=spot)
     machine = backend.launch(ticket)
     strangers = [
         cloud.add_machine({}),
@@ -183,15 +282,83 @@ def test_the_inventory_holds_only_what_is_this_servers(cloud, backend):
     ]
     (resource,) = backend.inventory().resources
     assert (resource.kind, resource.id, resource.token) == (ResourceKind.MACHINE, machine.id, ticket.token)
-    assert (resource.region, resource.instance_type, resource.spot) == (ticket.region, cloud.SMALL, True)
+    assert (resource.region, resource.instance_type, resource.spot) == (ticket.region, cloud.SMALL, spot)
     backend.remove(resource)
     backend.remove(resource)
     backend.terminate(ticket)
     assert cloud.machines() == strangers
 
 
+@on_clouds_with("containers")
+def test_a_container_has_its_image_and_login_and_leaves_neither_behind(cloud, backend):
+    ticket = prepare(backend, cloud, container=Container(IMAGE, LOGIN))
+    assert (ticket.user, billed(cloud)) == ("root", [])
+    backend.launch(ticket)
+    (vm,) = cloud.machines()
+    assert (vm.image, vm.login) == (IMAGE, (LOGIN.username, LOGIN.password))
+    end(backend, cloud, ticket)
+    assert billed(cloud) == []
+
+    refused = prepare(backend, cloud, container=Container(IMAGE, LOGIN))
+    cloud.fail("launch", "fatal")
+    with pytest.raises(Fatal):
+        backend.launch(refused)
+    end(backend, cloud, refused)
+    assert billed(cloud) == []
+
+
+@on_clouds_with("pull_errors")
+def test_an_image_that_cannot_be_pulled_is_named(cloud, backend):
+    ticket = prepare(backend, cloud, container=Container("team/missing:1"))
+    backend.launch(ticket)
+    machine = backend.find(ticket)
+    assert (machine.state, machine.loss) == (MachineState.STOPPED, Loss.BAD_IMAGE)
+    assert "team/missing:1" in machine.message
+
+
+@on_clouds_with("containers")
+def test_a_container_whose_script_gives_up_says_why(cloud, backend):
+    ticket = prepare(backend, cloud)
+    backend.launch(ticket)
+    cloud.hosts.endings[cloud.vms[0].id] = (
+        BAD_IMAGE_STATUS,
+        "apt: not found\ndstackd: The image has no sshd.\n",
+    )
+    machine = backend.find(ticket)
+    assert (machine.state, machine.loss) == (MachineState.STOPPED, Loss.BAD_IMAGE)
+    assert "The image has no sshd." in machine.message
+    end(backend, cloud, ticket)
+    assert billed(cloud) == []
+
+
+@on_clouds_with("compute_groups")
+def test_a_compute_group_is_one_machine_that_has_members(cloud, backend):
+    ticket = prepare(backend, cloud, cloud.BIG, group_size=2, is_clustered=True)
+    assert (backend.find(ticket), list(backend.find_members(ticket))) == (None, [])
+    cloud.fail("launch", "drop_after")
+    with pytest.raises(Unsure):
+        backend.launch(ticket)
+    group, vms = backend.find(ticket), sorted(cloud.machines(), key=lambda vm: vm.rank)
+    assert [(vm.group, vm.rank) for vm in vms] == [(group.id, 0), (group.id, 1)]
+    members = backend.find_members(ticket)
+    assert [(it.id, it.state, it.hostname, it.port) for it in members] == [
+        (vm.id, MachineState.RUNNING, vm.address, vm.port) for vm in vms
+    ]
+    assert len({it.internal_address for it in members} - {None}) == 2
+    (listed,) = backend.inventory().resources
+    assert (listed.kind, listed.id, listed.token) == (ResourceKind.MACHINE, group.id, ticket.token)
+    end(backend, cloud, ticket)
+    assert billed(cloud) == []
+
+    backend.launch(prepare(backend, cloud, cloud.BIG, group_size=2, is_clustered=True))
+    (listed,) = backend.inventory().resources
+    for _ in range(2):
+        backend.remove(listed)
+    assert billed(cloud) == []
+
+
+@on_clouds_with("attached_volumes")
 def test_a_volume_from_its_creation_to_its_deletion(cloud, backend):
-    need(backend, Volumes)
     ticket = prepare(backend, cloud)
     machine_id, region = backend.launch(ticket).id, ticket.region
     assert sorted(backend.volume_zones(region)) == sorted(cloud.zones(region))
@@ -219,28 +386,53 @@ def test_a_volume_from_its_creation_to_its_deletion(cloud, backend):
     assert (backend.find_volume(region, disk_id=disk_id), list(cloud.disks())) == (None, [])
 
 
+@on_clouds_with("mounted_volumes")
+def test_a_volume_is_mounted_as_its_container_is_made_and_outlives_it(cloud, backend):
+    region = backend.volume_region(cloud.REGIONS[0])
+    assert (region, list(backend.volume_zones(region))) == (cloud.REGIONS[0], [""])
+    order = DiskOrder(uuid4(), "data", region, "", 50)
+    cloud.fail("create_volume", "drop_after")
+    with pytest.raises(Unsure):
+        backend.create_volume(order)
+    disk = backend.find_volume(region, token=order.token)
+    assert (disk.region, disk.size_gb, disk.state) == (region, 50, DiskState.READY)
+    assert backend.create_volume(order).id == disk.id
+    assert [(it.kind, it.id, it.token) for it in backend.inventory().resources] == [
+        (ResourceKind.VOLUME, disk.id, order.token)
+    ]
+
+    ticket = prepare(backend, cloud, container=Container(IMAGE, volumes={"/data": disk.id}))
+    backend.launch(ticket)
+    assert cloud.vms[0].volumes == {disk.id: "/data"}
+    end(backend, cloud, ticket)
+    assert list(cloud.disks()) == [disk.id]
+    for _ in range(2):
+        backend.delete_volume(disk)
+    assert (backend.find_volume(region, disk_id=disk.id), list(cloud.disks())) == (None, [])
+
+
+@on_clouds_with("placement_groups")
 def test_a_placement_group_is_deleted_only_when_empty(cloud, backend):
-    need(backend, PlacementGroups)
-    listings = {it.offer.instance_type: it for it in survey(backend, cloud).listings if not it.offer.spot}
-    assert backend.takes_placement_group(listings[cloud.BIG].offer, listings[cloud.BIG].details, None)
+    big = listing_of(backend, cloud, cloud.BIG)
+    fabric, *_ = backend.fabrics_of(big.offer, big.details, None)
     token, region = uuid4(), cloud.REGIONS[0]
     name = f"dstackd-{token.hex}"
     for _ in range(2):
-        backend.create_placement_group(region, name, token)
+        backend.create_placement_group(region, fabric, name, token)
     ticket = prepare(backend, cloud, cloud.BIG, is_clustered=True, placement_group=name)
     backend.launch(ticket)
     assert backend.complete(ticket, backend.find(ticket)).hostname == cloud.vms[0].address
     assert cloud.vms[0].placement_group == name
     with pytest.raises(BackendError):
         backend.delete_placement_group(region, name)
-    assert any(is_gone(backend.terminate(ticket)) for _ in range(3))
+    end(backend, cloud, ticket)
     for _ in range(2):
         backend.delete_placement_group(region, name)
     assert (list(cloud.placement_groups()), list(cloud.addresses())) == ([], [])
 
 
+@on_clouds_with("reservations")
 def test_a_reservation_is_found_and_used_up(cloud, backend):
-    need(backend, Reservations)
     zone = cloud.zones(cloud.REGIONS[0])[0]
     name = cloud.add_reservation(zone, cloud.GPU, 1)
     assert list(backend.find_reservations("Nobody's reservation")) == []
@@ -252,8 +444,8 @@ def test_a_reservation_is_found_and_used_up(cloud, backend):
     assert not backend.find_reservations(name)[0].has_room
 
 
+@on_clouds_with("gateways")
 def test_a_gateway_launches_and_ends_as_any_machine(cloud, backend):
-    need(backend, Gateways)
     ticket = backend.prepare_gateway(uuid4(), "door", cloud.REGIONS[0], KEY)
     backend.launch(ticket)
     assert backend.find(ticket).hostname == cloud.vms[0].address
@@ -262,8 +454,8 @@ def test_a_gateway_launches_and_ends_as_any_machine(cloud, backend):
     assert cloud.machines() == []
 
 
+@on_clouds_with("gateways")
 def test_a_gateway_has_the_type_and_tags_that_it_asks_for(cloud, backend):
-    need(backend, Gateways)
     prepare_door = partial(backend.prepare_gateway, uuid4(), "door", cloud.REGIONS[0], KEY)
     for unknown in ("z9-enormous", "*", "../images"):
         with pytest.raises(Fatal, match="no instance type"):
@@ -276,6 +468,7 @@ def test_a_gateway_has_the_type_and_tags_that_it_asks_for(cloud, backend):
     assert cloud.vms[0].tags.items() >= {"team": "web", **backend.ownership_tags(ticket.token)}.items()
 
 
+@on_clouds_with("gateways")
 def test_a_balancer_leads_to_one_machine_at_a_time_and_leaves_nothing(cloud, backend):
     region = cloud.REGIONS[0]
     prepare_door = partial(backend.prepare_gateway, name="door", region=region, public_key=KEY)

@@ -13,9 +13,52 @@ CATALOGUE_HEADER = (
     "instance_name,location,price,cpu,memory,gpu_count,gpu_name,gpu_memory,spot,disk_size,gpu_vendor,flags,"
     "cpu_arch,provider_data"
 )
-STAND_INS = {"aws": "tests.standins.clouds.aws:AwsCloud", "gcp": "tests.standins.clouds.gcp:GcpCloud"}
+STAND_INS = {
+    "aws": "tests.standins.clouds.aws:AwsCloud",
+    "gcp": "tests.standins.clouds.gcp:GcpCloud",
+    "nebius": "tests.standins.clouds.nebius:NebiusCloud",
+    "runpod": "tests.standins.clouds.runpod:RunpodCloud",
+    "vastai": "tests.standins.clouds.vastai:VastCloud",
+    "kubernetes": "tests.standins.clouds.kubernetes:KubernetesCloud",
+}
+# Who has what. The contract checks the lines that a backend's class answers too.
+HAS = {
+    "zones": "aws gcp",
+    "spot": "aws gcp nebius vastai",
+    "tags": "aws gcp nebius kubernetes",
+    "known_regions": "aws gcp nebius runpod kubernetes",  # So that one which does not exist is refused.
+    "idempotency_key": "aws gcp nebius kubernetes",
+    "lasting_key": "aws gcp",  # It holds even after the machine's end.
+    "late_shortages": "aws gcp nebius kubernetes",  # A launch that was accepted may still find no capacity.
+    "containers": "runpod vastai kubernetes",
+    "pull_errors": "vastai kubernetes",  # The provider tells of an image that cannot be pulled.
+    "attached_volumes": "aws gcp",
+    "mounted_volumes": "runpod kubernetes",
+    "placement_groups": "aws gcp nebius",
+    "compute_groups": "runpod",
+    "reservations": "aws gcp",
+    "gateways": "aws gcp",
+}
 
-on_every_cloud = pytest.mark.parametrize("cloud", STAND_INS, indirect=True)
+
+def on_clouds(*kinds):
+    return pytest.mark.parametrize("cloud", kinds, indirect=True)
+
+
+def on_clouds_with(feature):
+    return on_clouds(*HAS[feature].split())
+
+
+def on_clouds_without(feature):
+    return on_clouds(*(kind for kind in STAND_INS if kind not in HAS[feature].split()))
+
+
+def has(cloud, feature):
+    return cloud.TYPE in HAS[feature].split()
+
+
+on_every_backend = on_clouds(*STAND_INS)
+on_every_cloud = on_clouds("aws", "gcp")  # The two that have all that fleets, volumes and gateways use.
 
 
 def new_cloud(kind, **options):

@@ -211,7 +211,7 @@ def test_the_inventory_covers_regions_that_are_no_longer_configured(cloud, backe
 
 
 def test_each_kind_of_reservation_is_launched_into_as_it_demands(cloud, backend):
-    backend.create_placement_group(REGION, "theirs", uuid4())
+    backend.create_placement_group(REGION, "", "theirs", uuid4())
     for fields, takes_group in (
         ({"Tenancy": "dedicated"}, True),
         ({"ReservationType": "capacity-block"}, False),
@@ -219,7 +219,7 @@ def test_each_kind_of_reservation_is_launched_into_as_it_demands(cloud, backend)
     ):
         name = cloud.add_reservation(ZONE, cloud.BIG, 1, **fields)
         (found,) = backend.find_reservations(name.upper())
-        assert backend.takes_placement_group(order(cloud.BIG).offer, {}, found) == takes_group
+        assert backend.fabrics_of(order(cloud.BIG).offer, {}, found) == [""] * takes_group
         ticket = launch(backend, cloud.BIG, reservation=found)
         assert (cloud.vms[-1].reservation, cloud.vms[-1].spot) == (name, False)
     again = replace(
@@ -243,6 +243,6 @@ def test_a_reservation_is_missing_only_if_every_region_says_so(cloud):
 def test_a_placement_group_is_not_ready_until_aws_shows_it(cloud, backend):
     cloud.read_lag = 2
     with pytest.raises(Throttled):
-        backend.create_placement_group(REGION, "ours", token := uuid4())
-    backend.create_placement_group(REGION, "ours", token)
+        backend.create_placement_group(REGION, "", "ours", token := uuid4())
+    backend.create_placement_group(REGION, "", "ours", token)
     assert cloud.groups == {(REGION, "ours"): {"Name": "ours", **backend.ownership_tags(token)}}

@@ -38,7 +38,7 @@ def test_the_documented_permissions_are_those_checked_and_cover_every_call(cloud
     backend = make_backend(cloud, regions=[REGION], public_ips=False, **fields)
     backend.check()
     backend.find_reservations("any")
-    backend.create_placement_group(REGION, "close", uuid4())
+    backend.create_placement_group(REGION, "", "close", uuid4())
     backend.delete_placement_group(REGION, "close")
     ticket, disk = launched(backend), backend.create_volume(DiskOrder(uuid4(), "data", REGION, ZONE, 10))
     backend.attach_volume(disk, cloud.vms[0].id)

@@ -96,17 +96,17 @@ def test_a_boot_disk_is_a_volume_only_once_it_is_left_behind(cloud, backend):
 
 
 def test_a_placement_policy_is_its_makers_and_its_failures_show(cloud, backend):
-    assert not backend.takes_placement_group(order().offer, {}, None)
+    assert not backend.fabrics_of(order().offer, {}, None)
     cloud.doomed["resourcePolicies.insert"] = OVER_QUOTA
     with pytest.raises(OverQuota):
-        backend.create_placement_group(REGION, "close", uuid4())
-    backend.create_placement_group(REGION, "close", uuid4())
+        backend.create_placement_group(REGION, "", "close", uuid4())
+    backend.create_placement_group(REGION, "", "close", uuid4())
     launched_into = launched(backend, "n2-standard-2", placement_group="close")
     backend.terminate(launched_into)
 
     stranger = make_backend(cloud)
     with pytest.raises(Fatal, match="not this server's"):
-        stranger.create_placement_group(REGION, "close", uuid4())
+        stranger.create_placement_group(REGION, "", "close", uuid4())
     stranger.delete_placement_group(REGION, "close")
     cloud.doomed["resourcePolicies.delete"] = INTERNAL_ERROR
     with pytest.raises(BackendError, match="Internal error"):

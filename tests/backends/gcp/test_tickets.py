@@ -94,7 +94,7 @@ def test_a_shared_calendar_reservation_is_matched_in_every_part(cloud, backend):
     )
     (found,) = backend.find_reservations(name)
     wanted = order("a4-highgpu-8g", gpus="B200")
-    assert not backend.takes_placement_group(wanted.offer, {}, found)
+    assert not backend.fabrics_of(wanted.offer, {}, found)
     request = sent(cloud, backend, "a4-highgpu-8g", gpus="B200", reservation=found)
     assert request["scheduling"]["provisioningModel"] == "RESERVATION_BOUND"
     assert (cloud.vms[0].reservation, cloud.vms[0].placement_group) == (name, "theirs")

@@ -1,6 +1,7 @@
-"""What every stand-in for a cloud has: a server on loopback, faults to order, and a view of its machines.
+"""What every stand-in for a cloud has: faults to order, and a view of its machines.
 
-A subclass speaks the provider's wire protocol. Tests use only what is declared here, so they run on all.
+A subclass speaks the provider's wire protocol on loopback. Tests use only what is declared here, so they run
+on all. It overrides the methods that raise `NotImplementedError` for what `support.clouds.HAS` says it has.
 """
 
 import threading
@@ -10,6 +11,9 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ssl import SSLError
+
+from backends.protocol import SERVER_TAG, TOKEN_TAG
 
 ACTIONS = (
     "launch",
@@ -47,17 +51,30 @@ class Response:
 class Vm:
     id: str  # As `Machine.id`.
     region: str
-    zone: str
+    zone: str | None
     instance_type: str
     spot: bool
     tags: dict
-    boot_script: str
+    boot_script: str  # Or a container's script.
     disk_gb: int
     placement_group: str | None = None
     reservation: str | None = None
     state: str = "starting"  # Then "running", "stopped", "leaving" or "gone".
     address: str | None = None  # Its public and its private one.
-    volumes: dict = field(default_factory=dict)  # The id of each attached disk, and its path on the machine.
+    volumes: dict = field(default_factory=dict)  # The id of each disk that it has, and its path there.
+    name: str = ""
+    group: str | None = None  # The id of the compute group that it is a member of.
+    rank: int = 0
+
+    # Of a container.
+    image: str | None = None
+    login: tuple[str, str] | None = None  # The user name and password that its image is pulled with.
+    environment: dict = field(default_factory=dict)  # What the provider adds.
+    network: str = "public"  # Or "private", which only other machines reach, or "both".
+    host_paths: dict = field(default_factory=dict)  # From a path in it to one on its host.
+    inner_port: int = 22  # Where its script has sshd listen.
+    maps_port: bool = False  # The provider publishes that port under another number.
+    port: int = 22  # Where sshd is reached at `address`. Booting sets it.
 
 
 class NoHosts:
@@ -65,10 +82,16 @@ class NoHosts:
 
     def __init__(self):
         self._count = 0
+        self.endings = {}  # By a container's id: its script's exit status, and its log.
 
     def boot(self, vm):
         self._count += 1
+        if vm.maps_port:
+            vm.port = 20000 + self._count
         return f"192.0.2.{self._count % 250 + 1}"
+
+    def ending(self, vm):
+        return self.endings.get(vm.id)
 
     def halt(self, vm):
         pass
@@ -81,13 +104,14 @@ class NoHosts:
 
 
 class Cloud(ABC):
-    """Its catalogue has these types in each of `REGIONS`, on-demand and spot, in each of `zones(region)`."""
+    """It offers these types in each of `REGIONS`, five times over at least, in each of `zones(region)`."""
 
     TYPE: str
     REGIONS: tuple[str, str]  # The first is cheaper.
-    SMALL: str  # 2 CPUs and 8 GB, the cheapest.
+    # Each is an `Offer.instance_type`.
+    SMALL: str  # The cheapest. It has 2 CPUs and 8 GB at least.
     GPU: str  # One GPU of 24 GB.
-    BIG: str  # 8 H100s, a fast network, and placement groups.
+    BIG: str  # 8 H100s and a fast network. It takes placement groups, or comes as a compute group.
 
     def __init__(self, hosts=None):
         self.hosts = hosts or NoHosts()
@@ -98,19 +122,12 @@ class Cloud(ABC):
         self.sold_out = set()  # Of (zone, instance type).
         self._faults = defaultdict(list)
         self._hooks = defaultdict(list)
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _handler_for(self), bind_and_activate=False)
-        self._server.request_queue_size = 256
-        self._server.server_bind()
-        self._server.server_activate()
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
 
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
+    @abstractmethod
+    def __enter__(self): ...
 
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+    @abstractmethod
+    def __exit__(self, *_): ...
 
     def machines(self):
         """Those that are billed."""
@@ -138,9 +155,21 @@ class Cloud(ABC):
         with self.lock:
             for vm in self.vms:
                 if vm.state == "starting":
-                    vm.address, vm.state = self.hosts.boot(vm), "running"
+                    self.boot(vm)
                 elif vm.state == "leaving":
                     self.end(vm)
+
+    def boot(self, vm):
+        if "missing" in (vm.image or ""):
+            self.fail_pull(vm)
+        else:
+            vm.port = vm.inner_port
+            vm.address, vm.state = self.hosts.boot(vm), "running"
+
+    def notice_endings(self):
+        for vm in self.vms:
+            if vm.image and vm.state == "running" and (ending := self.hosts.ending(vm)):
+                self.exit(vm, *ending)
 
     def end(self, vm, state="gone"):
         """Without a word, as when somebody deletes it in the provider's console."""
@@ -152,7 +181,7 @@ class Cloud(ABC):
                 vm.volumes.clear()
 
     def answer(self, request):
-        """None closes the connection."""
+        """Every request comes through here, in whatever form the transport has. None: give no answer."""
         action = self.action_of(request)
         self._call_hook("before", action)
         with self.lock:
@@ -161,6 +190,7 @@ class Cloud(ABC):
             how = faults.pop(0) if faults else None
             if how in REFUSALS:
                 return self.refuse(request, how)
+            self.notice_endings()
             response = self.serve(request)
             if not self.is_slow:
                 self.catch_up()
@@ -187,22 +217,27 @@ class Cloud(ABC):
         """The same with credentials that are well-formed, and refused."""
 
     @property
+    def lost_config(self):
+        """The same with the region `xx-atlantis-1`."""
+        return self.config | {"regions": ["xx-atlantis-1"]}
+
+    @property
     @abstractmethod
     def environment(self):
         """The variables that send a server's SDK here."""
 
     @classmethod
-    @abstractmethod
     def catalogue(cls):
         """Lines of the price catalogue, without the header."""
+        return []
 
-    @abstractmethod
     def zones(self, region):
-        """Two."""
+        """Two, or none."""
+        return []
 
     @abstractmethod
     def action_of(self, request):
-        """One of `ACTIONS`."""
+        """One of `ACTIONS`. Only the call that makes the machine is "launch", and so on."""
 
     @abstractmethod
     def serve(self, request): ...
@@ -211,36 +246,79 @@ class Cloud(ABC):
     def refuse(self, request, how): ...
 
     @abstractmethod
+    def add_machine(self, tags):
+        """Return a running `Vm` that no request made. Without tags, it bears `name_for(tags)`."""
+
     def interrupt(self, vm):
         """Take a spot machine back."""
+        raise NotImplementedError
 
-    @abstractmethod
     def run_out_after_accepting(self, vm):
-        """End a starting machine for lack of capacity."""
+        """Leave a starting machine without capacity."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def add_machine(self, tags):
-        """Return a running `Vm` that no request made."""
+    def fail_pull(self, vm):
+        """A starting container's image cannot be pulled, and the provider's words name it."""
+        raise NotImplementedError
 
-    @abstractmethod
+    def exit(self, vm, status, output):
+        """A container's script has ended. It is no longer "running", whatever the provider shows."""
+        raise NotImplementedError
+
     def add_disk(self, zone, size_gb, tags=None):
         """Return the id of a disk that no request made."""
+        raise NotImplementedError
 
-    @abstractmethod
     def add_reservation(self, zone, instance_type, count):
         """Return its name, as a run's `reservation` has it."""
+        raise NotImplementedError
 
-    @abstractmethod
     def disks(self):
         """The ids of the disks that are no machine's boot disk."""
+        return []
 
-    @abstractmethod
     def placement_groups(self):
         """Their names."""
+        return []
 
-    @abstractmethod
     def addresses(self):
         """The ids of the addresses that are billed apart from a machine."""
+        return []
+
+    def leftovers(self):
+        """Whatever else was made for one machine and still exists, such as a boot disk or a pull secret."""
+        return []
+
+
+class HttpCloud(Cloud):
+    """Its requests are `Request`s, and its answers `Response`s. `tls` is a server's `SSLContext`."""
+
+    def __init__(self, hosts=None, *, tls=None):
+        super().__init__(hosts)
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _handler_for(self), bind_and_activate=False)
+        self._server.request_queue_size = 256
+        self._server.server_bind()
+        self._server.server_activate()
+        if tls:
+            self._server.socket = tls.wrap_socket(
+                self._server.socket, server_side=True, do_handshake_on_connect=False
+            )
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+def name_for(tags):
+    """What stands in for these tags at a provider that has none."""
+    if SERVER_TAG not in tags:
+        return "somebody-elses"
+    return f"dstackd-{tags[SERVER_TAG][:16]}-{tags.get(TOKEN_TAG, '')}"
 
 
 def _handler_for(cloud):
@@ -249,7 +327,7 @@ def _handler_for(cloud):
         disable_nagle_algorithm = True
 
         def handle(self):
-            with suppress(ConnectionError):  # The caller was killed, or has given up.
+            with suppress(ConnectionError, SSLError):  # The caller was killed, or has given up.
                 super().handle()
 
         def respond(self):

@@ -12,7 +12,7 @@ from tests.standins.clouds.aws.balancers import Balancers
 from tests.standins.clouds.aws.instances import Instances
 from tests.standins.clouds.aws.volumes import Volumes
 from tests.standins.clouds.aws.wire import Call, Refusal
-from tests.standins.clouds.base import Cloud
+from tests.standins.clouds.base import HttpCloud
 
 _ACTIONS = {
     "RunInstances": "launch",
@@ -44,7 +44,7 @@ _OUTSIDE_EC2 = {
 }
 
 
-class AwsCloud(Instances, Volumes, Addresses, Balancers, Account, Cloud):
+class AwsCloud(Instances, Volumes, Addresses, Balancers, Account, HttpCloud):
     """An account of its own, with two regions enabled and a default VPC in each.
 
     With `read_lag`, that many reads miss each new thing. With `is_rate_limited`, EC2's default buckets

@@ -4,7 +4,7 @@ import re
 from urllib.parse import parse_qs
 from uuid import UUID, uuid4
 
-from tests.standins.clouds.base import Cloud
+from tests.standins.clouds.base import HttpCloud
 from tests.standins.clouds.gcp import identity
 from tests.standins.clouds.gcp.capacity import Capacity
 from tests.standins.clouds.gcp.discovery import read_call
@@ -38,7 +38,7 @@ _REFUSALS = {
 _VERBS = {"insert": "create", "aggregatedList": "list", "listUsable": "list", "wait": "get"}
 
 
-class GcpCloud(Instances, Disks, Networks, Images, Capacity, Operations, Cloud):
+class GcpCloud(Instances, Disks, Networks, Images, Capacity, Operations, HttpCloud):
     TYPE = "gcp"
     REGIONS = ("us-central1", "europe-west4")
     OTHER_REGION = "asia-east1"  # The project has it too, but neither the catalogue nor `config` does.
