@@ -14,7 +14,8 @@ from dstackd.core.documents import load_yaml
 from dstackd.core.errors import Refused
 from dstackd.core.specs.problems import describe_error, describe_problems
 
-# Shown for each secret, since the client insists on `creds`. Sent back, it keeps the secret.
+SECRET_FIELDS = ("creds", "kubeconfig")  # Each value under them is a secret, but for a `type`.
+# Shown for each secret, since the client insists on those fields. Sent back, it keeps the secret.
 HIDDEN = "(hidden)"
 
 
@@ -39,10 +40,12 @@ def read_yaml_entry(text: str) -> Json:
 def parse_config(entry: Json, *, stored: Account | None = None) -> BackendConfig:
     """`stored` gives the secrets that the entry leaves out or hides. It reads no file."""
     entry = entry | {"type": (kind := type_of(entry))}
-    if stored is not None and "creds" in (earlier := stored.config):
-        entry = entry | {"creds": _revealed(entry.get("creds") or HIDDEN, earlier["creds"])}
-    if _has_hidden(entry.get("creds")):
-        raise Refused(f"`creds` of backend '{kind}' has {HIDDEN} in place of a secret. Give them in full.")
+    earlier = stored.config if stored else {}
+    for name in SECRET_FIELDS:
+        if name in earlier:
+            entry[name] = _revealed(entry.get(name) or HIDDEN, earlier[name])
+        if _has_hidden(entry.get(name)):
+            raise Refused(f"`{name}` of backend '{kind}' has {HIDDEN} in place of a secret. Give it in full.")
     try:
         return backend_class(kind).CONFIG.model_validate(entry)
     except ValidationError as error:
@@ -55,7 +58,15 @@ def dump_config(config: BackendConfig) -> str:
 
 
 def present_config(account: Account) -> Json:
-    return _masked(account.config, lambda _: HIDDEN)
+    entry = account.config
+    if "contexts" in entry:  # The `regions` follow from them, and the client knows no such field here.
+        entry.pop("regions", None)
+    return _masked(entry, lambda _: HIDDEN)
+
+
+def present_public(account: Account) -> Json:
+    """What the project's members may see."""
+    return {name: value for name, value in present_config(account).items() if name not in SECRET_FIELDS}
 
 
 def present_yaml(account: Account) -> str:
@@ -77,7 +88,7 @@ def _masked(entry: Json, mask: Callable[[object], str | None]) -> Json:
             return {name: item if name == "type" else hide(item) for name, item in value.items()}
         return value and mask(value)
 
-    return {name: hide(value) if name == "creds" else value for name, value in entry.items()}
+    return {name: hide(value) if name in SECRET_FIELDS else value for name, value in entry.items()}
 
 
 def _revealed(given: Any, stored: Any) -> Any:
