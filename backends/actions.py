@@ -65,8 +65,8 @@ def save_backend(
     """Check it with the provider, and store it together with its first offers, in place of `stored`."""
     if config.uses_server_identity and actor is not None and not actor.is_global_admin:
         raise Refused(  # The client would not show the text of a `Forbidden`.
-            f"Only a global admin may have the backend '{config.type}' sign in as the server's own machine. "
-            "Give credentials of the project's own."
+            f"Only a global admin may have the backend '{config.type}' sign in as the server's own machine, "
+            "or with its programs or files. Give credentials of the project's own."
         )
     now = timezone.now()
     account = Account(

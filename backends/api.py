@@ -6,7 +6,7 @@ from pydantic_core import CoreSchema
 from typing_extensions import TypedDict
 
 from backends import actions
-from backends.configs import InvalidConfig, present_config, present_yaml, read_yaml_entry
+from backends.configs import InvalidConfig, present_config, present_public, present_yaml, read_yaml_entry
 from backends.models import Account
 from backends.protocol import BackendConfig
 from backends.registry import backend_types
@@ -114,11 +114,8 @@ def get_yaml(call: ProjectCall) -> YamlReply:
 
 def present_backends(project: Project, **_: Any) -> Json:
     """The `backends` of a project, which its members see."""
-    listed = []
-    for account in Account.objects.existing().filter(project=project).order_by("name"):
-        config = {name: value for name, value in account.config.items() if name != "creds"}
-        listed.append({"name": account.name, "config": config})
-    return {"backends": listed}
+    accounts = Account.objects.existing().filter(project=project).order_by("name")
+    return {"backends": [{"name": it.name, "config": present_public(it)} for it in accounts]}
 
 
 def _save(action: Callable[..., Account], call: ProjectCall, body: ConfigBody) -> Json:

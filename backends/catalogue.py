@@ -109,12 +109,17 @@ def _read_hardware(
     )
 
 
+def compute_capability(name: str) -> tuple[int, int] | None:
+    """Of an NVIDIA GPU, named without its brand."""
+    known = (it for it, names in _COMPUTE_CAPABILITIES.items() if re.fullmatch(names, name, re.IGNORECASE))
+    return next(known, None)
+
+
 def _read_gpu(vendor: str, name: str, memory: str) -> Gpu:
     implied = GpuVendor.GOOGLE if name.startswith("tpu-") else GpuVendor.NVIDIA
     maker = GpuVendor(vendor.lower()[:20] or implied)
     name = _BRANDS.sub("", _name(name, "gpu_name")).replace(" ", "")
-    known = (it for it, names in _COMPUTE_CAPABILITIES.items() if re.fullmatch(names, name, re.IGNORECASE))
-    capability = next(known, None) if maker is GpuVendor.NVIDIA else None
+    capability = compute_capability(name) if maker is GpuVendor.NVIDIA else None
     return Gpu(maker, name, _mib(memory, "gpu_memory"), capability)
 
 

@@ -15,6 +15,10 @@ class OverQuota(BackendError):
     """The account may not have more of it."""
 
 
+class NoBalance(OverQuota):
+    """The account has no money left, so none of its offers can be had."""
+
+
 class NotAllowed(BackendError):
     """The credentials are wrong, or lack a permission."""
 

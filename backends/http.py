@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from ssl import SSLCertVerificationError
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -54,6 +55,9 @@ class JsonApi:
                 f"{self._provider} cannot be reached: {error.__cause__ or type(error).__name__}."
             ) from None
         except HTTPError as error:
+            if isinstance(cause := next(iter(error.args), None), SSLCertVerificationError):
+                why = cause.verify_message
+                raise Fatal(f"The certificate of {self._provider} is not trusted: {why}.") from None
             raise Unsure(f"{self._provider} gave no answer ({type(error).__name__}).") from None
         answer = Answer(response.status, response.data)
         if answer.status == 429:

@@ -27,14 +27,14 @@ Json = dict[str, Any]
 
 
 class BackendConfig(Spec):
-    """An entry of `backends` in the server's configuration. Its secrets are all under `creds`."""
+    """An entry of `backends` in the server's configuration. Secrets go under `creds` or `kubeconfig`."""
 
     type: BackendType
     regions: list[str] | None = None
 
     @property
     def uses_server_identity(self) -> bool:
-        """Whether it signs in as the machine that the server runs on, which only global admins may ask."""
+        """Whether it signs in as the server's machine, or with its programs or files. For global admins."""
         return False
 
     def with_files_read(self, folder: Path) -> Self:
@@ -59,6 +59,15 @@ class RegistryLogin:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """The upper ends of a job's `resources`, for an offer that was cut down to their lower ends."""
+
+    cpus: int | None = None
+    memory_mib: int | None = None
+    disk_mib: int | None = None
+
+
+@dataclass(frozen=True)
 class Container:
     """What an offer that `is_container` starts. It runs `container_script`, as root, and not the job."""
 
@@ -68,6 +77,8 @@ class Container:
     shm_mib: int | None = None
     volumes: Mapping[str, str] = field(default_factory=dict)  # From a path in it to a `Disk.id`.
     host_paths: Mapping[str, str] = field(default_factory=dict)  # From a path in it to one on its host.
+    read_only_paths: Sequence[str] = ()  # Of its `volumes`.
+    limits: Limits = Limits()
 
 
 @dataclass(frozen=True)
@@ -140,6 +151,7 @@ class ResourceKind(StrEnum):
     ADDRESS = "address"
     VOLUME = "volume"
     BALANCER = "balancer"  # Its token is that of its order.
+    LOGIN = "login"  # For a registry, stored at the provider for one launch.
 
 
 @dataclass(frozen=True)
@@ -167,6 +179,7 @@ class Inventory:
 class Survey:
     listings: Sequence[Listing]
     unseen: Mapping[str, str] = field(default_factory=dict)  # Regions that did not answer, and why.
+    good_for: timedelta = timedelta()  # If longer than `SURVEY_EVERY`, as where searches are rationed.
 
 
 @dataclass(frozen=True)

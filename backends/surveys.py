@@ -71,9 +71,9 @@ def take_survey(account: Account, within: timedelta, *, now: datetime, is_new: b
         return [] if is_new else _stored_listings(account)
 
     try:
-        kind = backend_of(account)
-        prices = load_prices(account.name, deadline, now=now) if kind.IN_CATALOGUE else Prices(PriceList())
-        survey = deadline.wait_for(start_calling(account, lambda backend: backend.survey(prices.rows)))
+        backend = backend_of(account)
+        prices = load_prices(account.name, deadline, now=now) if backend.IN_CATALOGUE else Prices(PriceList())
+        survey = deadline.wait_for(start_calling(account, lambda provider: provider.survey(prices.rows)))
     except NotAllowed as error:
         return Outcome(Packed(), f"Its offers are hidden, since its credentials were refused. {error}")
     except (BackendError, BrokenCatalogue) as error:
@@ -87,9 +87,8 @@ def take_survey(account: Account, within: timedelta, *, now: datetime, is_new: b
             f"Its offers in {', '.join(sorted(survey.unseen))} may be old or missing. {survey.unseen[region]}"
         )
     trouble = " ".join(filter(None, troubles))
-    return Outcome(
-        pack(listings), trouble, was_answered=True, is_whole=not survey.unseen, good_for=kind.SURVEY_EVERY
-    )
+    good_for = max(backend.SURVEY_EVERY, survey.good_for)
+    return Outcome(pack(listings), trouble, was_answered=True, is_whole=not survey.unseen, good_for=good_for)
 
 
 def store_survey(changes: Changes, account: Account, outcome: Outcome, *, now: datetime) -> None:

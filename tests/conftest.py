@@ -23,6 +23,14 @@ hypothesis_settings.load_profile("seeded")
 gc.set_threshold(20_000)  # As in the server.
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each process that meets Kubernetes starts an API server, so only one does."""
+    for item in items:
+        if "kubernetes" in item.nodeid and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("kubernetes"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # Modules and tests stay to the end, so the collector need not look at them again.
 

@@ -15,7 +15,7 @@ from fleets import actions as fleet_actions
 from fleets.admission import AdmittedFleet
 from fleets.cloud.clusters import load_cluster
 from fleets.cloud.market import load_market
-from fleets.decisions.requisitions import Requisition, Terms
+from fleets.decisions.requisitions import Terms
 from fleets.gateways import actions as gateway_actions
 from fleets.hosts import is_same_key
 from fleets.models import Fleet, FleetKind
@@ -126,7 +126,7 @@ def _as_an_update(fleet: Fleet, configuration: FleetConfiguration) -> FleetSpec:
 def _cloud_offers(project: Project, admitted: AdmittedFleet, current: Fleet | None) -> list[Section]:
     market = load_market(project.id, now=timezone.now())
     near = load_cluster(current).place if current and current.kind == FleetKind.CLOUD else None
-    matches = market.search(Terms.of(admitted.spec).wish(Requisition(), near=near))
+    matches = market.search(Terms.of(admitted.spec).preview(near=near))
     why_none = "" if matches else f"No offer fits: {matches.why_none}"
     return offer_sections("Offers", PlanOffers((), matches), why_none, market.troubles)
 
