@@ -1,4 +1,4 @@
-"""How much of a listing a job gets."""
+"""How much of a listing a job gets, and at what price."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -20,6 +20,12 @@ def fit(listing: Listing, disks: Sequence[Range[float]], wanted: Sequence[Resour
         return hardware
     size_gb = _choose_disk_gb(disks, *listing.disk_range_gb)
     return None if size_gb is None else replace(hardware, disk_mib=size_gb * MIB_PER_GB)
+
+
+def price_of(listing: Listing, hardware: Hardware) -> float:
+    """With the disk that `fit` has chosen."""
+    disk = listing.disk_price * hardware.disk_mib / MIB_PER_GB
+    return round(listing.offer.price + disk, 5) if disk else listing.offer.price
 
 
 def _least_share(free: Hardware, wanted: Sequence[ResourcesSpec]) -> Hardware:

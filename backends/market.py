@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from uuid import UUID
 
-from backends.fitting import fit
+from backends.fitting import fit, price_of
 from backends.matching import OfferFilter, is_among
 from backends.offers import Availability, Feature, Hardware, Listing, Offer, Place
 from backends.options import Standards
@@ -47,7 +47,7 @@ class Wish:
     places: Sequence[Collection[Place]] = ()  # It must be in one of each.
     disk_kinds: Sequence[Collection[str]] = ()  # For each mount. It must be able to attach one of each.
     resources: Sequence[ResourcesSpec] = ()  # What a divisible listing is cut down to.
-    takes_containers: bool = True
+    why_no_containers: str | None = None  # Completes "it rents a container for one job, which ...".
     needs: Collection[Feature] = ()
     nodes: int = 1
 
@@ -66,8 +66,12 @@ class Match:
     reservations: Sequence[Reservation]
 
     @property
+    def price(self) -> float:
+        return price_of(self.listing, self.hardware)
+
+    @property
     def offer(self) -> Offer:
-        return replace(self.listing.offer, hardware=self.hardware)
+        return replace(self.listing.offer, hardware=self.hardware, price=self.price)
 
 
 class Shelf:
@@ -90,6 +94,7 @@ class Shelf:
         )
         self.places, self.place_of = self._group(lambda it: (it.offer.region, it.zones, it.offer.spot))
         self.is_scored = any(sample.traits.score is not None for sample in self.kinds)
+        self.charges_for_disks = any(listing.disk_price for listing in self.listings)
         self.lacking = {
             row for row, it in enumerate(self.listings) if it.availability is not Availability.AVAILABLE
         }
@@ -144,7 +149,7 @@ class Matches:
 
     @property
     def max_price(self) -> float | None:
-        return max((it.stall.shelf.prices[max(it.rows)] for it in self._searches if it.rows), default=None)
+        return max((search.max_price for search in self._searches if search.rows), default=None)
 
     @property
     def why_none(self) -> str:
@@ -155,7 +160,7 @@ class Matches:
 
     def _merged(self, *, is_available: bool, reverse: bool = False) -> Iterator[Match]:
         each = (search.matches(is_available=is_available, reverse=reverse) for search in self._searches)
-        return heapq.merge(*each, key=lambda match: match.listing.offer.price, reverse=reverse)
+        return heapq.merge(*each, key=lambda match: match.price, reverse=reverse)
 
 
 class _Search:
@@ -177,6 +182,11 @@ class _Search:
         self.rows = self._find_rows()
         if shelf.is_scored and self._standards.is_by_score:
             self.rows.sort(key=lambda row: -(shelf.listings[row].traits.score or 0))
+
+    @property
+    def max_price(self) -> float:
+        shelf = self.stall.shelf
+        return max(map(self._price, self.rows)) if shelf.charges_for_disks else shelf.prices[max(self.rows)]
 
     def matches(self, *, is_available: bool, reverse: bool) -> Iterator[Match]:
         shelf, is_plain = self.stall.shelf, not self._reservations
@@ -217,13 +227,24 @@ class _Search:
         limit = min((it.max_price for it in self._wish.filters if it.max_price is not None), default=math.inf)
         cheap = zip(range(bisect_right(shelf.prices, limit)), shelf.kind_of, shelf.place_of, strict=False)
         rows = [row for row, kind, place in cheap if hardware[kind] and zones[place]]
+        if shelf.charges_for_disks:  # Its own order is by the price without a disk.
+            rows = sorted((row for row in rows if self._price(row) <= limit), key=self._price)
         return [row for row in rows if self._match(row).zones] if self._reservations else rows
+
+    def _fitted(self, row: int) -> tuple[Listing, Hardware]:
+        hardware = self._hardware[self.stall.shelf.kind_of[row]]
+        assert hardware is not None
+        return self.stall.shelf.listings[row], hardware
+
+    def _price(self, row: int) -> float:
+        return price_of(*self._fitted(row))
 
     def _match(self, row: int) -> Match:
         shelf = self.stall.shelf
-        listing, hardware = shelf.listings[row], self._hardware[shelf.kind_of[row]]
-        assert hardware is not None
+        listing, hardware = self._fitted(row)
         offer, zones, availability = listing.offer, self._zones[shelf.place_of[row]], listing.availability
+        if listing.traits.is_divisible:  # A shortage is recorded for the share that was tried.
+            offer = replace(offer, hardware=hardware)
         reservations = [
             it for it in self._reservations if it.instance_type == offer.instance_type and it.zone in zones
         ]
@@ -268,9 +289,11 @@ class _Search:
     def _why_unfit(self, sample: Listing) -> str | None:
         """Completes "it has no offer that ..."."""
         wish, offer, traits = self._wish, sample.offer, sample.traits
-        if offer.is_container and not wish.takes_containers:
-            return "is a host: it rents a container for one job, so a fleet cannot keep or split it"
-        if missing := [feature for feature in wish.needs if feature in traits.lacks]:
+        if offer.is_container and wish.why_no_containers:
+            return f"is a host: it rents a container for one job, which {wish.why_no_containers}"
+        # One order serves all nodes of a group.
+        lacks = (*traits.lacks, Feature.VOLUMES_BY_NODE) if traits.group_sizes else traits.lacks
+        if missing := [feature for feature in wish.needs if feature in lacks]:
             return f"can give {missing[0]}"
         if traits.group_sizes and wish.nodes not in traits.group_sizes:
             return f"comes in a group of {wish.nodes}"

@@ -76,6 +76,7 @@ class Feature(StrEnum):
     INSTANCE_VOLUMES = "instance `volumes`"
     VOLUMES = "network `volumes`"
     SEVERAL_VOLUMES = "more than one of the `volumes`"
+    VOLUMES_BY_NODE = "each node `volumes` of its own"
     REGISTRY_AUTH = "`registry_auth`"
     NODES = "several `nodes`"
 
@@ -87,7 +88,7 @@ class Traits:
     lacks: tuple[Feature, ...] = ()
     group_sizes: tuple[int, ...] = ()  # If any, it comes only as a compute group of one of these sizes.
     is_divisible: bool = False  # Its hardware is what is free, and a job takes only what it asks for.
-    # A marketplace's own ratings, for `backend_options`.
+    # The backend's own ratings, for `backend_options`. The higher score comes first.
     reliability: float | None = None
     score: float | None = None
 
@@ -103,3 +104,4 @@ class Listing:
     needs_reservation: bool = False
     details: dict[str, Any] = field(default_factory=dict)  # The backend's own, as JSON.
     traits: Traits = Traits()
+    disk_price: float = 0.0  # In dollars for a GB and hour, on top of the offer's price.

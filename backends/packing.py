@@ -31,7 +31,7 @@ def pack(listings: Iterable[Listing]) -> Packed:
     for listing in sorted(listings, key=_rank):
         offer = listing.offer
         machine = (offer.backend, offer.instance_type, _number(hardware, offer.hardware))
-        extras = (offer.disk_kinds, offer.is_container, listing.traits)
+        extras = (offer.disk_kinds, offer.is_container, listing.traits, listing.disk_price)
         kind = _number(kinds, (*machine, listing.disk_range_gb, listing.needs_reservation, *extras))
         where = (offer.region, offer.availability_zone, tuple(listing.zones))
         place = _number(places, (*where, offer.spot, listing.availability))
@@ -56,10 +56,10 @@ def unpack(data: bytes | memoryview) -> list[Listing]:
     details = [json.loads(text) for text in details]
     listings = []
     for kind, place, own, price in rows:
-        backend, name, machine, disks, needs_reservation, disk_kinds, is_container, traits = kinds[kind]
+        backend, name, machine, disks, needs_reservation, disk_kinds, is_container, *terms = kinds[kind]
         region, zone, zones, spot, availability = places[place]
         offer = Offer(backend, region, name, machine, price, spot, zone, None, disk_kinds, is_container)
-        listings.append(Listing(offer, zones, disks, availability, needs_reservation, details[own], traits))
+        listings.append(Listing(offer, zones, disks, availability, needs_reservation, details[own], *terms))
     return listings
 
 
@@ -82,10 +82,11 @@ def _kind(
     disk_kinds: list[str] | None,
     is_container: bool,
     traits: list[Any],
+    disk_price: float,
 ) -> tuple[Any, ...]:
     attaches = None if disk_kinds is None else tuple(disk_kinds)
     machine = (BackendType(backend), name, hardware[number], disks and tuple(disks))
-    return *machine, needs_reservation, attaches, is_container, _traits(*traits)
+    return *machine, needs_reservation, attaches, is_container, _traits(*traits), disk_price
 
 
 def _traits(lacks: list[str], group_sizes: list[int], *others: Any) -> Traits:

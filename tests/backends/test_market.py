@@ -184,7 +184,7 @@ RENTING = {
     "a feature": ([], {"needs": [Feature.PRIVILEGED]}, [3]),
     "a group of that size": ([], {"needs": [Feature.NODES], "nodes": 4}, [4]),
     "no group of that size": ([], {"needs": [Feature.NODES], "nodes": 3}, []),
-    "a fleet that keeps its machines": ([], {"takes_containers": False}, []),
+    "a fleet that keeps its machines": ([], {"why_no_containers": "a fleet cannot keep"}, []),
 }
 
 
@@ -199,6 +199,26 @@ def test_rented_containers_are_matched_by_their_traits(options, fields, expected
 
     assert prices(matches) == expected
     assert matches.max_price == max(expected, default=None)
+
+
+@pytest.mark.parametrize(
+    ("disk_gb", "max_price", "expected"),
+    [(10, None, [1.1, 1.5, 2.01]), (500, None, [1.5, 2.5, 6]), (500, 2.5, [1.5, 2.5])],
+)
+def test_the_disk_that_is_asked_for_counts_in_the_price_the_order_and_the_limit(disk_gb, max_price, expected):
+    listings = [
+        replace(rented(name, price), disk_range_gb=(8, 1000), disk_price=disk_price)
+        for name, price, disk_price in [("dear disk", 1, 0.01), ("cheap disk", 2, 0.001)]
+    ]
+    stalls = [
+        Stall(MINE, "vastai", Shelf(listings)),
+        Stall(MINE, "runpod", Shelf([rented("disk included", 1.5)])),
+    ]
+
+    matches = Market(stalls).search(Wish([OfferFilter(max_price=max_price)], [Range[float](min=disk_gb)]))
+
+    assert [match.offer.price for match in matches] == expected
+    assert matches.max_price == expected[-1]
 
 
 def test_a_missing_feature_and_an_empty_account_are_named():

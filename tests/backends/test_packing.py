@@ -13,6 +13,7 @@ BIG = Listing(
     availability=Availability.NO_QUOTA,
     needs_reservation=True,
     details={"accelerator": {"count": 8}},
+    disk_price=0.0002,
 )
 PLAIN = Listing(
     Offer(BackendType.GCP, "us-west1", "e2", Hardware(2, 8192, 10240), 0.067, False, "us-west1-a")
