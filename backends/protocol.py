@@ -203,6 +203,9 @@ class Backend(ABC, Generic[Config]):
     READ_LAG: ClassVar[timedelta] = timedelta()
     LEAST_BOOT_TIME_LIMIT: ClassVar[timedelta] = timedelta()
     SURVEY_EVERY: ClassVar[timedelta] = timedelta(minutes=5)
+    OFFERS_FOLLOW_USE: ClassVar[bool] = (
+        False  # They are what is free, so each launch's end asks for a survey.
+    )
     # Without one, a launch whose answer was lost is looked for, until `READ_LAG` is over, before the next.
     HAS_IDEMPOTENCY_KEY: ClassVar[bool] = True
 
