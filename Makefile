@@ -4,17 +4,18 @@ PORT ?= 3000
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 3 --dist loadgroup
 CLIENTS := .clients/0.22.5/.installed .clients/0.20.7/.installed
+KUBERNETES := .kubernetes/bin/kube-apiserver
 
 # The tests' packages are compiled as they are first imported, which most of their modules never are.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-main test-hosts lint bench chaos clients packages
+.PHONY: run test test-main test-hosts lint bench chaos clients packages kubernetes
 
 run: .venv/.installed
 	@$(BIN)/dstackd up --data-dir $(DATA_DIR) --port $(PORT) examples/hello.dstack.yml
 
 test: $(BIN)/python
-	$(MAKE) --no-print-directory --jobs 4 packages clients lint
+	$(MAKE) --no-print-directory --jobs 5 packages clients kubernetes lint
 	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-main test-hosts
 
 # It takes the CPU that the hosts' tests leave while they wait, and yields to their short time limits.
@@ -33,13 +34,19 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 	DSTACKD_DATA_DIR=.venv/scratch $(BIN)/python manage.py makemigrations --check --dry-run
 
-bench: packages .venv/.installed-dev
+bench: $(BIN)/python
+	$(MAKE) --no-print-directory --jobs 3 packages kubernetes .venv/.installed-dev
 	scripts/in-namespace $(BIN)/python -m tests.bench $(ARGS)
 
 chaos: packages .venv/.installed-dev
 	scripts/in-namespace $(BIN)/python -m tests.chaos $(ARGS)
 
 clients: $(CLIENTS)
+
+kubernetes: $(KUBERNETES)
+
+$(KUBERNETES): scripts/install-kubernetes
+	scripts/install-kubernetes .kubernetes
 
 packages:
 	@scripts/require-packages tests

@@ -1,0 +1,115 @@
+"""Kubernetes, over its REST API. A machine is a pod, and a region is a context of the kubeconfig."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from functools import cached_property
+from uuid import UUID
+
+from backends.capabilities import Disk, DiskOrder, Volumes
+from backends.errors import BackendError, Fatal
+from backends.kubernetes import claims, diagnosis
+from backends.kubernetes.cluster import Cluster, clusters_of, gather
+from backends.kubernetes.config import KubernetesConfig
+from backends.kubernetes.inventory import list_resources
+from backends.kubernetes.jump import JumpPod
+from backends.kubernetes.labels import check_labels
+from backends.kubernetes.listings import list_offers
+from backends.kubernetes.manifests import docker_config, job_pod
+from backends.kubernetes.pods import DOCKER_CONFIG, Pod
+from backends.offers import PriceRow
+from backends.protocol import Backend, Finding, Inventory, Machine, Order, Resource, Survey, Ticket
+
+
+class KubernetesBackend(Backend[KubernetesConfig], Volumes):
+    CONFIG = KubernetesConfig
+    IN_CATALOGUE = False
+    LEAST_BOOT_TIME_LIMIT = timedelta(minutes=30)  # It includes the pull of the job's image.
+    SURVEY_EVERY = timedelta(seconds=20)
+
+    @cached_property
+    def clusters(self) -> list[Cluster]:
+        return clusters_of(self.config)
+
+    def check(self) -> str:
+        """The first context stands for the account, so that others can be added while it has machines."""
+        if self.config.regions != self.config.context_names:
+            named = ", ".join(self.config.regions or ())
+            raise Fatal(f"Each of its `contexts` is a region. Remove `regions` ({named}).")
+        ids = [diagnosis.check(cluster, self._jump(cluster)) for cluster in self.clusters]
+        return f"{ids[0]} {self.clusters[0].region}".strip()
+
+    def diagnose(self) -> Iterator[Finding]:
+        try:
+            for cluster in self.clusters:
+                yield from diagnosis.diagnose(cluster, self._jump(cluster))
+        except BackendError as error:
+            yield Finding("kubeconfig", False, str(error))
+
+    def check_tags(self, tags: Mapping[str, str]) -> None:
+        check_labels(tags)
+
+    def survey(self, rows: Iterable[PriceRow]) -> Survey:
+        return Survey(*gather(self.clusters, list_offers))
+
+    def prepare(self, order: Order) -> Ticket:
+        region, container = order.offer.region, order.container
+        assert container is not None
+        self._jump(self._cluster(region)).provide()
+        manifest = job_pod(self.ownership_name(order.token), order, self.ownership_tags(order.token))
+        secrets = {DOCKER_CONFIG: docker_config(container.image, container.login)} if container.login else {}
+        return Ticket(order.token, region, None, "root", manifest, secrets)
+
+    def launch(self, ticket: Ticket) -> Machine:
+        return self._pod(ticket).launch()
+
+    def find(self, ticket: Ticket) -> Machine | None:
+        return self._pod(ticket).find()
+
+    def complete(self, ticket: Ticket, machine: Machine) -> Machine:
+        if machine.hostname is None and (trouble := self._jump(self._cluster(ticket.region)).trouble()):
+            raise Fatal(trouble)
+        return machine
+
+    def terminate(self, ticket: Ticket) -> Machine | None:
+        return self._pod(ticket).terminate()
+
+    def inventory(self) -> Inventory:
+        return Inventory(*gather(self.clusters, lambda cluster: list_resources(cluster, self.server_id)))
+
+    def remove(self, resource: Resource) -> None:
+        cluster = self._cluster(resource.region)
+        cluster.api.delete(cluster.path("pods", resource.id))
+
+    def volume_region(self, name: str) -> str:
+        return next((it.region for it in self.clusters if it.region.lower() == name.lower()), name)
+
+    def volume_zones(self, region: str) -> Sequence[str]:
+        return [""] if any(cluster.region == region for cluster in self.clusters) else []
+
+    def create_volume(self, order: DiskOrder) -> Disk:
+        name, ownership = self.ownership_name(order.token), self.ownership_tags(order.token)
+        return claims.create_claim(self._cluster(order.region), name, order, ownership)
+
+    def find_volume(
+        self, region: str, *, disk_id: str | None = None, token: UUID | None = None
+    ) -> Disk | None:
+        name = self.ownership_name(token) if token else disk_id
+        return claims.find_claim(self._cluster(region), name) if name else None
+
+    def delete_volume(self, disk: Disk) -> None:
+        cluster = self._cluster(disk.region)
+        cluster.api.delete(cluster.path(claims.CLAIMS, disk.id))
+
+    def _cluster(self, region: str) -> Cluster:
+        for cluster in self.clusters:
+            if cluster.region == region:
+                return cluster
+        known = ", ".join(self.config.context_names or ()) or "none, so leave `region` out"
+        raise Fatal(f"The backend has no context '{region[:100]}'. Its `contexts` are: {known}.")
+
+    def _jump(self, cluster: Cluster) -> JumpPod:
+        return JumpPod(cluster, self.server_id)
+
+    def _pod(self, ticket: Ticket) -> Pod:
+        cluster = self._cluster(ticket.region)
+        return Pod(cluster, self._jump(cluster), ticket)

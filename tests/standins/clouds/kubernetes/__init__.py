@@ -1,0 +1,3 @@
+from tests.standins.clouds.kubernetes.cloud import KubernetesCloud
+
+__all__ = ["KubernetesCloud"]
