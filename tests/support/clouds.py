@@ -26,12 +26,13 @@ HAS = {
     "zones": "aws gcp",
     "spot": "aws gcp nebius vastai",
     "tags": "aws gcp nebius kubernetes",
+    "instance_types": "aws gcp nebius runpod kubernetes",  # Else a type is one offer, which no machine names.
     "known_regions": "aws gcp nebius runpod kubernetes",  # So that one which does not exist is refused.
     "idempotency_key": "aws gcp nebius kubernetes",
     "lasting_key": "aws gcp",  # It holds even after the machine's end.
     "late_shortages": "aws gcp nebius kubernetes",  # A launch that was accepted may still find no capacity.
     "containers": "runpod vastai kubernetes",
-    "pull_errors": "vastai kubernetes",  # The provider tells of an image that cannot be pulled.
+    "pull_errors": "runpod vastai kubernetes",  # The provider tells of an image that cannot be pulled.
     "attached_volumes": "aws gcp",
     "mounted_volumes": "runpod kubernetes",
     "placement_groups": "aws gcp nebius",

@@ -1,0 +1,3 @@
+from tests.standins.clouds.runpod.cloud import RunpodCloud
+
+__all__ = ["RunpodCloud"]
