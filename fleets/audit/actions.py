@@ -12,7 +12,7 @@ from dstackd.core.loops import fan_out
 from dstackd.core.models import Member, ProjectRole, User
 from dstackd.core.nudges import Task
 from fleets.audit.accounts import accounts_at, regions_of_peers
-from fleets.decisions.audit import OrphanStatus, reaches
+from fleets.decisions.audit import ACCESSORIES, OrphanStatus, reaches
 from fleets.models.audit import Orphan
 
 MAX_NAMED = 5
@@ -23,7 +23,7 @@ def start_audits(accounts: Iterable[Account]) -> None:
 
 
 def keep_orphans(ids: Collection[UUID], *, actor: User) -> Sequence[Orphan]:
-    """Spare them for good, a machine with its addresses. Returns those that are orphans still."""
+    """Spare them for good, a machine with its accessories. Returns those that are orphans still."""
     with atomic_changes(actor) as changes:
         orphans = _hold(ids, actor)
         for orphan in orphans:
@@ -37,7 +37,7 @@ def keep_orphans(ids: Collection[UUID], *, actor: User) -> Sequence[Orphan]:
 
 
 def remove_orphans(ids: Collection[UUID], *, actor: User) -> Sequence[Orphan]:
-    """End their grace period, and that of a machine's addresses. Returns those that are orphans still."""
+    """End their grace period, and that of a machine's accessories. Returns those that are orphans still."""
     with atomic_changes(actor) as changes:
         orphans = _hold(ids, actor)
         for orphan in orphans:
@@ -80,10 +80,8 @@ def refuse_while_it_has_orphans(account: Account, kept_regions: Collection[str] 
 def _hold(ids: Collection[UUID], actor: User) -> list[Orphan]:
     rows = Orphan.objects.open()
     machines = rows.filter(id__in=ids, kind=ResourceKind.MACHINE, token=OuterRef("token"))
-    is_their_address = Q(
-        Exists(machines.filter(provider_id=OuterRef("provider_id"))), kind=ResourceKind.ADDRESS
-    )
-    orphans = list(rows.filter(Q(id__in=ids) | is_their_address).select_related("account").locked())
+    is_their_accessory = Q(Exists(machines.filter(provider_id=OuterRef("provider_id"))), kind__in=ACCESSORIES)
+    orphans = list(rows.filter(Q(id__in=ids) | is_their_accessory).select_related("account").locked())
     if not actor.is_global_admin:
         _require_say_over(orphans, actor)
     return orphans

@@ -1,7 +1,7 @@
 """What the database says of the things in the clouds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from uuid import UUID
 
@@ -52,8 +52,8 @@ def load_books(*, closed_since: datetime | None = None, about: Resource | None =
 def trace(account: Account, orphans: Sequence[Resource]) -> list[Sighting]:
     """Find out where each came from, and what it costs."""
     tokens = {orphan.token for orphan in orphans if orphan.token}
-    launches = Launch.objects.filter(id__in=tokens).only("account", "offer_data")
-    launched: dict[UUID | None, Offer] = {launch.id: launch.offer for launch in launches}
+    launches = Launch.objects.filter(id__in=tokens).only("account", "offer_data", "group_size")
+    launched: dict[UUID | None, Offer] = {launch.id: _as_billed(launch) for launch in launches}
     origins: dict[UUID | None, UUID] = {launch.id: launch.account_id for launch in launches}
     origins.update(Volume.objects.filter(id__in=tokens).values_list("id", "account"))
     origins.update(Gateway.objects.filter(id__in=tokens).values_list("id", "account"))
@@ -62,6 +62,10 @@ def trace(account: Account, orphans: Sequence[Resource]) -> list[Sighting]:
         Sighting(it, origins.get(it.token), decide_price(it, launched.get(it.token), offers))
         for it in orphans
     ]
+
+
+def _as_billed(launch: Launch) -> Offer:
+    return replace(launch.offer, price=launch.offer.price * (launch.group_size or 1))
 
 
 def _offers_of(account: Account, instance_types: set[str]) -> list[Offer]:

@@ -12,7 +12,7 @@ from dstackd.core.bulk import update_rows
 from dstackd.core.changes import Changes, Conflict, atomic_changes
 from fleets.audit.accounts import accounts_at
 from fleets.audit.books import Sighting
-from fleets.decisions.audit import Key, OrphanStatus, Outcome, Verdict
+from fleets.decisions.audit import ACCESSORIES, Key, OrphanStatus, Outcome, Verdict
 from fleets.models.audit import Orphan
 
 _ENDINGS = {
@@ -84,7 +84,7 @@ def _new_orphan(
     account: Account, sighting: Sighting, kept_tokens: Collection[UUID], *, now: datetime
 ) -> Orphan:
     resource = sighting.resource
-    serves_kept_machine = resource.kind is ResourceKind.ADDRESS and resource.token in kept_tokens
+    serves_kept_machine = resource.kind in ACCESSORIES and resource.token in kept_tokens
     orphan = Orphan(
         account_id=sighting.origin_id or account.id,
         is_traced=sighting.origin_id is not None,

@@ -9,7 +9,9 @@ def refuse_while_it_has_machines(account: Account, kept_regions: Collection[str]
     """Without the backend, or that region of it, nothing could terminate them."""
     kept = {region.lower() for region in kept_regions or ()}
     launches = account.launches.open().select_related("instance")
-    if names := sorted(launch.instance.name for launch in launches if launch.offer.region not in kept):
+    if names := sorted(
+        launch.instance.name for launch in launches if launch.offer.region.lower() not in kept
+    ):
         raise Refused(
             f"Backend '{account}' still has the machines of {quoted(names[:10])}. "
             "Delete those instances or their fleets, and wait until they are terminated."

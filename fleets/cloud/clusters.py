@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from uuid import UUID
 
-from django.db.models import Exists, OuterRef
+from django.db.models import Exists, OuterRef, Q
 
 from backends.calls import calling
 from backends.capabilities import PlacementGroups
@@ -14,49 +14,74 @@ from backends.offers import Place
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
 from fleets.models import Fleet, Instance, Launch, PlacementGroup
+from fleets.models.machines import InstanceQuerySet
 from fleets.statuses import InstanceStatus
 
 DELETION_RETRY = timedelta(seconds=30)
+HAS_OPEN_LAUNCH = Exists(Launch.objects.open().filter(instance=OuterRef("id")))
+
+_IS_CONTAINER = Q(offer_data__contains={"is_container": True})
 
 
 @dataclass(frozen=True)
 class Cluster:
     place: Place | None = None  # Once it has a machine.
-    first_id: UUID | None = None  # Until then, the one instance that may look for one.
+    fabric: str = ""  # Once a machine of it is on one that has a name.
+    first_id: UUID | None = None  # Until it has a place, the one instance that may look for one.
 
     def lets_launch(self, instance: Instance) -> bool:
         return self.first_id in (None, instance.id)
 
 
-def load_cluster(fleet: Fleet) -> Cluster:
+def load_cluster(fleet: Fleet, hold_id: UUID | None = None) -> Cluster:
+    """As an instance of that hold sees it."""
     if not fleet.is_cluster:
         return Cluster()
-    members = fleet.instances.in_service().order_by("created_at", "number")
+    members = _members(fleet, hold_id).order_by("created_at", "number")
     for offer_data in members.exclude(status=InstanceStatus.PENDING).values_list("offer_data", flat=True)[:1]:
-        return Cluster(place=Instance.read_offer(offer_data).place)
-    launching = members.filter(Exists(Launch.objects.open().filter(instance=OuterRef("id"))))
-    first = launching.only("id").first() or members.only("id").first()
+        woven = Launch.objects.open().filter(instance__in=members, failure="").exclude(fabric="")
+        fabric = woven.order_by("created_at").values_list("fabric", flat=True).first()
+        return Cluster(place=Instance.read_offer(offer_data).place, fabric=fabric or "")
+    first = members.filter(HAS_OPEN_LAUNCH).only("id").first() or members.only("id").first()
     return Cluster(first_id=first.id if first else None)
 
 
-def waiting_members(fleet: Fleet) -> list[Instance]:
-    """Locked. The fleet's row must be too."""
-    return list(fleet.instances.filter(status=InstanceStatus.PENDING).locked()) if fleet.is_cluster else []
+def _members(fleet: Fleet, hold_id: UUID | None) -> InstanceQuerySet:
+    """A container goes with its job, so it binds only its own hold. That is then a cluster by itself."""
+    members = Instance.objects.in_service().filter(fleet=fleet)
+    if hold_id is None:
+        return members.exclude(_IS_CONTAINER)
+    if members.filter(_IS_CONTAINER, HAS_OPEN_LAUNCH, hold_id=hold_id).exists():
+        return members.filter(hold_id=hold_id)
+    return members.filter(~_IS_CONTAINER | Q(hold_id=hold_id))
 
 
-def join_placement_group(fleet: Fleet, account: Account, region: str) -> PlacementGroup:
-    """Find the cluster's group in that region, or make it. Raises `BackendError`."""
+def followers_of(first: Instance, fleet: Fleet) -> list[Instance]:
+    """Those who wait for it, and want the same. They are locked, as the fleet's row must be."""
+    if load_cluster(fleet, first.hold_id).first_id != first.id:
+        return []
+    waiting = fleet.instances.filter(status=InstanceStatus.PENDING).locked()
+    return [it for it in waiting if it != first and it.requested == first.requested and _is_bound(it, first)]
+
+
+def _is_bound(follower: Instance, first: Instance) -> bool:
+    return follower.hold_id == first.hold_id or not (first.offer and first.offer.is_container)
+
+
+def join_placement_group(fleet: Fleet, account: Account, region: str, fabric: str) -> PlacementGroup:
+    """Find the cluster's group in that region and on that fabric, or make it. Raises `BackendError`."""
     with atomic_changes() as changes:
         Fleet.objects.locked().get(id=fleet.id)
-        place = {"fleet": fleet, "account": account, "region": region}
+        place = {"fleet": fleet, "account": account, "region": region, "fabric": fabric}
         group = PlacementGroup.objects.filter(**place, due_at=None).first()
         if group is None:
             group = PlacementGroup.objects.create(**place)
-            changes.record(f"Placement group {group} is created in {account} {region}", fleet)
+            on_fabric = f", on {fabric}" if fabric else ""
+            changes.record(f"Placement group {group} is created in {account} {region}{on_fabric}", fleet)
     if not group.launches.exclude(machine_id="").exists():
         with calling(account) as backend:
             assert isinstance(backend, PlacementGroups)
-            backend.create_placement_group(region, "", str(group), group.id)
+            backend.create_placement_group(region, fabric, str(group), group.id)
     return group
 
 

@@ -5,7 +5,8 @@ from datetime import datetime, timedelta
 from django.db import transaction
 
 from backends.actions import request_survey
-from backends.errors import BackendError, NoCapacity, NotAllowed, OutOfTurn, OverQuota, Throttled
+from backends.calls import backend_of
+from backends.errors import BackendError, NoBalance, NoCapacity, NotAllowed, OutOfTurn, OverQuota, Throttled
 from backends.protocol import Loss
 from dstackd.core.changes import Changes
 from dstackd.core.text import storable
@@ -17,6 +18,7 @@ MAX_FAILURE_LENGTH = 500
 MAX_THROTTLED_CALLS = 12
 
 _KINDS = {
+    NoBalance: FailureKind.NOT_ALLOWED,  # No other offer of the account would do better.
     NoCapacity: FailureKind.NO_CAPACITY,
     Loss.NO_CAPACITY: FailureKind.NO_CAPACITY,
     Loss.INTERRUPTED: FailureKind.NO_CAPACITY,
@@ -44,10 +46,12 @@ def note_failure(
 ) -> None:
     """The caller saves the launch."""
     launch.failure, launch.failure_kind = storable(why[:MAX_FAILURE_LENGTH]) or kind, kind
-    # That a reservation is full says nothing of the zone.
-    if kind in (FailureKind.NO_CAPACITY, FailureKind.OVER_QUOTA) and launch.offer.reservation is None:
-        launch.shunned_until = now + SHUNNED_FOR
-    if kind is FailureKind.NOT_ALLOWED:  # If it is the credentials, a survey takes the offers off the market.
+    # That a reservation or one fabric is full says nothing of the zone.
+    is_sold_out = kind is FailureKind.NO_CAPACITY and not launch.fabric
+    if (is_sold_out or kind is FailureKind.OVER_QUOTA) and launch.offer.reservation is None:
+        backend = backend_of(launch.account)
+        launch.shunned_until = now + (backend.SURVEY_EVERY if backend.OFFERS_FOLLOW_USE else SHUNNED_FOR)
+    if kind is FailureKind.NOT_ALLOWED:  # A survey takes the offers off the market, if it is that bad.
         transaction.on_commit(lambda: request_survey(launch.account), robust=True)
     changes.update(instance, throttled_calls=0)
-    changes.record(f"Launching {describe(launch.offer)} failed. {launch.failure}", instance)
+    changes.record(f"Launching {describe(launch.offer, launch.fabric)} failed. {launch.failure}", instance)

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache, partial
 
+from backends.errors import Fatal
 from backends.offers import Offer
 from backends.protocol import Loss, Machine
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.encryption import decrypt, encrypt
 from dstackd.core.nudges import Task
 from dstackd.core.text import storable
-from fleets.cloud.clusters import load_cluster
+from fleets.cloud.clusters import followers_of, load_cluster
 from fleets.decisions.blocks import decide_total_blocks
 from fleets.decisions.requisitions import Requisition
 from fleets.decisions.terminations import Termination
@@ -46,13 +48,36 @@ def add_cloud_instances(
     return instances
 
 
+def has_moved(instance: Instance, launch: Launch, machine: Machine) -> bool:
+    """A container that restarts may keep its address, and get another port."""
+    if machine.hostname is None:
+        return False
+    return not instance.encrypted_route or instance.route != _route_to(launch, machine)
+
+
+def _route_to(launch: Launch, machine: Machine) -> Route:
+    assert machine.hostname is not None
+    key = read_private_key(decrypt(launch.encrypted_key))
+    host = Login(hostname=machine.hostname, port=machine.port, user=launch.ticket.user, key=key)
+    if (jump := machine.jump) is None:
+        return Route(host=host)
+    try:
+        jump_key = read_private_key(jump.private_key)
+    except ValueError as error:
+        raise Fatal(f"The key of the jump host {jump.hostname} {error}.") from None
+    return Route(host=host, jump=Login(hostname=jump.hostname, port=jump.port, user=jump.user, key=jump_key))
+
+
 def note_address(changes: Changes, instance: Instance, launch: Launch, machine: Machine) -> None:
     """The machine runs, so a link can start to knock."""
     if instance.termination_reason:
         return
-    assert machine.hostname is not None
-    key = read_private_key(decrypt(launch.encrypted_key))
-    route = Route(host=Login(hostname=machine.hostname, port=machine.port, user=launch.ticket.user, key=key))
+    route = _route_to(launch, machine)
+    before = instance.route.jump if instance.encrypted_route else None
+    if before and route.jump and before.key != route.jump.key:  # It was made anew, and so was its host key.
+        changes.update(
+            instance, host_keys={role: key for role, key in instance.host_keys.items() if role != "jump"}
+        )
     changes.update(
         instance,
         hostname=machine.hostname,
@@ -74,20 +99,35 @@ def note_address(changes: Changes, instance: Instance, launch: Launch, machine: 
 def lose_machine(changes: Changes, instance: Instance, loss: Loss | None, why: str, *, now: datetime) -> None:
     if instance.termination_reason:
         return
+    is_new = instance.status == InstanceStatus.PROVISIONING
     if loss is Loss.INTERRUPTED:
-        reason, why = Termination.INTERRUPTED, f"The provider took the spot machine back. {why}"
+        kind = "spot machine" if instance.offer and instance.offer.spot else "machine"
+        reason, why = Termination.INTERRUPTED, f"The provider took the {kind} back. {why}"
+    elif loss is Loss.BAD_IMAGE and is_new:
+        reason = Termination.BAD_IMAGE
     else:
-        reason = Termination.ERROR if instance.status == InstanceStatus.PROVISIONING else Termination.VANISHED
+        reason = Termination.ERROR if is_new else Termination.VANISHED
     give_up_workloads(changes, instance, Ending.LOST, storable(f"Instance '{instance}' is lost. {why}"))
     begin_termination(changes, instance, reason, why, now=now)
+
+
+def give_up(seen: Instance, reason: Termination, why: str, *, now: datetime) -> None:
+    """End a pending instance, and those who wait for it and would fare no better."""
+    with atomic_changes() as changes:
+        followers = followers_of(seen, Fleet.objects.locked().get(id=seen.fleet_id))
+        for instance in Instance.objects.filter(id=seen.id, status=InstanceStatus.PENDING).locked():
+            begin_termination(changes, instance, reason, why, now=now)
+            followed = f"The cluster's first instance, {instance}, got no machine. {why}"
+            for follower in followers:
+                begin_termination(changes, follower, Termination.FIRST_FAILED, followed, now=now)
 
 
 def wake_followers(fleet: Fleet, *, now: datetime) -> None:
     """For when a cluster's first instance has got its machine, or has gone."""
     if not fleet.is_cluster:
         return
-    cluster = load_cluster(fleet)
+    cluster_of = cache(partial(load_cluster, fleet))
     with atomic_changes() as changes:
         for instance in fleet.instances.filter(status=InstanceStatus.PENDING, launches=None).locked():
-            if cluster.lets_launch(instance):
+            if cluster_of(instance.hold_id).lets_launch(instance):
                 ask_provider(changes, instance, now=now)

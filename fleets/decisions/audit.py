@@ -14,6 +14,11 @@ from backends.protocol import Inventory, Resource, ResourceKind
 
 Regions = Sequence[str] | None  # As configured. None: no limit.
 
+ACCESSORIES = (
+    ResourceKind.ADDRESS,
+    ResourceKind.LOGIN,
+)  # Each shares the fate of the machine with its token.
+
 
 class OrphanStatus(StrEnum):
     FOUND = "found"
@@ -67,7 +72,7 @@ class Books:
             return resource.token in self.balancer_tokens
         if resource.kind is ResourceKind.VOLUME:
             return resource.token in self._volume_marks or resource.id in self._volume_marks
-        if resource.kind is ResourceKind.ADDRESS:
+        if resource.kind in ACCESSORIES:
             return resource.token in self._machine_of
         # By its id even if it has lost its token. By its token only until the launch knows its machine.
         return resource.id in self._machine_ids or self._machine_of.get(resource.token) == ""

@@ -1,9 +1,10 @@
 """Falling through offers: what an instance tries next."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import NamedTuple
 from uuid import UUID
 
 from backends.market import Match, Matches, Slot
@@ -25,33 +26,56 @@ class FailureKind(StrEnum):
 class Failed:
     account_id: UUID
     offer: Offer
+    fabric: str
     kind: FailureKind
     why: str
 
 
-def decide_next_try(matches: Matches, failed: Sequence[Failed], *, limit: int) -> tuple[Match, Offer] | None:
-    """The cheapest offer and zone that is left, of `limit` offers in all. Each may have several zones."""
+class Try(NamedTuple):
+    match: Match
+    offer: Offer  # With its zone.
+    fabric: str | None  # Of its placement group. None: it joins none.
+
+
+FabricsOf = Callable[[Match, Offer], Sequence[str | None]]
+
+
+def decide_next_try(
+    matches: Matches, failed: Sequence[Failed], fabrics_of: FabricsOf, *, limit: int
+) -> Try | None:
+    """The cheapest that is left, of `limit` offers in all. Each may have several zones and fabrics."""
     shut_out = {each.account_id for each in failed if each.kind is FailureKind.NOT_ALLOWED}
     unexplained = Counter(each.account_id for each in failed if each.kind is FailureKind.OTHER)
     suspect = {each.account_id for each in failed if each.kind is FailureKind.THROTTLED}
     suspect |= {account_id for account_id, count in unexplained.items() if count >= SUSPECT_AFTER}
-    best = _first_left(matches, failed, shut_out | suspect, limit)
-    return best or (_first_left(matches, failed, shut_out, limit) if suspect else None)
+    best = _first_left(matches, failed, fabrics_of, shut_out | suspect, limit)
+    return best or (_first_left(matches, failed, fabrics_of, shut_out, limit) if suspect else None)
 
 
 def _first_left(
-    matches: Matches, failed: Sequence[Failed], skipped: Collection[UUID], limit: int
-) -> tuple[Match, Offer] | None:
-    slots = {Slot.of(each.offer, each.offer.availability_zone) for each in failed}
+    matches: Matches, failed: Sequence[Failed], fabrics_of: FabricsOf, skipped: Collection[UUID], limit: int
+) -> Try | None:
+    tried = {(Slot.of(each.offer, each.offer.availability_zone), each.fabric) for each in failed}
     offers = {Slot.of(each.offer, None) for each in failed}
     for match in matches.available():
-        listed = match.listing.offer
+        listed = match.offer
         if match.account_id in skipped or (len(offers) >= limit and Slot.of(listed, None) not in offers):
             continue
         for zone in match.zones:
-            if Slot.of(listed, zone) not in slots:
-                return match, replace(match.offer, availability_zone=zone)
+            offer = replace(listed, availability_zone=zone)
+            for fabric in fabrics_of(match, offer):
+                if (Slot.of(offer, zone), fabric or "") not in tried:
+                    return Try(match, offer, fabric)
     return None
+
+
+def explain_no_try(matches: Matches, failed: Sequence[Failed], fabric: str) -> str:
+    """`fabric` is the one that the instance has to be on, if any."""
+    if failed:
+        return explain_failures(failed)
+    if fabric and next(matches.available(), None):
+        return f"No offer that fits can join {fabric}, which the cluster's other instances are on."
+    return f"No offer fits: {matches.why_none}."
 
 
 def explain_failures(failed: Sequence[Failed]) -> str:
@@ -59,11 +83,14 @@ def explain_failures(failed: Sequence[Failed]) -> str:
     first: dict[tuple[UUID, FailureKind], Failed] = {}
     for each in failed:
         first.setdefault((each.account_id, each.kind), each)
-    shown = [f"{describe(each.offer)}: {each.why}" for each in first.values()][:MAX_FAILURES_SHOWN]
+    shown = [f"{describe(each.offer, each.fabric)}: {each.why}" for each in first.values()][
+        :MAX_FAILURES_SHOWN
+    ]
     tries = f"all {len(failed)} tries" if len(failed) > 1 else "the only try"
     return f"The cloud refused {tries}. {' '.join(shown)}"
 
 
-def describe(offer: Offer) -> str:
+def describe(offer: Offer, fabric: str = "") -> str:
     place = offer.availability_zone or offer.region
-    return f"{offer.backend} {'spot ' if offer.spot else ''}{offer.instance_type} in {place}"
+    where = (f" in {place}" if place else "") + (f" on {fabric}" if fabric else "")
+    return f"{offer.backend} {'spot ' if offer.spot else ''}{offer.instance_type}{where}"

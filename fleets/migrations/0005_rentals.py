@@ -45,19 +45,69 @@ class Migration(migrations.Migration):
             field=models.PositiveIntegerField(help_text="If its ticket is for a compute group.", null=True),
         ),
         migrations.AddField(
-            model_name="launch",
-            name="leader",
-            field=models.ForeignKey(
-                help_text="The launch that made its compute group, and whose ticket it shares.",
-                null=True,
-                on_delete=django.db.models.deletion.CASCADE,
-                related_name="followers",
-                to="fleets.launch",
-            ),
-        ),
-        migrations.AddField(
             model_name="placementgroup",
             name="fabric",
             field=models.CharField(blank=True, max_length=64),
+        ),
+        migrations.AddField(
+            model_name="volume",
+            name="is_for_containers",
+            field=models.BooleanField(default=False, help_text="It is mounted, and never attached."),
+        ),
+        migrations.AddField(
+            model_name="volume",
+            name="is_shared",
+            field=models.BooleanField(default=False, help_text="Several instances can mount it at once."),
+        ),
+        migrations.AddField(
+            model_name="volume",
+            name="is_zoneless",
+            field=models.BooleanField(default=False, help_text="In place of a zone, where there are none."),
+        ),
+        migrations.AlterField(
+            model_name="orphan",
+            name="kind",
+            field=models.CharField(
+                choices=[
+                    ("machine", "machine"),
+                    ("address", "address"),
+                    ("volume", "volume"),
+                    ("balancer", "balancer"),
+                    ("login", "login"),
+                ],
+                max_length=16,
+            ),
+        ),
+        migrations.AlterField(
+            model_name="volume",
+            name="region",
+            field=models.CharField(blank=True, max_length=255),
+        ),
+        migrations.CreateModel(
+            name="Mounting",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "instance",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="mountings",
+                        to="fleets.instance",
+                    ),
+                ),
+                (
+                    "volume",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="mountings",
+                        to="fleets.volume",
+                    ),
+                ),
+            ],
         ),
     ]

@@ -40,6 +40,7 @@ class Launch(models.Model):
     """One try at getting a machine for an instance. Its id is the idempotency key, and tags the machine.
 
     It is committed before the cloud is called, and stays open for as long as a machine may exist.
+    The instances of a compute group each have one, with the same ticket and `machine_id`.
     Whoever writes it holds its instance's row.
     """
 
@@ -51,13 +52,6 @@ class Launch(models.Model):
         max_length=64, blank=True, help_text="Of its placement group, which may be gone."
     )
     group_size = models.PositiveIntegerField(null=True, help_text="If its ticket is for a compute group.")
-    leader = models.ForeignKey(
-        "self",
-        models.CASCADE,
-        null=True,
-        related_name="followers",
-        help_text="The launch that made its compute group, and whose ticket it shares.",
-    )
     offer_data = models.JSONField("offer")
     ticket_data = models.JSONField(null=True, help_text="Empty if it could not be prepared.")
     encrypted_secrets = models.TextField(blank=True, help_text="The ticket's.")

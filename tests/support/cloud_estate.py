@@ -45,14 +45,17 @@ class CloudEstate(Estate):
         """Launch what is pending, and have the agent of each new machine answer."""
         self.work()
         for instance in Instance.objects.filter(status="provisioning"):
-            hardware = instance.offer.hardware
-            self.answer(instance, cpus=hardware.cpus, gpus=len(hardware.gpus), runs_containers=True)
+            hardware, is_host = instance.offer.hardware, not instance.offer.is_container
+            self.answer(instance, cpus=hardware.cpus, gpus=len(hardware.gpus), runs_containers=is_host)
         self.work()
 
     def jump(self, **duration):
         """As if the server had been down meanwhile."""
-        self._skipped += timedelta(**duration)
+        self.skip_quietly(**duration)
         self.work()
+
+    def skip_quietly(self, **duration):
+        self._skipped += timedelta(**duration)
 
     def _take_turns(self):
         before = None

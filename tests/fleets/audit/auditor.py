@@ -8,7 +8,7 @@ from django.db import connections
 from django.utils import timezone
 
 from backends.calls import backend_of
-from backends.protocol import Order
+from backends.protocol import Container, Order
 from backends.stock import load_stalls
 from dstackd.core.actions.projects import create_project
 from dstackd.core.models import Event, User
@@ -60,7 +60,10 @@ class Auditor:
         for listing in stall.shelf.listings:
             if (listing.offer.instance_type, listing.offer.region, listing.offer.spot) == wanted:
                 hardware = replace(listing.offer.hardware, disk_mib=100 * 1024)
-                return replace(listing.offer, hardware=hardware, availability_zone=listing.zones[0]), listing
+                if listing.traits.is_divisible:
+                    hardware = replace(hardware, cpus=1, memory_mib=1024, disk_mib=1024)
+                zone = min(listing.zones, default=None)
+                return replace(listing.offer, hardware=hardware, availability_zone=zone), listing
         raise AssertionError(f"{wanted} is not on offer")
 
     def plan(self, instance_type=None, *, region=0, **order):
@@ -75,6 +78,8 @@ class Auditor:
             created_at=self.now,
             checked_at=self.now,
         )
+        if offer.is_container:
+            order.setdefault("container", Container("team/trainer:1"))
         launch.ticket = self.backend.prepare(
             Order(token, "pool-0", offer, KEY, details=listing.details, **order)
         )

@@ -7,11 +7,10 @@ from fleets.models import Instance
 from fleets.models.audit import Audit, Orphan
 from fleets.models.volumes import Volume
 from tests.fleets.audit.auditor import events, states
-from tests.support.clouds import on_every_cloud
-
-pytestmark = on_every_cloud
+from tests.support.clouds import on_every_backend, on_every_cloud
 
 
+@on_every_backend
 def test_a_missing_or_stopped_machine_is_left_to_its_own_loop_at_once(auditor, cloud, nudges):
     deleted, stopped, _running, _unanswered = *(auditor.launch() for _ in range(3)), auditor.plan()
     cloud.end(auditor.vm_of(deleted))
@@ -27,6 +26,7 @@ def test_a_missing_or_stopped_machine_is_left_to_its_own_loop_at_once(auditor, c
     assert states() == {}
 
 
+@on_every_cloud
 def test_a_volume_is_reported_and_never_deleted(auditor, cloud):
     auditor.add_disk(auditor.add_volume("being-made", status="provisioning").id)
     auditor.add_disk(None)
@@ -47,6 +47,7 @@ def test_a_volume_is_reported_and_never_deleted(auditor, cloud):
     assert len(cloud.disks()) == 4
 
 
+@on_every_cloud
 def test_a_volume_whose_disk_is_missing_is_reported_once(auditor, cloud):
     lost = auditor.add_volume("lost", disk_id=auditor.add_disk(uuid4()))
     leaving = auditor.add_volume("leaving", disk_id=auditor.add_disk(uuid4()), is_deleting=True)

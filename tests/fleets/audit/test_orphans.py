@@ -5,20 +5,20 @@ from uuid import uuid4
 
 import pytest
 
-from backends.protocol import SERVER_TAG
+from backends.protocol import SERVER_TAG, Container, RegistryLogin
 from dstackd.core.nudges import Task
 from fleets.audit.actions import keep_orphans, remove_orphans
 from fleets.models import Launch
 from fleets.models.audit import Audit, Orphan
 from tests.fleets.audit.auditor import events, ids, states
-from tests.support.clouds import on_every_cloud
+from tests.support.clouds import on_clouds, on_every_backend, on_every_cloud
 
 GRACE = 30  # In minutes.
 
-on_aws = pytest.mark.parametrize("cloud", ["aws"], indirect=True)
+on_aws = on_clouds("aws")
 
 
-@on_every_cloud
+@on_every_backend
 def test_only_this_servers_unowned_machines_go_and_only_after_the_grace(auditor, cloud, nudges):
     owned, unanswered = auditor.launch(), auditor.plan()
     auditor.backend.launch(unanswered.ticket)  # The server was killed before it stored the answer.
@@ -155,7 +155,7 @@ def test_one_list_that_misses_an_orphan_neither_hastens_its_end_nor_undoes_keepi
     assert cloud.machines() == [kept]
 
 
-@on_every_cloud
+@on_every_backend
 def test_a_failed_listing_concludes_nothing_and_is_shown(auditor, cloud):
     vms = [auditor.leak(region=0), auditor.leak(region=1)]
     launch = auditor.launch()
@@ -235,3 +235,17 @@ def test_a_longer_grace_protects_what_was_found_before(auditor, cloud, settings)
     auditor.audit(minutes_later=24 * 60)
 
     assert cloud.machines() == [vm]
+
+
+@on_clouds("runpod")
+def test_a_registry_login_shares_its_machines_fate(auditor, cloud, admin):
+    private = Container("team/trainer:1", RegistryLogin("robot", "pull-s3cret"))
+    _owned, kept, doomed = (auditor.launch(container=private) for _ in range(3))
+    auditor.close(kept)
+    auditor.close(doomed)
+    auditor.audit()
+    assert set(Orphan.objects.filter(kind="login").values_list("token", flat=True)) == {kept.id, doomed.id}
+
+    keep_orphans([Orphan.objects.get(resource_id=kept.machine_id).id], actor=admin)
+    auditor.audit(minutes_later=GRACE)
+    assert (len(cloud.machines()), len(cloud.leftovers())) == (2, 2)

@@ -1,8 +1,6 @@
 """One instance's way to a machine and back, whatever the cloud or the worker does."""
 
-from contextlib import suppress
 from datetime import timedelta
-from itertools import count
 
 import pytest
 from django.db import connection
@@ -12,103 +10,9 @@ from backends.calls import backend_of, calling
 from backends.errors import OutOfTurn
 from dstackd.core.changes import Conflict
 from fleets.cloud.machines import reconcile_machine
-from fleets.models import Instance, Launch
-from tests.standins.clouds.base import AFTERTHOUGHTS
+from fleets.models import Launch
+from tests.fleets.cloud.orders import fresh, launch_one, outlast_read_lag
 from tests.support.clouds import connect, on_every_cloud
-
-
-class Killed(BaseException):
-    pass
-
-
-class Killer:
-    """Dies at the nth moment that matters: just after a commit, or just after a call to the cloud."""
-
-    def __init__(self, cloud, moment):
-        self.cloud, self.left, self.calls = cloud, moment, len(cloud.calls)
-
-    def __call__(self, execute, sql, *arguments):
-        if self.calls != len(self.cloud.calls):
-            self.calls = len(self.cloud.calls)
-            self._count()
-        result = execute(sql, *arguments)
-        if sql.startswith("RELEASE SAVEPOINT"):
-            self._count()
-        return result
-
-    def _count(self):
-        self.left -= 1
-        if self.left == 0:
-            raise Killed
-
-
-def dies(sky, instance, moment):
-    killer = Killer(sky.cloud, moment)
-    with suppress(Killed), connection.execute_wrapper(killer):
-        reconcile_machine(instance.id, now=sky.now)
-    assert len(sky.cloud.machines()) <= 1
-    return killer.left <= 0
-
-
-def launch_one(sky, name="pool", **fields):
-    sky.apply(name, {"min": 0, "target": 1}, **fields)
-    return sky.instances()[-1]
-
-
-def fresh(instance):
-    return Instance.objects.get(id=instance.id)
-
-
-def outlast_read_lag(sky):
-    sky.work(seconds=30)
-    sky.jump(minutes=6)
-    sky.work(seconds=10)
-
-
-@on_every_cloud
-def test_a_worker_killed_at_any_step_leaves_exactly_one_machine_and_then_none(sky, cloud):
-    for moment in count(1):
-        instance = launch_one(sky, f"pool-{moment}")
-        cloud.fail("launch", "fatal")  # So that its way leads through a second zone.
-        died_launching = dies(sky, instance, moment)
-        outlast_read_lag(sky)
-        (vm,) = cloud.machines()
-        assert (fresh(instance).status, fresh(instance).hostname) == ("provisioning", vm.address)
-
-        sky.api.post("fleets/delete", {"names": [f"pool-{moment}"]})
-        died_terminating = dies(sky, instance, moment)
-        sky.work(seconds=10)
-        assert (fresh(instance).status, cloud.machines(), len(cloud.vms)) == ("terminated", [], moment)
-        if not died_launching and not died_terminating:
-            break
-    assert moment > 8
-
-
-@on_every_cloud
-def test_an_instance_deleted_after_a_kill_at_any_step_leaves_no_machine(sky, cloud):
-    for moment in count(1):
-        instance = launch_one(sky, f"pool-{moment}")
-        died = dies(sky, instance, moment)
-        sky.api.post("fleets/delete", {"names": [f"pool-{moment}"]})
-        outlast_read_lag(sky)
-        assert (fresh(instance).status, cloud.machines()) == ("terminated", [])
-        if not died:
-            break
-    assert 0 < len(cloud.vms) < moment
-
-
-@on_every_cloud
-def test_calls_that_take_effect_and_then_fail_give_one_machine_and_take_it_back(sky, cloud):
-    for number, how in enumerate(AFTERTHOUGHTS, 1):
-        instance = launch_one(sky, f"pool-{number}")
-        for action in ("launch", "terminate"):
-            cloud.fail(action, how)
-        cloud.fail("find", "drop_after", times=how != "refusal_after")
-        sky.work(seconds=30)
-        assert (fresh(instance).status, len(cloud.machines()), len(cloud.vms)) == ("provisioning", 1, number)
-        sky.api.post("fleets/delete", {"names": [f"pool-{number}"]})
-        sky.work(seconds=30)
-        assert (fresh(instance).status, cloud.machines()) == ("terminated", [])
 
 
 def test_an_unsure_launch_is_settled_before_another_zone_is_tried(sky, cloud):
