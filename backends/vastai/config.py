@@ -1,0 +1,38 @@
+"""The `vastai` entry of the server's configuration."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from backends.protocol import BackendConfig
+from backends.types import BackendType
+from dstackd.core.specs.base import Spec
+
+
+def _to_region(name: str) -> str:
+    if not re.fullmatch(r"[a-z]{2}-\S{0,60}", region := name.strip().lower()):
+        raise ValueError(f"{name[:40]!r} is not the name of a Vast.ai region. Write one such as `us-texas`")
+    return region
+
+
+def _to_key(text: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,256}", key := text.strip()):
+        raise ValueError("The key is empty, or has characters that no Vast.ai key has. Copy it again")
+    return key
+
+
+Region = Annotated[str, AfterValidator(_to_region)]
+
+
+class ApiKeyCreds(Spec):
+    type: Literal["api_key"] = "api_key"
+    api_key: Annotated[str, AfterValidator(_to_key)] = Field(repr=False)
+
+
+class VastConfig(BackendConfig):
+    type: Literal[BackendType.VASTAI] = BackendType.VASTAI
+    # dstack writes "all regions" as an empty list.
+    regions: Annotated[list[Region] | None, AfterValidator(lambda names: names or None)] = None
+    creds: ApiKeyCreds
+    community_cloud: bool | None = None

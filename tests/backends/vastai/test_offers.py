@@ -1,0 +1,125 @@
+from datetime import timedelta
+
+import pytest
+
+from backends.errors import Fatal, Throttled
+from backends.market import Market, Shelf, Stall, Wish
+from backends.matching import OfferFilter
+from backends.offers import Availability, Feature
+from backends.resources import Range
+from backends.vastai.sampling import ENOUGH_OF_A_MODEL
+from tests.backends.test_contract import make_backend
+
+
+def on_demand(cloud, **config):
+    listings = make_backend(cloud, cloud.config | config).survey([]).listings
+    return {int(it.offer.instance_type): it for it in listings if not it.offer.spot}
+
+
+def test_gpus_have_the_names_and_sizes_that_users_write(cloud):
+    cards = {
+        ("RTX 4090", 24564): ("RTX4090", 24),
+        ("RTX 3080 Ti", 12288): ("RTX3080Ti", 12),
+        ("RTX 2080 Ti", 22528): ("RTX2080Ti", 22),
+        ("RTX A6000", 49140): ("A6000", 48),
+        ("RTX 6000Ada", 46068): ("RTX6000Ada", 48),
+        ("Tesla T4", 15360): ("T4", 16),
+        ("L4", 23034): ("L4", 24),
+        ("A100 PCIE", 40960): ("A100", 40),
+        ("A100_SXM4", 81920): ("A100", 80),
+        ("H100 SXM", 81559): ("H100", 80),
+        ("H100 NVL", 95830): ("H100NVL", 94),
+        ("H200", 143771): ("H200", 141),
+        ("B200", 183359): ("B200", 180),
+    }
+    ids = [cloud.market.add(gpu_name=name, gpu_ram=mib)["id"] for name, mib in cards]
+
+    listed = on_demand(cloud)
+
+    gpus = [listed[ask_id].offer.hardware.gpus[0] for ask_id in ids]
+    assert [(gpu.name, gpu.memory_mib / 1024) for gpu in gpus] == list(cards.values())
+
+
+def test_an_offer_is_its_share_of_the_machine_at_the_price_with_the_jobs_disk(cloud, backend):
+    shelf = Shelf(backend.survey([]).listings)
+
+    def search(disk_gb, **fields):
+        wish = Wish([OfferFilter(instance_types=[cloud.GPU])], [Range[float](min=disk_gb)], **fields)
+        return list(Market([Stall(None, "vastai", shelf)]).search(wish))
+
+    spot, whole = search(400)
+    assert (spot.offer.spot, spot.price, whole.price) == (True, 0.3, 0.5)
+    hardware, traits = whole.hardware, whole.listing.traits
+    assert (hardware.cpus, hardware.memory_mib / 1024, hardware.arch) == (16, 64, "x86")
+    assert (hardware.gpus[0].compute_capability, traits.reliability, traits.score) == ((8, 9), 0.99, 200)
+    assert search(1001) == search(400, needs=[Feature.NODES]) == []
+    assert search(400, needs=[Feature.REGISTRY_AUTH])
+
+
+def test_what_cannot_run_a_job_or_is_not_wanted_is_left_out(cloud):
+    usual = set(on_demand(cloud))
+    unusable = [
+        {"verification": "unverified"},
+        {"rentable": False},
+        {"rented": True},
+        {"direct_port_count": 0},
+        {"duration": 3600},
+        {"cuda_max_good": 12.2},
+        {"cpu_cores": None},
+        {"cpu_cores_effective": 0.5},
+        {"dph_base": None},
+        {"disk_space": 7},
+        {"gpu_name": "[/red]"},
+    ]
+    for fields in unusable:
+        cloud.market.add(**fields)
+    at_home, next_door, nowhere = (
+        cloud.market.add(**fields)["id"]
+        for fields in ({"hosting_type": 0}, {"geolocation": "New York, US"}, {"geolocation": None})
+    )
+
+    assert set(on_demand(cloud)) == usual | {at_home}
+    assert set(on_demand(cloud, community_cloud=False)) == usual
+    assert set(on_demand(cloud, regions=["US-NewYork"])) == {next_door}
+    assert on_demand(cloud, regions=[])[nowhere].offer.region == "unknown"
+
+    for ask in cloud.market.asks.values():
+        ask["storage_cost"] = "cheap"
+    with pytest.raises(Fatal, match="`storage_cost`"):
+        on_demand(cloud)
+
+
+def test_common_gpus_crowd_out_no_rare_one_and_the_quota_lasts_the_day(cloud, backend):
+    assert backend.survey([]).good_for < timedelta(minutes=1)
+    for rank, name in enumerate(["RTX 5090", "RTX 4090", "RTX 3090"]):
+        for _ in range(200):
+            cloud.market.add(gpu_name=name, score=1000 - rank)
+            cloud.market.add(gpu_name=name, score=1000 - rank, num_gpus=2)
+    rare = [cloud.market.add(gpu_name="B200", score=1, num_gpus=count)["id"] for count in (1, 1, 2, 4, 8)]
+    quota = cloud.market.rows_left = 20_000
+
+    survey = backend.survey([])
+
+    offers = [it.offer for it in survey.listings if not it.offer.spot]
+    assert {int(it.instance_type) for it in offers} >= set(rare)
+    assert sum(it.hardware.gpus[0].name == "RTX3090" for it in offers) >= 2 * ENOUGH_OF_A_MODEL
+    assert 0.5 < (quota - cloud.market.rows_left) * (timedelta(days=1) / survey.good_for) / quota < 0.9
+
+
+def test_a_spent_quota_is_named_and_is_not_an_empty_market(cloud, backend):
+    cloud.market.rows_left = 1
+    with pytest.raises(Throttled, match="daily quota"):
+        backend.survey([])
+
+
+def test_an_empty_account_shows_its_offers_and_is_watched_without_spending_the_quota(cloud, backend):
+    def availabilities():
+        return {it.availability for it in backend.survey([]).listings}
+
+    cloud.credit = -0.01
+    assert availabilities() == {Availability.NO_BALANCE}
+    rows_left, cloud.credit = cloud.market.rows_left, 0
+    assert availabilities() == {Availability.NO_BALANCE}
+    assert (cloud.market.rows_left, backend.survey([]).good_for) == (rows_left, timedelta())
+    cloud.credit = 5
+    assert availabilities() == {Availability.AVAILABLE}

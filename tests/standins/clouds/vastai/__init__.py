@@ -1,0 +1,3 @@
+from tests.standins.clouds.vastai.cloud import VastCloud
+
+__all__ = ["VastCloud"]
