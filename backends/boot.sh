@@ -36,8 +36,9 @@ id "$user" >/dev/null 2>&1 || useradd --create-home --shell /bin/bash --password
 command -v python3 >/dev/null || install_packages python3
 # The agent formats and mounts volumes.
 echo "$user ALL=(ALL) NOPASSWD:ALL" | tee /etc/sudoers.d/dstackd >/dev/null
-# No option of a key keeps a gateway from creating Unix sockets.
-echo "AllowStreamLocalForwarding local" | tee /etc/ssh/sshd_config.d/dstackd.conf >/dev/null
+# Some images forbid forwarding. No option of a key keeps a gateway from creating Unix sockets.
+printf '%s\n' "AllowTcpForwarding yes" "AllowStreamLocalForwarding local" |
+    tee /etc/ssh/sshd_config.d/dstackd.conf >/dev/null
 systemctl try-reload-or-restart ssh.service || systemctl try-reload-or-restart sshd.service
 
 if [ "$needs_docker" = yes ]; then

@@ -1,0 +1,134 @@
+"""A machine's life, read from its instance and from the operations on it."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from backends.errors import BackendError, NoCapacity, OverQuota
+from backends.nebius.failures import Busy, Exists, Missing, failure_of
+from backends.nebius.names import boot_disk_name
+from backends.nebius.tenant import Tenant
+from backends.protocol import Loss, Machine, MachineState, Ticket
+
+DOWN = ("STOPPING", "STOPPED", "ERROR")
+RECENT_OPERATIONS = 100
+_LOSSES = {NoCapacity: Loss.NO_CAPACITY, OverQuota: Loss.OVER_QUOTA}
+
+
+def launch(tenant: Tenant, ticket: Ticket) -> Machine:
+    try:
+        operation = tenant.api.call("Instance", "Create", key=ticket.token, **ticket.request)
+    except Exists:  # Nebius has forgotten the key. The name is unique too.
+        if (machine := find(tenant, ticket)) is None:
+            raise
+        return machine
+    if (failure := failure_of(operation)) is None:
+        return Machine(operation.resource_id, MachineState.STARTING)
+    return _failed(operation.resource_id, MachineState.STOPPED, failure)
+
+
+def find(tenant: Tenant, ticket: Ticket) -> Machine | None:
+    if (instance := _instance_of(tenant, ticket)) is None:
+        return _never_made(tenant, ticket)
+    if instance.status.state.name not in DOWN:
+        return _as_shown(instance)
+    if (creation := next(iter(_history(tenant, instance)), None)) is not None:
+        if creation.status is None:
+            return Machine(instance.metadata.id, MachineState.STARTING)
+        if failure := failure_of(creation):
+            return _failed(instance.metadata.id, MachineState.STOPPED, failure)
+    # A new instance is `STOPPED` too, and this one may have started since it was read.
+    return (instance := _instance_of(tenant, ticket)) and _as_shown(instance)
+
+
+def terminate(tenant: Tenant, ticket: Ticket) -> Machine | None:
+    if (instance := _instance_of(tenant, ticket)) is None:
+        return _delete_boot_disk(tenant, ticket)
+    machine = _as_shown(instance)
+    with suppress(Busy):  # It is still being made. The caller comes back.
+        delete(tenant, instance)
+        return replace(machine, state=MachineState.LEAVING)
+    return machine
+
+
+def delete(tenant: Tenant, instance: Any) -> None:
+    """Nobody waits for a deletion, so the next one tells why the last has failed."""
+    if instance.status.state.name == "DELETING":
+        return
+    later: list[Any] = []
+    with suppress(BackendError):
+        later = _history(tenant, instance)[1:]
+    with suppress(Missing):
+        deletion = tenant.api.call("Instance", "Delete", id=instance.metadata.id)
+        if failure := failure_of(later[-1] if later and deletion.status is None else deletion):
+            raise failure
+
+
+def _instance_of(tenant: Tenant, ticket: Ticket) -> Any | None:
+    metadata = ticket.request["metadata"]
+    instance = tenant.api.named("Instance", metadata["parent_id"], metadata["name"])
+    return instance if instance is not None and tenant.owns(instance) else None
+
+
+def _history(tenant: Tenant, instance: Any) -> list[Any]:
+    """Its operations, the oldest first."""
+    with suppress(Missing):
+        found = tenant.api.every("InstanceOperation", field="operations", resource_id=instance.metadata.id)
+        return sorted(found, key=lambda it: it.created_at)
+    return []
+
+
+def _never_made(tenant: Tenant, ticket: Ticket) -> Machine | None:
+    """A creation that has been undone leaves only its operation, whose request has the name."""
+    metadata = ticket.request["metadata"]
+    recent = tenant.api.get(
+        "Instance", "ListOperationsByParent", parent_id=metadata["parent_id"], page_size=RECENT_OPERATIONS
+    )
+    for operation in recent.operations if recent is not None else ():
+        if metadata["name"].encode() in operation.request.value and (failure := failure_of(operation)):
+            return _failed(operation.resource_id, MachineState.GONE, failure)
+    return None
+
+
+def _delete_boot_disk(tenant: Tenant, ticket: Ticket) -> Machine | None:
+    """Nebius deletes it with the instance, but a creation that has failed halfway may leave it."""
+    metadata = ticket.request["metadata"]
+    disk = tenant.api.named("Disk", metadata["parent_id"], boot_disk_name(metadata["name"]))
+    if disk is None or not tenant.owns(disk):
+        return None
+    if disk.status.state.name != "DELETING":
+        with suppress(Missing, Busy):
+            if failure := failure_of(tenant.api.call("Disk", "Delete", id=disk.metadata.id)):
+                raise failure
+    return Machine(metadata["name"], MachineState.LEAVING, message="Its boot disk is being deleted.")
+
+
+def _failed(machine_id: str, state: MachineState, failure: BackendError) -> Machine:
+    return Machine(machine_id, state, loss=_LOSSES.get(type(failure)), message=str(failure))
+
+
+def _as_shown(instance: Any) -> Machine:
+    machine_id, status = instance.metadata.id, instance.status
+    state = status.state.name
+    if state == "RUNNING":
+        return Machine(machine_id, MachineState.RUNNING, *_addresses(instance))
+    if state == "DELETING":
+        return Machine(machine_id, MachineState.LEAVING)
+    if state not in DOWN or (state == "STOPPED" and status.reconciling):
+        return Machine(machine_id, MachineState.STARTING)
+    if is_preemptible(instance) and state != "ERROR":
+        message = "Nebius has stopped the preemptible machine."
+        return Machine(machine_id, MachineState.STOPPED, loss=Loss.INTERRUPTED, message=message)
+    return Machine(machine_id, MachineState.STOPPED, message=f"Nebius shows it as {state}.")
+
+
+def is_preemptible(instance: Any) -> bool:
+    return bool(instance.spec.HasField("preemptible"))
+
+
+def _addresses(instance: Any) -> tuple[str | None, str | None]:
+    """The public one and the private one, without their masks."""
+    for interface in instance.status.network_interfaces:
+        public, private = interface.public_ip_address.address, interface.ip_address.address
+        return public.partition("/")[0] or None, private.partition("/")[0] or None
+    return None, None

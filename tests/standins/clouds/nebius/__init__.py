@@ -1,0 +1,3 @@
+from tests.standins.clouds.nebius.cloud import NebiusCloud
+
+__all__ = ["NebiusCloud"]
