@@ -24,8 +24,8 @@ def container_script(public_key: str, *, port: int = 22, hidden: Collection[str]
     """
     source = files("backends").joinpath("container.sh").read_text()
     lines = (line for line in map(str.strip, source.splitlines()) if line and not line.startswith("#"))
-    arguments = " ".join(map(quote, [public_key, str(port), *hidden]))
-    return "\n".join([f"set -- {arguments}", *lines, ""])
+    hiding = [f"unset {quote(name)}" for name in hidden]
+    return "\n".join([f"set -- {quote(public_key)} {port}", *hiding, *lines, ""])
 
 
 def why_bad_image(log: str) -> str | None:

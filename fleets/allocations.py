@@ -15,7 +15,8 @@ from fleets.agent.protocol import Workload
 from fleets.capacity import taken_blocks
 from fleets.decisions.blocks import Blocks
 from fleets.decisions.capacity import Host
-from fleets.instances import become_idle, follow_requested_blocks
+from fleets.decisions.terminations import Termination
+from fleets.instances import become_idle, begin_termination, follow_requested_blocks, is_container
 from fleets.models import Allocation, BlockClaim, Instance
 from fleets.statuses import READY_STATUSES, Desired, InstanceStatus
 from fleets.volumes.claims import claim_volumes
@@ -96,7 +97,9 @@ def release(changes: Changes, allocations: Collection[Allocation], *, now: datet
     Allocation.objects.filter(id__in=ids).update(released_at=now, encrypted_workload="")
     taken = taken_blocks(BlockClaim.objects.filter(instance__in=instances))
     for instance in instances.values():
-        if instance.status == InstanceStatus.BUSY and not taken[instance.id]:
+        if instance.status == InstanceStatus.BUSY and is_container(instance):
+            begin_termination(changes, instance, Termination.NO_LONGER_AWAITED, now=now)
+        elif instance.status == InstanceStatus.BUSY and not taken[instance.id]:
             become_idle(changes, instance, now=now)
             follow_requested_blocks(changes, instance)
         changes.nudge(Task.PROCESS_DOMAIN, instance.project_id)

@@ -10,6 +10,7 @@ from django.db.models import Q, QuerySet
 
 from fleets.decisions.blocks import decide_total_blocks
 from fleets.decisions.capacity import FleetCapacity, Growth, Host
+from fleets.instances import is_container
 from fleets.models import Allocation, BlockClaim, Fleet, FleetKind, Instance
 from fleets.models.gateways import Upstream
 from fleets.statuses import READY_STATUSES, FleetStatus, InstanceStatus
@@ -33,7 +34,7 @@ def load_capacity(project_id: UUID) -> list[FleetCapacity]:
         hosts = [
             _as_host(row, taken[row.id], is_detaching=row.id in detaching)
             for row in members
-            if row.status in READY_STATUSES and row.held_for is None
+            if row.status in READY_STATUSES and row.held_for is None and not is_container(row)
         ]
         capacities.append(
             _as_capacity(fleet, hosts, _growth(fleet, members) if fleet.id in cloud_ids else None)
@@ -75,7 +76,9 @@ def load_taken_ports(project_id: UUID) -> dict[UUID, set[int]]:
 
 
 def _without_keys(instances: QuerySet[Instance]) -> QuerySet[Instance]:
-    return instances.defer("encrypted_route", "encrypted_last_route", "host_keys").order_by("number")
+    return instances.defer(
+        "encrypted_route", "encrypted_last_route", "encrypted_rental", "host_keys"
+    ).order_by("number")
 
 
 def _as_capacity(fleet: Fleet, hosts: Sequence[Host], growth: Growth | None) -> FleetCapacity:
@@ -93,9 +96,10 @@ def _as_capacity(fleet: Fleet, hosts: Sequence[Host], growth: Growth | None) -> 
 
 def _growth(fleet: Fleet, members: Sequence[Instance]) -> Growth:
     serving = [row for row in members if not row.termination_reason]
-    launched = (row.offer for row in serving if fleet.is_cluster and row.status != InstanceStatus.PENDING)
+    hosts = [row for row in serving if not is_container(row)]  # A container is its one job's affair.
+    launched = (row.offer for row in hosts if fleet.is_cluster and row.status != InstanceStatus.PENDING)
     anchor = next(launched, None)
-    coming = [row for row in serving if row.offer_data and (row.held_for or row.status not in READY_STATUSES)]
+    coming = [row for row in hosts if row.offer_data and (row.held_for or row.status not in READY_STATUSES)]
     most = fleet.terms.nodes.max
     return Growth(
         fleet.terms,
@@ -121,7 +125,7 @@ def _as_host(instance: Instance, taken: Collection[int], *, is_detaching: bool =
         internal_address=instance.internal_address,
         user=instance.user,
         trouble=instance.trouble or ("is still detaching a volume" if is_detaching else None),
-        runs_images=instance.runs_containers or instance.status not in READY_STATUSES,
+        runs_images=instance.runs_containers or offer.is_container or instance.status not in READY_STATUSES,
         is_silent=instance.silent_for is not None,
         is_held=instance.held_for is not None,
     )

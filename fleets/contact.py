@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from ipaddress import ip_network
 
+from backends.boot import CONTAINER_USER
 from backends.offers import Offer
 from backends.types import BackendType
 from dstackd.core.changes import Changes
@@ -11,7 +12,7 @@ from dstackd.core.nudges import Task
 from fleets.decisions.blocks import why_not_equal
 from fleets.decisions.hardware import as_advertised
 from fleets.decisions.losses import decide_losses
-from fleets.instances import become_idle, follow_requested_blocks, note_silence
+from fleets.instances import become_idle, follow_requested_blocks, is_container, note_silence, wake_volumes
 from fleets.link.reports import HostFacts
 from fleets.models import FleetKind, Instance
 from fleets.statuses import READY_STATUSES, Health, InstanceStatus
@@ -34,7 +35,9 @@ def note_contact(
     address = _internal_address(instance, facts)
     misfits = _misfits(instance, facts, address)
     is_new = instance.status not in READY_STATUSES
-    if is_new and instance.is_cloud:
+    if is_container(instance):
+        facts = _as_rented(facts)
+    elif is_new and instance.is_cloud:
         misfits += _shortfalls(instance, facts)
     if is_new and (why := _as_twin(instance, twin) if twin else " ".join(misfits)):
         note_silence(changes, instance, f"Checking the host failed. {why}", now=now)
@@ -50,6 +53,9 @@ def note_contact(
     _note_health(changes, instance, facts, misfits)
     if instance.status == InstanceStatus.PENDING:
         changes.transition(instance, InstanceStatus.PROVISIONING)
+    if is_new and instance.is_cloud:
+        changes.update(instance, encrypted_rental="")
+        wake_volumes(changes, instance)
     if is_new:
         become_idle(changes, instance, now=now)
     follow_requested_blocks(changes, instance)
@@ -74,6 +80,14 @@ def _internal_address(instance: Instance, facts: HostFacts) -> str | None:
         return str(facts.addresses[0]) if facts.addresses else "127.0.0.1"
     network = ip_network(instance.network)
     return next((str(address) for address in facts.addresses if address in network), None)
+
+
+def _as_rented(facts: HostFacts) -> HostFacts:
+    """Its tools may be missing, or tell of its host's other GPUs: what they say stops no job."""
+    health = Health.WARNING if facts.health is Health.FAILURE else facts.health
+    return facts.model_copy(
+        update={"gpus": [], "health": health, "runs_containers": False, "user": CONTAINER_USER}
+    )
 
 
 def _as_twin(instance: Instance, twin: Instance) -> str:

@@ -17,6 +17,11 @@ from fleets.models import Fleet, Instance
 from fleets.statuses import Ending, InstanceStatus
 
 
+def is_container(instance: Instance) -> bool:
+    """Or, while it is pending, is expected to be."""
+    return bool(instance.offer_data and instance.offer_data.get("is_container"))
+
+
 def add_instances(changes: Changes, fleet: Fleet, fields_of_each: Sequence[dict[str, Any]]) -> list[Instance]:
     """Add instances under the lowest free numbers. The fleet's row must be locked."""
     used = set(Instance.objects.existing().filter(fleet_id=fleet.id).values_list("number", flat=True))
@@ -98,6 +103,7 @@ def begin_termination(
     changes.wake_leases()
     if instance.is_cloud:
         changes.update(instance, silent_for=None, due_at=None, encrypted_route="", encrypted_last_route="")
+        changes.update(instance, encrypted_rental="")
         ask_provider(changes, instance, now=now)
         wake_holder(changes, instance)
         changes.nudge(Task.PROCESS_FLEET, instance.fleet_id)
@@ -118,3 +124,12 @@ def finish_termination(changes: Changes, instance: Instance, *, is_clean: bool, 
     changes.nudge(Task.PROCESS_FLEET, instance.fleet_id)
     if instance.is_cloud:  # Its fleet may have room again.
         changes.nudge(Task.PROCESS_DOMAIN, instance.project_id)
+        wake_volumes(changes, instance)
+
+
+def wake_volumes(changes: Changes, instance: Instance) -> None:
+    """Those that were kept for it may be free now."""
+    for volume_id in (
+        instance.mountings.values_list("volume_id", flat=True) if instance.requested.places else ()
+    ):
+        changes.nudge(Task.PROCESS_VOLUME, volume_id)

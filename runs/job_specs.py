@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from django.conf import settings
 
+from backends.offers import Feature
 from backends.options import BackendOptionsList
 from backends.resources import ResourcesSpec
 from dstackd.core.errors import Refused
 from dstackd.core.specs.base import Spec
-from fleets.specs.mounts import Mount, VolumeMount
+from fleets.specs.mounts import InstanceMount, Mount, VolumeMount
 from fleets.specs.profile import Profile, StartupOrder, UtilizationPolicy
 from runs.decisions.demand import PORT_VARIABLE, Demand
 from runs.decisions.mounts import volume_name
@@ -159,6 +160,8 @@ def build_demand(spec: RunSpec) -> Demand:
         resources=task.resources,
         nodes=task.node_count,
         container_fields=_container_fields(task),
+        needs=_needed_features(task),
+        runs_own_command=not task.commands and task.entrypoint is None,
         volumes=[mount.names for mount in task.volumes if isinstance(mount, VolumeMount)],
         fleets=profile.fleets,
         instances=profile.instances,
@@ -191,6 +194,21 @@ def _container_fields(task: TaskConfiguration) -> list[str]:
     fields = [field for field in ("image", "docker", "privileged", "user") if task.uses(field)]
     needs_mount = any(isinstance(mount, VolumeMount) or not mount.optional for mount in task.volumes)
     return [*fields, "volumes"] if needs_mount else fields
+
+
+def _needed_features(task: TaskConfiguration) -> list[Feature]:
+    named = [mount for mount in task.volumes if isinstance(mount, VolumeMount)]
+    on_instance = [mount for mount in task.volumes if isinstance(mount, InstanceMount)]
+    is_needed = {
+        Feature.PRIVILEGED: task.privileged or task.docker,
+        Feature.INSTANCE_VOLUMES: not all(mount.optional for mount in on_instance),
+        Feature.VOLUMES: named,
+        Feature.SEVERAL_VOLUMES: len(named) > 1,
+        Feature.VOLUMES_BY_NODE: task.node_count > 1 and _node_mounts(named, 0) != _node_mounts(named, 1),
+        Feature.REGISTRY_AUTH: task.registry_auth,
+        Feature.NODES: task.node_count > 1,
+    }
+    return [feature for feature, value in is_needed.items() if value]
 
 
 def _image(task: TaskConfiguration) -> str:

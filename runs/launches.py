@@ -1,6 +1,6 @@
 """A replica that waits for cloud instances: from holding them to taking its seats there."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
 from dstackd.core.changes import Changes
@@ -9,38 +9,54 @@ from fleets.allocations import allocate
 from fleets.capacity import as_coming_host, load_held
 from fleets.cloud.holds import Hold, hold_instances, let_go
 from fleets.decisions.terminations import Termination
+from fleets.instances import is_container
 from fleets.models import Instance
 from fleets.statuses import InstanceStatus
 from fleets.volumes.claims import keep_volumes, load_volumes
+from runs.containers import build_rental
 from runs.decisions.candidates import Supply
 from runs.decisions.demand import Asker, Demand
-from runs.decisions.placement import decide_placements
+from runs.decisions.placement import decide_placements, decide_rented_seats
 from runs.decisions.retry import pause_before
 from runs.decisions.seats import SOON_WITHIN, Launching, NoRoom, Outlook, Placed, Seat, Waiting
 from runs.models import Job
-from runs.seating import Provisions, fail_replica, note_seat, seat_replica
+from runs.seating import Provisions, fail_replica, failing_if_unbuilt, note_seat, seat_replica
 from runs.statuses import JobReason, JobStatus
+from runs.workloads import load_secrets
 
 LAUNCH_CHECK_INTERVAL = timedelta(seconds=5)  # Instances announce their steps. This is for a lost nudge.
 
 _REASONS: dict[str, JobReason] = {
     Termination.NOT_UP_IN_TIME: JobReason.NOT_UP_IN_TIME,
     Termination.INTERRUPTED: JobReason.INTERRUPTED,
+    Termination.BAD_IMAGE: JobReason.CREATING_CONTAINER_ERROR,
 }
 
 
 def start_launches(
     changes: Changes, replicas: Sequence[tuple[Sequence[Job], Launching]], *, now: datetime
-) -> None:
-    """Take them off the queue. Their jobs stay `submitted` until the cloud has given every machine."""
-    holds = [_as_hold(jobs, launching) for jobs, launching in replicas]
-    for (jobs, _), instances in zip(replicas, hold_instances(changes, holds, now=now), strict=True):
+) -> bool:
+    """Take them off the queue. Their jobs stay `submitted` until the cloud has given every machine.
+
+    Say whether all have taken the room that they were given.
+    """
+    if not replicas:
+        return True
+    logins = [str(jobs[0].spec) for jobs, _ in replicas if jobs[0].spec.get("registry_auth")]
+    secrets = load_secrets(replicas[0][0][0].project_id, logins)
+    holders, holds = [], []
+    for jobs, launching in replicas:
+        with failing_if_unbuilt(changes, jobs, now=now):
+            holds.append(_as_hold(jobs, launching, secrets))
+            holders.append(jobs)
+    for jobs, instances in zip(holders, hold_instances(changes, holds, now=now), strict=True):
         for job, instance in zip(jobs, instances, strict=True):
             changes.update(job, awaited_id=instance.id, waits_for=f"Instance {instance} is being launched")
         _keep_volumes(changes, jobs[0], now)
         changes.update(
             jobs[0].run, fleet_id=instances[0].fleet_id, due_at=now + LAUNCH_CHECK_INTERVAL, processed_at=now
         )
+    return len(holds) == len(replicas)
 
 
 def follow_launches(changes: Changes, jobs: Sequence[Job], *, now: datetime) -> None:
@@ -76,10 +92,11 @@ def _keep_volumes(changes: Changes, master: Job, now: datetime) -> None:
         keep_volumes(changes, master.project_id, Demand.model_validate(master.demand).mounts.names, now=now)
 
 
-def _as_hold(jobs: Sequence[Job], launching: Launching) -> Hold:
+def _as_hold(jobs: Sequence[Job], launching: Launching, secrets: Mapping[str, str]) -> Hold:
     run = jobs[0].run
     profile = run.run_spec.merged_profile
     extras = {"tags": profile.tags or {}, "idle_duration": profile.idle_duration}
+    rents = launching.requisition.why_no_containers is None
     return Hold(
         run,
         run.project_id,
@@ -89,6 +106,7 @@ def _as_hold(jobs: Sequence[Job], launching: Launching) -> Hold:
         launching.requisition.model_copy(update=extras),
         launching.expected,
         launching.blocks,
+        [build_rental(job.job_spec, secrets, launching.mountable) for job in jobs] if rents else (),
     )
 
 
@@ -115,9 +133,12 @@ def _take_loss(changes: Changes, jobs: Sequence[Job], lost: Instance, now: datet
 def _take_seats(changes: Changes, jobs: Sequence[Job], instances: Sequence[Instance], now: datetime) -> None:
     master, demand = jobs[0], Demand.model_validate(jobs[0].demand)
     fleet = load_held(instances[0].fleet, [instance.id for instance in instances])
-    supply = Supply([fleet], volumes=load_volumes(master.project_id, demand.mounts.names))
-    waiting = Waiting(master.id, (master.shape, Asker(master.project.name, may_use_local=False)), demand)
-    decision = decide_placements([waiting], supply)[master.id]
+    if is_container(instances[0]):
+        decision = decide_rented_seats(fleet, [instance.id for instance in instances], demand)
+    else:
+        supply = Supply([fleet], volumes=load_volumes(master.project_id, demand.mounts.names))
+        waiting = Waiting(master.id, (master.shape, Asker(master.project.name, may_use_local=False)), demand)
+        decision = decide_placements([waiting], supply)[master.id]
     if isinstance(decision, Placed):
         provisions = Provisions.load(master.project_id, [(master, decision)])
         allocate(changes, seat_replica(changes, jobs, decision, provisions, now=now))

@@ -10,6 +10,7 @@ from uuid import UUID
 from dstackd.core.changes import Changes
 from dstackd.core.nudges import Task
 from fleets.allocations import desire, release
+from fleets.decisions.terminations import Termination
 from fleets.statuses import Desired, Ending
 from fleets.volumes.claims import release_volumes
 from runs.decisions.endings import decide_job_reason
@@ -75,9 +76,12 @@ class Pass(ABC):
     def follow_ends(self) -> None:
         for job in self.jobs_in(*JOB_PROGRESS):
             if (allocation := job.allocation) and allocation.ending:
-                reason = decide_job_reason(
-                    Ending(allocation.ending), allocation.exit_status, on_spot=job.on_spot
+                ending = Ending(allocation.ending)
+                is_taken_back = job.on_spot or (
+                    ending is Ending.LOST
+                    and allocation.instance.termination_reason == Termination.INTERRUPTED
                 )
+                reason = decide_job_reason(ending, allocation.exit_status, may_be_taken_back=is_taken_back)
                 terminate_job(self.changes, job, reason, allocation.message)
 
     def enforce_limits(self) -> None:

@@ -137,7 +137,7 @@ def _existing_offers(candidate: Candidate) -> Iterator[PlanOffer]:
 def _cloud_offers(candidates: Sequence[Candidate]) -> Matches:
     """Those of the fleet that would launch: the one with room and the cheapest offer."""
     ranked = [
-        (candidate.cheapest.listing.offer.price if candidate.cheapest else math.inf, position, offers)
+        (candidate.cheapest.price if candidate.cheapest else math.inf, position, offers)
         for position, candidate in enumerate(candidates)
         if (growth := candidate.fleet.growth)
         and (growth.room != 0 or growth.leaving)

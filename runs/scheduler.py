@@ -87,10 +87,12 @@ def _settle(project_id: UUID, decisions: Mapping[Entry, Decision], now: datetime
     launching = [(jobs, decision) for jobs, decision in replicas if isinstance(decision, Launching)]
     provisions = Provisions.load(project_id, [(jobs[0], decision) for jobs, decision in placed])
     with atomic_changes() as changes:
-        start_launches(changes, launching, now=now)  # First, as fleets are locked before instances.
+        # First, as fleets are locked before instances.
+        all_hold = start_launches(changes, launching, now=now)
         seated = [seat_replica(changes, jobs, decision, provisions, now=now) for jobs, decision in placed]
         allocate(changes, [claim for claims in seated for claim in claims])
-        has_unused_seats = not all(seated)  # Then those who found no room deserve another pass.
+        # Then those who found no room deserve another pass.
+        has_unused_seats = not (all_hold and all(seated))
         for jobs, decision in replicas:
             if isinstance(decision, NoRoom) and (
                 decision.outlook is Outlook.HOPELESS or not has_unused_seats

@@ -1,7 +1,8 @@
 """From a decision on where a replica goes to its jobs' claims."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
@@ -45,13 +46,10 @@ def seat_replica(
 ) -> list[Claim]:
     """Return the claims to allocate, or none if the jobs have failed instead."""
     run = jobs[0].run
-    try:
+    workloads = []
+    with failing_if_unbuilt(changes, jobs, now=now):
         workloads = [build_workload(job, placed, provisions.secrets, provisions.code) for job in jobs]
-    except Exception as error:  # One job that cannot be built must not hold up the queue behind it.
-        if not isinstance(error, Refused):
-            logger.exception("The workload of job %s cannot be built", jobs[0].id)
-        why = str(error) if isinstance(error, Refused) else UNREADABLE
-        fail_replica(changes, jobs, JobReason.EXECUTOR_ERROR, why, now=now)
+    if not workloads:
         return []
     claims = []
     for job, seat, workload in zip(jobs, placed.seats, workloads, strict=True):
@@ -74,6 +72,18 @@ def note_seat(changes: Changes, job: Job, seat: Seat, workload: Workload | None,
     changes.update(job, placement=placement, price=seat.price, on_spot=seat.host.offer.spot)
     if job.status == JobStatus.SUBMITTED:
         changes.transition(job, JobStatus.PROVISIONING, why=f"on {seat.host.name}", placed_at=now)
+
+
+@contextmanager
+def failing_if_unbuilt(changes: Changes, jobs: Sequence[Job], *, now: datetime) -> Iterator[None]:
+    """One job that cannot be built must not hold up the queue behind it."""
+    try:
+        yield
+    except Refused as error:
+        fail_replica(changes, jobs, JobReason.EXECUTOR_ERROR, str(error), now=now)
+    except Exception:
+        logger.exception("The workload of job %s cannot be built", jobs[0].id)
+        fail_replica(changes, jobs, JobReason.EXECUTOR_ERROR, UNREADABLE, now=now)
 
 
 def fail_replica(

@@ -36,10 +36,8 @@ def build_workload(job: Job, placed: Placed, secrets: Mapping[str, str], supplie
     given_env |= {PORT_VARIABLE: seat.port} if seat.port else {}
     own_env = as_env_templates({**placed.fleet.env, **spec.env}, secrets)
     host_gpus = seat.host.offer.hardware.gpus
-    return {
-        "container": build_container(spec, seat, secrets, placed.volumes_of(job.job_num))
-        if in_container
-        else None,
+    workload: Workload = {
+        "container": None,
         "argv": spec.container_commands if in_container else spec.commands,
         "env": {name: literal(str(value)) for name, value in given_env.items()} | own_env,
         "working_dir": spec.working_dir,
@@ -53,6 +51,11 @@ def build_workload(job: Job, placed: Placed, secrets: Mapping[str, str], supplie
         "stop_seconds": spec.stop_duration,
         "log_bytes_per_hour": settings.LOG_QUOTA_MIB * 2**20 or None,
     }
+    if seat.host.offer.is_container:
+        workload["in_image"] = {"user": str(spec.user) if spec.user else None}
+    elif in_container:
+        workload["container"] = build_container(spec, seat, secrets, placed.volumes_of(job.job_num))
+    return workload
 
 
 def _dstack_variables(job: Job, seats: Sequence[Seat]) -> dict[str, object]:

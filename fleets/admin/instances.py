@@ -52,7 +52,7 @@ class InstanceAdmin(LiveAdmin[Instance]):
     )
     id_fields = ("id", "fleet_id")
     table_columns = ("name", "hostname", "state", "blocks", "hardware", "price")
-    big_columns = ("fleet__spec", "encrypted_route", "encrypted_last_route")
+    big_columns = ("fleet__spec", "encrypted_route", "encrypted_last_route", "encrypted_rental")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Instance]:
         claims = BlockClaim.objects.filter(instance=OuterRef("id")).values("instance")
@@ -134,7 +134,7 @@ class LaunchAdmin(ReadOnlyAdmin[Launch]):
     fields = (*list_display, "account", "unsettled_calls", "shunned_until", "id")
     id_fields = ("id", "instance_id")
     table_columns = ("offer_tried", "outcome", "machine_id", "failure", "created_at", "closed_at")
-    big_columns = ("ticket_data", "encrypted_key")
+    big_columns = ("ticket_data", "encrypted_key", "encrypted_secrets")
 
     def sections(self, request: HttpRequest, row: Launch) -> list[Section]:
         return []  # Its events are its instance's.

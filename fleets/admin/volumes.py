@@ -4,6 +4,7 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
+from django.utils.html import format_html_join
 
 from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
 from dstackd.core.admin.cells import badge, dollars
@@ -50,6 +51,9 @@ class VolumeAdmin(ReadOnlyAdmin[Volume]):
         "id",
     )
 
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Volume]:
+        return super().get_queryset(request).prefetch_related("mountings__instance")
+
     def buttons(self, row: Volume) -> Collection[str]:
         return () if row.is_deleting else self.actions
 
@@ -69,7 +73,8 @@ class VolumeAdmin(ReadOnlyAdmin[Volume]):
     def instance(self, volume: Volume) -> str:
         attachment: Attachment | None = getattr(volume, "attachment", None)
         if attachment is None:
-            return "-"
+            instances = [mounting.instance for mounting in volume.mountings.all()]
+            return format_html_join(", ", "{}", ([link(Instance, it.id, it)] for it in instances)) or "-"
         return link(Instance, attachment.instance_id, f"{attachment.instance} ({attachment.status})")
 
     def cost(self, volume: Volume) -> str:

@@ -15,6 +15,7 @@ from .code.on_host import HostDestination
 from .control import Switchboard
 from .environment import DEFAULT_PATH, account_home, job_environment
 from .folder import Outcome, WorkloadFolder
+from .image import Account, find_account, prepare_in_image
 from .polling import NEVER
 from .procfs import descendants, list_processes
 from .protocol import Workload
@@ -34,7 +35,9 @@ class ProcessTree:
     """Starts a workload. Every descendant of the calling process is taken to be part of it."""
 
     def __init__(self, workload: Workload, folder: WorkloadFolder, switchboard: Switchboard) -> None:
-        self._environment = _prepare(workload, folder, switchboard)
+        user = workload["in_image"]["user"] if "in_image" in workload else None
+        self._account = find_account(user) if user else None
+        self._environment = _prepare(workload, self._account, folder, switchboard)
         await_clearance(switchboard)
         self.is_alive = True
         self.exit_status: int | None = None
@@ -43,7 +46,7 @@ class ProcessTree:
         _adopt_orphans()
         _reset_inheritance()
         self._wakeup_fd = _wake_on_child_exit()
-        self._main = _spawn(workload["argv"], self._environment, self._terminal.job_fd)
+        self._main = _spawn(workload["argv"], self._environment, self._account, self._terminal.job_fd)
 
     def news_fds(self) -> list[int]:
         return [self._wakeup_fd]
@@ -80,7 +83,7 @@ class ProcessTree:
         return outcome
 
     def enter(self, argv: list[str], terminal: Size | None) -> Guest:
-        return ProcessGuest(argv, self._environment, terminal)
+        return ProcessGuest(argv, self._environment, self._account, terminal)
 
     def connect(self, port: int) -> Stream:
         return LoopbackStream(port)
@@ -108,10 +111,22 @@ def _wake_on_child_exit() -> int:
     return read_fd
 
 
-def _prepare(workload: Workload, folder: WorkloadFolder, switchboard: Switchboard) -> dict[bytes, bytes]:
-    """Take on the job's working folder and CPUs, put its code in place, and return its environment."""
+def _prepare(
+    workload: Workload, account: Account | None, folder: WorkloadFolder, switchboard: Switchboard
+) -> dict[bytes, bytes]:
     if not workload["argv"]:
         raise StartFailed("The job has no command.")
+    if "in_image" in workload:
+        environment = prepare_in_image(workload, account, folder, switchboard)
+    else:
+        environment = _prepare_on_host(workload, folder, switchboard)
+    with explaining(f"Cannot run {quote(workload['argv'][0])}"):
+        # Encoded here, since the agent's locale may not be the job's UTF-8.
+        return {name.encode(): value.encode() for name, value in environment.items()}
+
+
+def _prepare_on_host(workload: Workload, folder: WorkloadFolder, switchboard: Switchboard) -> dict[str, str]:
+    """Take on the job's working folder and CPUs, put its code in place, and return its environment."""
     given = workload["working_dir"] or ""
     home = account_home(fallback=folder.work)
     # An absolute path replaces the folder.
@@ -127,13 +142,12 @@ def _prepare(workload: Workload, folder: WorkloadFolder, switchboard: Switchboar
         destination = HostDestination(layout, folder, partial(pause_unless_told, switchboard))
         deliver_code(workload["code"], destination, folder, switchboard)
     provided["DSTACK_REPO_DIR"] = str(layout.repo_dir(workload["code"]))
-    environment = job_environment(workload, cwd, provided)
-    with explaining(f"Cannot run {quote(workload['argv'][0])}"):
-        # Encoded here, since the agent's locale may not be the job's UTF-8.
-        return {name.encode(): value.encode() for name, value in environment.items()}
+    return job_environment(workload, cwd, provided)
 
 
-def _spawn(argv: list[str], environment: dict[bytes, bytes], terminal_fd: int) -> subprocess.Popen[bytes]:
+def _spawn(
+    argv: list[str], environment: dict[bytes, bytes], account: Account | None, terminal_fd: int
+) -> subprocess.Popen[bytes]:
     with explaining(f"Cannot run {quote(argv[0])}"):
         return subprocess.Popen(
             [argument.encode() for argument in argv],
@@ -142,6 +156,7 @@ def _spawn(argv: list[str], environment: dict[bytes, bytes], terminal_fd: int) -
             stdout=terminal_fd,
             stderr=terminal_fd,
             start_new_session=True,
+            preexec_fn=account.assume if account else None,
         )
 
 

@@ -120,11 +120,16 @@ class Device(TypedDict):
     is_new: bool  # The server has made the disk, and no job has run with it.
 
 
-class _WithDevices(TypedDict, total=False):
+class InImage(TypedDict):
+    user: str | None  # None: root.
+
+
+class _WithExtras(TypedDict, total=False):
     devices: dict[str, Device]  # By the id of each volume. The link adds them.
+    in_image: InImage  # The host is a rented container, made from the job's image.
 
 
-class Workload(_WithDevices):
+class Workload(_WithExtras):
     container: Container | None  # None: the process runtime.
     argv: list[str]  # Empty: the image's own entrypoint and command.
     env: dict[str, str]  # Values are `string.Template`s: `${NAME}` is a variable and `$$` a dollar sign.

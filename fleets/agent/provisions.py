@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from pathlib import PurePath
-from typing import Sequence
+from typing import Mapping, Sequence
 
+from .code.delivery import Layout
 from .folder import WorkloadFolder
 from .protocol import Workload
 from .runtime import StartFailed, explaining
@@ -29,6 +30,18 @@ def provide_files(
         if workload["peers"]:
             variables["PATH"] = f"{install_clients(workload['peers'], folder, seen_as)}:{path}"
     return variables
+
+
+def container_environment(workload: Workload, image_env: Mapping[str, str], layout: Layout) -> dict[str, str]:
+    return {
+        "LANG": "C.UTF-8",
+        "TERM": "xterm-256color",
+        **image_env,
+        "HOME": str(layout.home),
+        "PAGER": "cat",  # Output goes to a terminal, but nobody is there to turn the page.
+        "DSTACK_WORKING_DIR": str(layout.cwd),
+        "DSTACK_REPO_DIR": str(layout.repo_dir(workload["code"])),
+    }
 
 
 def cpu_numbers(positions: Sequence[int]) -> list[int]:

@@ -20,7 +20,7 @@ from fleets.api.presentation import current_spec, present_fleet, present_spec
 from fleets.api.replies import FleetOffers, FleetPlanReply, FleetReply
 from fleets.cloud.clusters import load_cluster
 from fleets.cloud.market import load_market
-from fleets.decisions.requisitions import Requisition, Terms
+from fleets.decisions.requisitions import Terms
 from fleets.models import Fleet, FleetKind, Instance
 from fleets.specs.fleet import FleetSpec
 from fleets.specs.sizes import MAX_NODES
@@ -194,7 +194,7 @@ def _present_offers(call: ProjectCall, admitted: AdmittedFleet, current: Fleet |
         return {"offers": [], "total_offers": 0, "max_offer_price": None}
     market = load_market(call.project.id, now=timezone.now())
     near = load_cluster(current).place if current else None
-    matches = market.search(Terms.of(admitted.spec).wish(Requisition(), near=near))
+    matches = market.search(Terms.of(admitted.spec).preview(near=near))
     return {
         "offers": [
             present_offer(match.offer, availability=match.availability, zones=match.zones)

@@ -2,7 +2,7 @@ from datetime import datetime
 from typing import Annotated
 from uuid import UUID
 
-from django.db.models import QuerySet
+from django.db.models import Prefetch, QuerySet
 from django.utils import timezone
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -15,7 +15,8 @@ from dstackd.core.api.wire import Body, Json, Names
 from dstackd.core.errors import NotFound
 from dstackd.core.specs.schemas import holding
 from dstackd.core.text import without_markup
-from fleets.models.volumes import Attachment, Volume
+from fleets.models import Instance
+from fleets.models.volumes import Attachment, Mounting, Volume
 from fleets.specs.volume import VolumeConfiguration
 from fleets.statuses import VolumeStatus
 from fleets.volumes import actions
@@ -47,7 +48,7 @@ class VolumeDiskReply(TypedDict):
     backend: Annotated[str, holding(BackendType)]
     volume_id: str
     size_gb: int | None
-    availability_zone: str
+    availability_zone: str | None
     price: float | None
     """In dollars a month."""
 
@@ -124,11 +125,19 @@ def delete_volumes(call: ProjectCall, body: DeleteVolumesBody) -> None:
 
 
 def _whole(volumes: QuerySet[Volume]) -> QuerySet[Volume]:
-    return volumes.select_related("project", "account", "user", "attachment__instance__fleet")
+    return volumes.select_related(
+        "project", "account", "user", "attachment__instance__fleet"
+    ).prefetch_related(
+        Prefetch("mountings", Mounting.objects.select_related("instance__fleet").order_by("id"))
+    )
 
 
 def _present(volume: Volume) -> VolumeReply:
     attachment: Attachment | None = getattr(volume, "attachment", None)
+    mountings: list[AttachmentReply] = [
+        {"instance": _present_instance(it.instance, None), "attachment_data": None}
+        for it in volume.mountings.all()
+    ]
     is_leaving = volume.is_deleting and volume.deleted_at is None
     message = f"Being deleted. {volume.status_message}".strip() if is_leaving else volume.status_message
     return {
@@ -148,7 +157,7 @@ def _present(volume: Volume) -> VolumeReply:
         "volume_id": volume.disk_id or None,
         "provisioning_data": _present_disk(volume) if volume.disk_id else None,
         "cost": volume.cost(timezone.now()),
-        "attachments": [_present_attachment(attachment)] if attachment else [],
+        "attachments": [_present_attachment(attachment)] if attachment else mountings,
     }
 
 
@@ -157,19 +166,23 @@ def _present_disk(volume: Volume) -> VolumeDiskReply:
         "backend": volume.account.name,
         "volume_id": volume.disk_id,
         "size_gb": volume.size_gb,
-        "availability_zone": volume.zone,
+        "availability_zone": volume.zone or None,
         "price": volume.price and round(volume.price * HOURS_IN_MONTH, 4),
     }
 
 
 def _present_attachment(attachment: Attachment) -> AttachmentReply:
-    instance = attachment.instance
+    machine_id = attachment.volume.machine_id if attachment.devices else None
     return {
-        "instance": {
-            "name": instance.name,
-            "fleet_name": instance.fleet.name,
-            "instance_num": instance.number,
-            "instance_id": attachment.volume.machine_id if attachment.devices else None,
-        },
+        "instance": _present_instance(attachment.instance, machine_id),
         "attachment_data": {"device_name": attachment.devices[0]} if attachment.devices else None,
+    }
+
+
+def _present_instance(instance: Instance, machine_id: str | None) -> VolumeInstanceReply:
+    return {
+        "name": instance.name,
+        "fleet_name": instance.fleet.name,
+        "instance_num": instance.number,
+        "instance_id": machine_id,
     }

@@ -4,20 +4,22 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from backends.offers import Offer
 from dstackd.core.changes import Changes, Conflict
 from dstackd.core.models import Subject
 from dstackd.core.nudges import Task
+from fleets.cloud.rentals import Rental, seal
 from fleets.cloud.steps import add_cloud_instances
 from fleets.decisions.capacity import FleetCapacity
 from fleets.decisions.requisitions import OPEN_FLEET, Requisition
 from fleets.decisions.terminations import Termination
-from fleets.instances import begin_termination
+from fleets.instances import begin_termination, is_container
 from fleets.models import Fleet, FleetKind, Instance
 from fleets.specs.fleet import FleetSpec
 from fleets.statuses import FleetStatus, InstanceStatus
+from fleets.volumes.mounting import mount_volumes
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Hold:
     requisition: Requisition
     expected: Offer
     blocks: int | None  # Of each instance. None: all.
+    rentals: Sequence[Rental] = ()  # One for each new instance, if they may be containers.
 
 
 def hold_instances(changes: Changes, holds: Sequence[Hold], *, now: datetime) -> list[list[Instance]]:
@@ -50,16 +53,21 @@ def hold_instances(changes: Changes, holds: Sequence[Hold], *, now: datetime) ->
         for position, instance in zip(positions, added, strict=True):
             held[position].append(_keep(changes, instance, holds[position]))
         changes.update(fleet, due_at=now)  # From now on it is looked after, whatever nudge is lost.
+    mounted = []
+    for hold, instances in zip(holds, held, strict=True):
+        mounted += _bind_together(changes, hold, instances[len(hold.existing_ids) :])
+    mount_volumes(changes, mounted, now=now)
     return held
 
 
 def let_go(changes: Changes, instance_ids: Collection[UUID], owner_id: UUID, *, now: datetime) -> None:
-    """Those that have a machine stay for others, until they have been idle for too long."""
+    """Those that have a host stay for others, until they have been idle for too long."""
     if not instance_ids:
         return
     for instance in Instance.objects.filter(id__in=instance_ids, held_for=owner_id).locked():
         changes.update(instance, held_for=None)
-        if instance.status == InstanceStatus.PENDING and instance.requested.is_for_a_run:
+        is_pending = instance.status == InstanceStatus.PENDING and instance.requested.is_for_a_run
+        if is_pending or (is_container(instance) and not instance.termination_reason):
             begin_termination(changes, instance, Termination.NO_LONGER_AWAITED, now=now)
         changes.nudge(Task.PROCESS_FLEET, instance.fleet_id)
         changes.nudge(Task.PROCESS_DOMAIN, instance.project_id)
@@ -71,6 +79,18 @@ def _keep(changes: Changes, instance: Instance, hold: Hold) -> Instance:
     changes.update(instance, held_for=hold.owner.id, held_blocks=hold.blocks)
     changes.record("Instance is held for a run", instance, hold.owner)
     return instance
+
+
+def _bind_together(changes: Changes, hold: Hold, added: Sequence[Instance]) -> list[tuple[UUID, Instance]]:
+    """Return the volumes that each may mount."""
+    hold_id = uuid4()
+    for rank, instance in enumerate(added, len(hold.existing_ids)):
+        changes.update(instance, hold_id=hold_id, hold_rank=rank)
+    mounted = []
+    for instance, rental in zip(added, hold.rentals, strict=False):
+        changes.update(instance, encrypted_rental=seal(rental))
+        mounted += [(mount.volume_id, instance) for mount in rental.mounts]
+    return mounted
 
 
 def _check_room(fleet: Fleet, seen: FleetCapacity, count: int) -> None:

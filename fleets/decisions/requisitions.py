@@ -4,10 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Annotated
+
+from pydantic import BeforeValidator, PlainSerializer
 
 from backends.market import Wish
 from backends.matching import MIB_PER_GB, OfferFilter, hardware_mismatch, offer_mismatch
-from backends.offers import Hardware, Offer, Place
+from backends.offers import Feature, Hardware, Offer, Place
 from backends.resources import DEFAULT_RESOURCES, CpuArch, ResourcesSpec
 from dstackd.core.specs.base import Spec
 from dstackd.core.specs.durations import NEVER
@@ -19,6 +22,13 @@ IDLE_AFTER_A_RUN = timedelta(minutes=5)
 IDLE_IN_A_FLEET = timedelta(days=3)
 OPEN_FLEET: dict[str, object] = {"nodes": "0..", "spot_policy": "auto"}
 
+# Stored by name, as a feature's words may change.
+StoredFeature = Annotated[
+    Feature,
+    BeforeValidator(lambda name: Feature.__members__.get(name, name)),
+    PlainSerializer(lambda feature: feature.name, when_used="json"),
+]
+
 
 class Requisition(Spec):
     """A run's part. It is empty for an instance that a fleet launches by itself."""
@@ -26,6 +36,9 @@ class Requisition(Spec):
     wanted: OfferFilter | None = None
     resources: ResourcesSpec | None = None
     whole_host: bool = False
+    nodes: int = 1  # How many new instances its run waits for together.
+    needs: list[StoredFeature] = []
+    why_no_containers: str | None = "a fleet cannot keep: let its `nodes` start at 0"  # As for a `Wish`.
     places: list[list[Place]] = []  # For each volume mount, where its volumes are.
     disk_kinds: list[list[str]] = []  # And what they are.
     tags: dict[str, str] = {}
@@ -82,6 +95,21 @@ class Terms:
             why_not=why_not,
             disk_kinds=requisition.disk_kinds,
             places=[*requisition.places, *([[near]] if near else [])],
+            resources=resources,
+            why_no_containers=self.why_no_containers(requisition),
+            needs=requisition.needs,
+            nodes=requisition.nodes,
+        )
+
+    def preview(self, *, near: Place | None) -> Wish:
+        """For the fleet's plan. One that keeps no instances shows the containers that its runs may get."""
+        return self.wish(
+            Requisition() if self.nodes.target else Requisition(why_no_containers=None), near=near
+        )
+
+    def why_no_containers(self, requisition: Requisition) -> str | None:
+        return requisition.why_no_containers or (
+            None if self.blocks == 1 else "a fleet cannot split into `blocks`"
         )
 
     def mismatch(self, offer: Offer) -> str | None:

@@ -17,13 +17,17 @@ class VolumeFacts:
     id: UUID
     name: str
     backend: str
-    region: str  # In lower case.
+    region: str  # As its backend's offers spell it.
     zone: str  # It may be empty while there is trouble.
     trouble: str | None = None  # Completes "the volume ...".
     is_failed: bool = False
-    instance_id: UUID | None = None  # Where it is attached, attaching or detaching.
+    instance_id: UUID | None = None  # Which has it, is about to, or is giving it up. None if it is shared.
     is_detaching: bool = False
     disk_kind: str = ""
+    disk_id: str = ""
+    is_for_containers: bool = False  # It is mounted when the instance is made.
+    is_shared: bool = False
+    is_read_only: bool = False
 
 
 def decide_end_of_wait(detaching_since: datetime, force_at: datetime | None) -> datetime:

@@ -75,6 +75,8 @@ def _stops(instance: Instance) -> Iterator[tuple[str, Route, dict[str, str], str
     """Each with a role of its own, as hosts may share their home folder."""
     route = instance.fallback_route or instance.route
     if route.jump is not None:
+        if "jump" not in instance.host_keys:
+            raise HostError(f"Its jump host {route.jump} is new, and has not been reached yet.")
         yield "jump", Route(host=route.jump), {"host": instance.host_keys["jump"]}, str(route.host)
     yield "replica", route, instance.host_keys, None
 

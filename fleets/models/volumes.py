@@ -5,14 +5,17 @@ from datetime import datetime, timedelta
 from django.db import models
 from django.db.models import Q
 from django.utils import timezone
+from pydantic import TypeAdapter
 
 from backends.models import Account
 from dstackd.core.models import Project, Stateful, TargetKind, User
 from dstackd.core.models.base import choices_of
 from fleets.models.allocations import Allocation
 from fleets.models.machines import Instance
-from fleets.specs.volume import DiskVolumeConfiguration
+from fleets.specs.volume import RegionalVolumeConfiguration
 from fleets.statuses import VOLUME_STEPS, AttachmentStatus, VolumeStatus
+
+_CONFIGURATION = TypeAdapter[RegionalVolumeConfiguration](RegionalVolumeConfiguration)
 
 
 class VolumeQuerySet(models.QuerySet["Volume"]):
@@ -42,10 +45,13 @@ class Volume(Stateful):
     is_external = models.BooleanField("registered", default=False, help_text="Its disk is never deleted.")
     is_deleting = models.BooleanField("being deleted", default=False)
     was_used = models.BooleanField(default=False, help_text="A job has run with it.")
+    is_for_containers = models.BooleanField(default=False, help_text="It is mounted, and never attached.")
+    is_shared = models.BooleanField(default=False, help_text="Several instances can mount it at once.")
 
-    region = models.CharField(max_length=64)
+    region = models.CharField(max_length=255, blank=True)
     disk_kind = models.CharField(max_length=64, blank=True, help_text="Not every machine takes every kind.")
     zone = models.CharField(max_length=64, blank=True, help_text="Set before its disk is asked for.")
+    is_zoneless = models.BooleanField(default=False, help_text="In place of a zone, where there are none.")
     disk_id = models.CharField(max_length=255, blank=True)
     size_gb = models.PositiveIntegerField("size in GB", null=True)
     price = models.FloatField(null=True, help_text="In dollars an hour.")
@@ -71,12 +77,12 @@ class Volume(Stateful):
         indexes = [models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="volumes_due")]
 
     @property
-    def configuration(self) -> DiskVolumeConfiguration:
-        return DiskVolumeConfiguration.model_validate(self.spec)
+    def configuration(self) -> RegionalVolumeConfiguration:
+        return _CONFIGURATION.validate_python(self.spec)
 
     @property
     def may_own_disk(self) -> bool:
-        return bool(self.zone) and not self.is_external
+        return (bool(self.zone) or self.is_zoneless) and not self.is_external
 
     @property
     def clean_up_at(self) -> datetime | None:
@@ -112,6 +118,16 @@ class Attachment(models.Model):
 
     def __str__(self) -> str:
         return f"volume {self.volume_id} on instance {self.instance_id}"
+
+
+class Mounting(models.Model):
+    """Committed with an instance that may be a container with this volume. It outlasts that container."""
+
+    volume = models.ForeignKey(Volume, models.PROTECT, related_name="mountings")
+    instance = models.ForeignKey(Instance, models.PROTECT, related_name="mountings")
+
+    def __str__(self) -> str:
+        return f"volume {self.volume_id} in instance {self.instance_id}"
 
 
 class VolumeClaim(models.Model):

@@ -1,4 +1,4 @@
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -15,10 +15,17 @@ _FORMERLY_SHARED_FIELDS = ("availability_zone", "size", "volume_id")
 
 
 class BaseVolumeConfiguration(ShorthandSpec):
+    ID_FIELD: ClassVar[str] = "volume_id"
+
     type: Literal["volume"] = "volume"
     name: str | None = None
     auto_cleanup_duration: IdleDuration = None
     tags: Tags | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For its backend alone."""
+        return {}
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -56,6 +63,8 @@ class RunpodVolumeConfiguration(BaseVolumeConfiguration):
 class KubernetesVolumeConfiguration(BaseVolumeConfiguration):
     """A persistent volume claim: a new one of `size`, or the existing one with `claim_name`."""
 
+    ID_FIELD = "claim_name"
+
     backend: Literal[BackendType.KUBERNETES] = BackendType.KUBERNETES
     region: str = ""
     size: Memory | None = None
@@ -63,6 +72,18 @@ class KubernetesVolumeConfiguration(BaseVolumeConfiguration):
     storage_class_name: str | None = None
     access_modes: list[str] = ["ReadWriteOnce"]
     read_only: bool = False
+
+    @property
+    def volume_id(self) -> str | None:
+        return self.claim_name
+
+    @property
+    def availability_zone(self) -> None:
+        return None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"storage_class_name": self.storage_class_name, "access_modes": self.access_modes}
 
 
 class ElasticVolumeConfiguration(BaseVolumeConfiguration):
@@ -72,11 +93,12 @@ class ElasticVolumeConfiguration(BaseVolumeConfiguration):
     volume_id: str | None = None
 
 
+RegionalVolumeConfiguration = (
+    DiskVolumeConfiguration | RunpodVolumeConfiguration | KubernetesVolumeConfiguration
+)
+
 VolumeConfiguration = Annotated[
-    DiskVolumeConfiguration
-    | RunpodVolumeConfiguration
-    | KubernetesVolumeConfiguration
-    | ElasticVolumeConfiguration,
+    RegionalVolumeConfiguration | ElasticVolumeConfiguration,
     tagged(
         "backend",
         {

@@ -1,5 +1,6 @@
 from collections.abc import Collection
 
+from django.db.models.functions import Lower
 from django.utils import timezone
 
 from backends.models import Account
@@ -11,17 +12,17 @@ from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
 from dstackd.core.policies.rulings import under_policies
 from dstackd.core.text import quoted
-from fleets.models.volumes import Attachment, Volume
-from fleets.specs.volume import DiskVolumeConfiguration, VolumeConfiguration, VolumeSpec
+from fleets.models.volumes import Attachment, Mounting, Volume
+from fleets.specs.volume import RegionalVolumeConfiguration, VolumeConfiguration, VolumeSpec
 from fleets.volumes.admission import admit_volume
 from fleets.volumes.deletion import begin_deletion
 
 
-def plan_volume(project: Project, wanted: VolumeConfiguration, user: User) -> DiskVolumeConfiguration:
+def plan_volume(project: Project, wanted: VolumeConfiguration, user: User) -> RegionalVolumeConfiguration:
     """What creating would store. It asks the policies: hold no transaction."""
     with under_policies("volume", VolumeSpec(configuration=wanted), project, user) as ruled:
         account = project.accounts.existing().filter(name=ruled.configuration.backend).first()
-        return admit_volume(ruled.configuration, account, project)[1]
+        return admit_volume(ruled.configuration, account, project).configuration
 
 
 def create_volume(project: Project, given: VolumeConfiguration, *, actor: User) -> Volume:
@@ -31,7 +32,8 @@ def create_volume(project: Project, given: VolumeConfiguration, *, actor: User) 
         lock_project(project)
         # Locked, so that the backend cannot be deleted or lose the region meanwhile.
         accounts = project.accounts.existing().filter(name=wanted.backend).select_for_update(no_key=True)
-        account, configuration = admit_volume(wanted, accounts.first(), project)
+        admitted = admit_volume(wanted, accounts.first(), project)
+        configuration = admitted.configuration
         volumes = project.volumes.existing()
         name = configuration.name or generate_name(volumes)
         if taken := volumes.filter(name=name).first():
@@ -39,13 +41,14 @@ def create_volume(project: Project, given: VolumeConfiguration, *, actor: User) 
             raise AlreadyExists(f"Volume '{name}' exists already. {way_out}, or use another name.")
         volume = Volume(
             project=project,
-            account=account,
+            account=admitted.account,
             user=actor,
             name=name,
             spec=configuration.model_copy(update={"name": name}).model_dump(mode="json"),
             given_spec=None if wanted == given else given.model_dump(mode="json") | {"name": name},
             is_external=configuration.volume_id is not None,
-            region=configuration.region.lower(),
+            is_for_containers=admitted.is_for_containers,
+            region=admitted.region,
             due_at=timezone.now(),
         )
         changes.record("Volume created", changes.create(volume))
@@ -59,7 +62,10 @@ def delete_volumes(project: Project, names: Collection[str], *, actor: User) -> 
         volumes = list(project.volumes.existing().filter(name__in=names).locked())
         if missing := set(names) - {volume.name for volume in volumes}:
             raise NotFound(f"Volume {quoted(sorted(missing))} does not exist in project '{project}'.")
-        for used in Attachment.objects.filter(volume__in=volumes).select_related("volume", "instance"):
+        for used in [
+            *Attachment.objects.filter(volume__in=volumes).select_related("volume", "instance"),
+            *Mounting.objects.filter(volume__in=volumes).select_related("volume", "instance"),
+        ]:
             raise Refused(
                 f"Volume '{used.volume}' is in use on instance '{used.instance}'. "
                 "Stop the runs that use it, and wait until it is detached."
@@ -72,7 +78,8 @@ def delete_volumes(project: Project, names: Collection[str], *, actor: User) -> 
 def refuse_while_it_has_volumes(account: Account, kept_regions: Collection[str] | None, **_: object) -> None:
     """Before a backend loses regions or, with None, is deleted."""
     kept = [region.lower() for region in kept_regions or ()]
-    stranded = account.volumes.existing().exclude(region__in=kept).order_by("name")
+    volumes = account.volumes.existing().annotate(lower_region=Lower("region"))
+    stranded = volumes.exclude(lower_region__in=kept).order_by("name")
     if names := stranded.values_list("name", flat=True):
         where = "" if kept_regions is None else " in regions that it would lose"
         raise Refused(f"Backend '{account}' still has the volumes {quoted(names)}{where}. Delete them first.")

@@ -70,7 +70,8 @@ def _try_to_attach(step: Step, machine_id: str) -> Disk:
     if strangers := set(disk.devices) - {step.volume.machine_id}:
         raise Fatal(f"Its disk is attached to the machine '{min(strangers)}'. Detach it there first.")
     if not disk.devices:
-        step.ask(lambda provider: provider.attach_volume(disk, machine_id), machine_id=machine_id)
+        with step.asking(machine_id=machine_id), step.attacher() as provider:
+            provider.attach_volume(disk, machine_id)
         return _find(step)
     if machine_id not in disk.devices:
         step.leave_last_machine(disk)
@@ -115,7 +116,7 @@ def _try_to_detach(step: Step, attachment: Attachment) -> bool:
     if step.is_unsettled:
         step.store(unsettled_until=None)
     is_overdue = attachment.force_at is not None and attachment.force_at <= step.now
-    with step.provider() as provider:
+    with step.attacher() as provider:
         provider.detach_volume(disk, machine_id, force=is_overdue and provider.CAN_FORCE_DETACH)
     disk = step.find()
     return disk is None or machine_id not in disk.devices

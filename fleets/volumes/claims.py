@@ -10,7 +10,7 @@ from dstackd.core.changes import Changes, Conflict
 from dstackd.core.nudges import Task
 from fleets.decisions.volumes import VolumeFacts, decide_end_of_wait
 from fleets.models import Allocation
-from fleets.models.volumes import Attachment, Volume, VolumeClaim
+from fleets.models.volumes import Attachment, Mounting, Volume, VolumeClaim
 from fleets.statuses import AttachmentStatus, VolumeStatus
 
 
@@ -18,7 +18,12 @@ def load_volumes(project_id: UUID, names: Collection[str]) -> dict[str, VolumeFa
     if not names:
         return {}
     volumes = Volume.objects.existing().filter(project_id=project_id, name__in=names)
-    return {volume.name: _as_facts(volume) for volume in volumes.select_related("account", "attachment")}
+    rows = list(volumes.select_related("account", "attachment"))
+    exclusive = [volume for volume in rows if volume.is_for_containers and not volume.is_shared]
+    mountings = {
+        it.volume_id: it for it in Mounting.objects.filter(volume__in=exclusive).select_related("instance")
+    }
+    return {volume.name: _as_facts(volume, mountings.get(volume.id)) for volume in rows}
 
 
 def detaching_instance_ids(project_id: UUID) -> set[UUID]:
@@ -29,7 +34,7 @@ def detaching_instance_ids(project_id: UUID) -> set[UUID]:
 def keep_volumes(changes: Changes, project_id: UUID, names: Collection[str], *, now: datetime) -> None:
     """Count this moment as use, so that no clean-up deletes what a machine is being started for."""
     idle = Volume.objects.existing().filter(project_id=project_id, name__in=names, idle_since__isnull=False)
-    for volume in idle.filter(is_deleting=False).locked(skip_held=True):
+    for volume in idle.filter(is_deleting=False, is_for_containers=False).locked(skip_held=True):
         changes.update(volume, idle_since=now)
 
 
@@ -101,8 +106,9 @@ def _ask_to_detach(
     changes.nudge(Task.PROCESS_VOLUME, volume.id)
 
 
-def _as_facts(volume: Volume) -> VolumeFacts:
+def _as_facts(volume: Volume, mounting: Mounting | None) -> VolumeFacts:
     attachment: Attachment | None = getattr(volume, "attachment", None)
+    user = attachment or mounting
     return VolumeFacts(
         id=volume.id,
         name=volume.name,
@@ -112,6 +118,11 @@ def _as_facts(volume: Volume) -> VolumeFacts:
         disk_kind=volume.disk_kind,
         trouble=volume.trouble,
         is_failed=volume.status == VolumeStatus.FAILED,
-        instance_id=attachment.instance_id if attachment else None,
-        is_detaching=attachment is not None and attachment.status == AttachmentStatus.DETACHING,
+        instance_id=user.instance_id if user else None,
+        is_detaching=(attachment is not None and attachment.status == AttachmentStatus.DETACHING)
+        or (mounting is not None and bool(mounting.instance.termination_reason)),
+        disk_id=volume.disk_id,
+        is_for_containers=volume.is_for_containers,
+        is_shared=volume.is_shared,
+        is_read_only=volume.spec.get("read_only", False),
     )

@@ -2,6 +2,7 @@
 
 from math import ceil
 
+from backends.calls import backend_of
 from backends.capabilities import Disk, DiskOrder, DiskState
 from backends.errors import BackendError
 from dstackd.core.nudges import Task
@@ -31,8 +32,10 @@ def _look_up(step: Step) -> Disk:
     with step.giving_up_if_refused():
         disk = step.find()
     if disk is None:
-        raise GivenUp(f"There is no disk '{wanted.volume_id}' in {step.volume.region}. Check `volume_id`.")
-    if (wanted.availability_zone or disk.zone).lower() != disk.zone.lower():
+        raise GivenUp(
+            f"There is no disk '{wanted.volume_id}' in {step.volume.region}. Check `{wanted.ID_FIELD}`."
+        )
+    if disk.zone and (wanted.availability_zone or disk.zone).lower() != disk.zone.lower():
         raise GivenUp(f"The disk '{disk.id}' is in {disk.zone}. Correct or remove `availability_zone`.")
     if wanted.size is not None and ceil(wanted.size) != disk.size_gb:
         raise GivenUp(f"The disk '{disk.id}' has {disk.size_gb}GB, and is not resized. Remove `size`.")
@@ -45,12 +48,20 @@ def _create(step: Step) -> Disk | None:
     assert wanted.size is not None, "it was admitted"
     if volume.may_own_disk and (disk := step.find()):
         return disk
+    if step.is_unsettled and not backend_of(volume.account).HAS_IDEMPOTENCY_KEY:
+        return None
     with step.giving_up_if_refused():
         zone = volume.zone or _choose_zone(step)
-    order = DiskOrder(volume.id, volume.name, volume.region, zone, ceil(wanted.size), wanted.tags or {})
+    order = DiskOrder(
+        volume.id, volume.name, volume.region, zone, ceil(wanted.size), wanted.tags or {}, wanted.options
+    )
     try:
-        with step.giving_up_if_refused():
-            answer = step.ask(lambda provider: provider.create_volume(order), zone=zone)
+        with (
+            step.giving_up_if_refused(),
+            step.asking(zone=zone, is_zoneless=not zone),
+            step.provider() as provider,
+        ):
+            answer = provider.create_volume(order)
     except GivenUp:
         if disk := step.find():  # A refusal can come from a proxy, after the call has got through.
             return disk
@@ -74,7 +85,9 @@ def _choose_zone(step: Step) -> str:
 def _follow(step: Step, disk: Disk) -> None:
     volume = step.volume
     facts = {"disk_id": disk.id, "zone": disk.zone, "size_gb": disk.size_gb, "price": disk.price}
-    with step.writing(unsettled_until=None, disk_kind=disk.kind, **facts) as changes:
+    with step.writing(
+        unsettled_until=None, disk_kind=disk.kind, is_shared=disk.is_shared, **facts
+    ) as changes:
         if disk.state is DiskState.READY:
             changes.transition(volume, VolumeStatus.ACTIVE, status_message="", idle_since=step.now)
             changes.update(volume, due_at=volume.clean_up_at)

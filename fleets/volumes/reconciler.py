@@ -1,4 +1,4 @@
-"""The volume loop: a volume's disk follows its row, and its attachment."""
+"""The volume loop: a volume's disk follows its row, and its attachment or its mountings."""
 
 from datetime import datetime
 from uuid import UUID
@@ -10,6 +10,7 @@ from fleets.statuses import AttachmentStatus, VolumeStatus
 from fleets.volumes.attaching import attach, detach
 from fleets.volumes.creation import provide_disk
 from fleets.volumes.deletion import begin_deletion, delete_disk
+from fleets.volumes.mounting import follow_mountings
 from fleets.volumes.steps import Step
 
 
@@ -30,6 +31,8 @@ def _take(step: Step, attachment: Attachment | None) -> None:
         delete_disk(step)
     elif volume.status in (VolumeStatus.SUBMITTED, VolumeStatus.PROVISIONING):
         provide_disk(step)
+    elif volume.is_for_containers and volume.idle_since is None:
+        follow_mountings(step)
     elif attachment is None:
         if volume.clean_up_at is not None and volume.clean_up_at <= step.now:
             with step.writing() as changes:

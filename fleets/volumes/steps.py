@@ -1,13 +1,12 @@
 """What every step in a volume's life needs: its provider, and a way to store what that said."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
-from typing import TypeVar
 
 from backends.calls import backend_of, calling
-from backends.capabilities import Disk, Volumes
+from backends.capabilities import AttachedVolumes, Disk, Volumes
 from backends.errors import BackendError, Fatal, Throttled, Unsure
 from backends.protocol import CALL_TIMEOUT
 from dstackd.core.changes import Changes, Conflict, atomic_changes
@@ -17,8 +16,6 @@ from fleets.models.volumes import Volume
 
 # For how long a call that nobody waits for any more may still take effect.
 SETTLING_TIME = 3 * CALL_TIMEOUT
-
-Answer = TypeVar("Answer")
 
 
 class GivenUp(Exception):
@@ -49,6 +46,13 @@ class Step:
             yield backend
 
     @contextmanager
+    def attacher(self) -> Iterator[AttachedVolumes]:
+        with self.provider() as provider:
+            if not isinstance(provider, AttachedVolumes):
+                raise Fatal(f"The backend '{self.volume.account}' attaches no volumes.")
+            yield provider
+
+    @contextmanager
     def writing(self, **fields: object) -> Iterator[Changes]:
         """Hold the volume's row, or raise `Conflict` if it has changed since the pass began."""
         with atomic_changes() as changes:
@@ -68,14 +72,14 @@ class Step:
         with self.provider() as provider:
             return provider.find_volume(volume.region, disk_id=disk_id, token=None if disk_id else volume.id)
 
-    def ask(self, call: Callable[[Volumes], Answer], **fields: object) -> Answer:
-        """Make a call that must not be forgotten if its answer is lost. The fields are committed first."""
+    @contextmanager
+    def asking(self, **fields: object) -> Iterator[None]:
+        """For a call that must not be forgotten if its answer is lost. The fields are committed first."""
         before = self.volume.unsettled_until
         lag = backend_of(self.volume.account).READ_LAG
         self.store(unsettled_until=self.now + SETTLING_TIME + lag, **fields)
         try:
-            with self.provider() as provider:
-                return call(provider)
+            yield
         except BackendError as error:
             if not isinstance(error, Unsure):
                 self.store(unsettled_until=before)
@@ -94,7 +98,7 @@ class Step:
     def leave_last_machine(self, disk: Disk) -> None:
         """Its attaching may have landed after we had given it up. Any other machine is not ours to touch."""
         if self.volume.machine_id in disk.devices:
-            with self.provider() as provider:
+            with self.attacher() as provider:
                 provider.detach_volume(disk, self.volume.machine_id, force=False)
 
     def look_again(

@@ -13,6 +13,7 @@ from backends.resources import DEFAULT_CPU_COUNT, DEFAULT_DISK, DEFAULT_MEMORY, 
 from dstackd.core.specs.references import EntityReference
 from fleets.decisions.blocks import Blocks
 from fleets.decisions.capacity import FleetCapacity, Host, imagined_fleet
+from fleets.decisions.requisitions import Requisition
 from fleets.specs.profile import InstanceByHostname, InstanceByName, InstanceSelector
 from runs.decisions.demand import Asker, Demand
 from runs.decisions.mounts import Volumes
@@ -50,19 +51,17 @@ class Candidate:
     @cached_property
     def offers(self) -> Matches | None:
         """None if the fleet launches nothing for it."""
-        return self.offers_in(self.places)
+        return self.offers_for(self.demand.requisition(self.places, self.disk_kinds))
 
     @cached_property
     def cheapest(self) -> Match | None:
         return None if self.offers is None else next(self.offers.available(), None)
 
-    def offers_in(self, places: list[list[Place]]) -> Matches | None:
+    def offers_for(self, requisition: Requisition) -> Matches | None:
         growth, demand = self.fleet.growth, self.demand
         if growth is None or self._is_anothers or not demand.may_launch or self._is_too_small:
             return None
-        return self.market.search(
-            growth.terms.wish(demand.requisition(places, self.disk_kinds), near=growth.place)
-        )
+        return self.market.search(growth.terms.wish(requisition, near=growth.place))
 
     def blocks_on(self, host: Host, free: Sequence[int]) -> Blocks | None:
         if self.demand.nodes > 1:

@@ -9,7 +9,7 @@ from backends.matching import OfferFilter
 from backends.offers import Place
 from backends.resources import ResourcesSpec
 from dstackd.core.specs.references import EntityReference
-from fleets.decisions.requisitions import Requisition
+from fleets.decisions.requisitions import Requisition, StoredFeature
 from fleets.specs.profile import CreationPolicy, InstanceSelector
 from runs.decisions.mounts import Mounts
 
@@ -25,6 +25,8 @@ class Demand(OfferFilter):
     instances: list[InstanceSelector] | None = None
     creation_policy: CreationPolicy | None = None
     container_fields: list[str] = []  # The fields of the configuration that only a container can honour.
+    needs: list[StoredFeature] = []  # Of a rented container.
+    runs_own_command: bool = False  # That of its image.
     volumes: list[list[str]] = []  # For each mount, its names as written.
     port: int | None = None  # Of a service.
     takes_any_port: bool = False  # It listens where `PORT_VARIABLE` says.
@@ -41,7 +43,9 @@ class Demand(OfferFilter):
     def mounts(self) -> Mounts:
         return Mounts.of(self.volumes, self.nodes)
 
-    def requisition(self, places: list[list[Place]], disk_kinds: list[list[str]]) -> Requisition:
+    def requisition(
+        self, places: list[list[Place]], disk_kinds: list[list[str]], *, has_hosts: bool = False
+    ) -> Requisition:
         wanted = OfferFilter(**{name: getattr(self, name) for name in OfferFilter.model_fields})
         return Requisition(
             wanted=wanted,
@@ -49,7 +53,16 @@ class Demand(OfferFilter):
             whole_host=self.nodes > 1,
             places=places,
             disk_kinds=disk_kinds,
+            nodes=self.nodes,
+            needs=self.needs,
+            why_no_containers="cannot join hosts" if has_hosts else self._why_no_containers,
         )
+
+    @property
+    def _why_no_containers(self) -> str | None:
+        if self.runs_own_command:
+            return "cannot run its image's own command: give `commands` or `entrypoint`"
+        return None
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ _REASONS = {
 }
 
 
-def decide_job_reason(ending: Ending, exit_status: int | None, *, on_spot: bool) -> JobReason:
+def decide_job_reason(ending: Ending, exit_status: int | None, *, may_be_taken_back: bool) -> JobReason:
     if ending is Ending.EXITED:
         return JobReason.DONE_BY_RUNNER if exit_status == 0 else JobReason.EXITED_WITH_ERROR
     if ending in (Ending.LOST, Ending.UNREACHABLE):
-        return JobReason.INTERRUPTED if on_spot else JobReason.INSTANCE_UNREACHABLE
+        return JobReason.INTERRUPTED if may_be_taken_back else JobReason.INSTANCE_UNREACHABLE
     return _REASONS[ending]

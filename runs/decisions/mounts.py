@@ -1,5 +1,6 @@
 """Where a replica's network volumes let it run."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -62,10 +63,17 @@ class Mounts:
             for volume in node
         )
 
+    def mountable(self, places: Sequence[Sequence[Place]], volumes: Volumes) -> dict[str, VolumeFacts]:
+        """Those that a new container may need, which is to be in one of each list of `places`."""
+        named = (volumes[name] for name in self.names if volumes[name].is_for_containers)
+        return {it.name: it for it in named if all(place_of(it) in each for each in places)}
+
     def promised_to(self, host_id: UUID, volumes: Volumes) -> dict[str, VolumeFacts]:
         """For a host whose place is not certain yet, and which may therefore get any of them."""
-        free = (volumes[name] for name in self.names if name in volumes and not volumes[name].instance_id)
-        return {volume.name: replace(volume, instance_id=host_id) for volume in free}
+        named = (volumes[name] for name in self.names if name in volumes)
+        return {
+            it.name: replace(it, instance_id=host_id) for it in named if not (it.instance_id or it.is_shared)
+        }
 
     def why_impossible(self, volumes: Volumes) -> str | None:
         """What no amount of waiting would mend."""
@@ -74,8 +82,7 @@ class Mounts:
                 return f"Volume '{name}' does not exist"
             if volumes[name].is_failed:
                 return f"Volume '{name}' {volumes[name].trouble}"
-        if len(set(self.names)) < len(self.names):
-            twice = next(name for name in self.names if self.names.count(name) > 1)
+        if twice := self._mounted_twice(volumes):
             return (
                 f"Volume '{twice}' can be mounted only once, on one node. "
                 "To give each node its own, put `${{ dstack.node_rank }}` in the name"
@@ -98,6 +105,17 @@ class Mounts:
     def why_not_ready(self, volumes: Volumes) -> str | None:
         troubled = (volumes[name] for name in self.names if volumes[name].trouble)
         return next((f"Volume '{volume.name}' {volume.trouble}" for volume in troubled), None)
+
+    def _mounted_twice(self, volumes: Volumes) -> str | None:
+        """Whether nodes can share a volume is known only once it is active."""
+        for name, count in Counter(self.names).items():
+            volume = volumes[name]
+            may_be_shared = volume.is_shared or (volume.is_for_containers and volume.trouble)
+            if may_be_shared:
+                count = max(sum(mount.count(name) for mount in node) for node in self.by_node)
+            if count > 1:
+                return name
+        return None
 
     def _mounts(self) -> Iterator[Sequence[str]]:
         return (mount for node in self.by_node for mount in node)

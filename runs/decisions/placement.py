@@ -6,7 +6,7 @@ from dataclasses import replace
 from uuid import UUID
 
 from fleets.decisions.blocks import decide_total_blocks
-from fleets.decisions.capacity import Host, imagined_fleet
+from fleets.decisions.capacity import FleetCapacity, Host, imagined_fleet
 from fleets.decisions.volumes import VolumeFacts
 from runs.decisions.candidates import Candidate, Candidates, Supply, find_candidates
 from runs.decisions.demand import PORT_VARIABLE, Demand
@@ -20,6 +20,14 @@ def decide_placements(queue: Sequence[Waiting], supply: Supply) -> dict[UUID, De
     """Go through `queue` in order. A replica gets all of its seats or none."""
     board = _Board(supply, queue)
     return {waiting.job_id: board.place(waiting) for waiting in queue}
+
+
+def decide_rented_seats(fleet: FleetCapacity, host_ids: Sequence[UUID], demand: Demand) -> Decision:
+    """Each container was made for its node, with that node's volumes, so there is nothing to choose."""
+    hosts = sorted(fleet.hosts, key=lambda host: host_ids.index(host.id))
+    if troubled := next((host for host in hosts if host.trouble), None):
+        return NoRoom(f"Instance {troubled.name} {troubled.trouble}", Outlook.SOON)
+    return Placed(fleet, tuple(Seat(host, host.free_blocks, demand.port) for host in hosts))
 
 
 class _Board:
@@ -158,14 +166,15 @@ class _Board:
         ) is None:
             return None
         places = demand.mounts.places(self._volumes, only_free=True)
-        if places != candidate.places:
-            offers = candidate.offers_in(places)
+        requisition = demand.requisition(places, candidate.disk_kinds, has_hosts=bool(seats))
+        if seats or places != candidate.places:
+            offers = candidate.offers_for(requisition)
             if offers is None or (cheapest := next(offers.available(), None)) is None:
                 return None
         expected = replace(
             cheapest.offer, availability_zone=cheapest.zones[0], reservation=demand.reservation
         )
-        return Launching(candidate.fleet, seats, demand.requisition(places, candidate.disk_kinds), expected)
+        return Launching(candidate.fleet, seats, requisition, expected)
 
     def _commit(self, candidate: Candidate, launching: Launching) -> Launching:
         """Later replicas may wait for the blocks that this one leaves on its new instance."""
@@ -181,8 +190,9 @@ class _Board:
         self._free[host.id] = tuple(block for block in blocks if block not in taken)
         self._coming[fleet.id].append(host)
         self._take(launching.seats, demand)
+        mountable = demand.mounts.mountable(launching.requisition.places, self._volumes)
         self._volumes |= demand.mounts.promised_to(host.id, self._volumes)
-        return replace(launching, blocks=None if demand.nodes > 1 else len(taken))
+        return replace(launching, blocks=None if demand.nodes > 1 else len(taken), mountable=mountable)
 
     def _why_none_now(self, candidates: Sequence[Candidate], waiting: Waiting) -> NoRoom:
         demand = waiting.demand

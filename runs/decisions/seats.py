@@ -1,7 +1,7 @@
 """What goes into a scheduling pass, and what comes out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import Enum, auto
 from uuid import UUID
@@ -68,6 +68,7 @@ class Launching:
     requisition: Requisition
     expected: Offer
     blocks: int | None = None  # That it takes of each. None: all.
+    mountable: Mapping[str, VolumeFacts] = field(default_factory=dict)  # By name, should they be containers.
 
 
 class Outlook(Enum):

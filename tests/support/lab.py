@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.container_hosts import ContainerMachine
 from tests.support.engine import STAND_IN, StandInEngine
 from tests.support.gpus import StandinGpus
 from tests.support.keys import Key
@@ -42,7 +43,7 @@ class Lab:
         self.network = Network(routed=True) if in_namespace() else None
         self.second_network = Network(routed=False) if in_namespace() else None
         self.key = Key(self.folder / "key")
-        self._hosts, self._numbers = [], count()
+        self._hosts, self._containers, self._numbers = [], [], count()
 
     def __enter__(self):
         return self
@@ -56,8 +57,9 @@ class Lab:
     def clear(self):
         """End every host. Later ones get other addresses."""
         doomed, self._hosts = self._hosts, []
+        machines, self._containers = [*(host.machine for host in doomed), *self._containers], []
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda host: host.machine.remove(), doomed))
+            list(pool.map(lambda machine: machine.remove(), machines))
         for engine in filter(None, (host.engine for host in doomed)):
             engine.check_requests()
 
@@ -70,6 +72,16 @@ class Lab:
 
     def jump_host(self, **options):
         return self.host(second_network=in_namespace(), **options)
+
+    def container(self, network="public", **image):
+        """One that is not started yet. Its `network` may also be "private", the second alone, or "both"."""
+        folder = self.folder / f"container-{next(self._numbers)}"
+        for name in ("bin", "run"):
+            (folder / name).mkdir(parents=True)
+        networks = [self.network] * (network != "private") + [self.second_network] * (network != "public")
+        machine = ContainerMachine(folder, {each: each.new_address() for each in networks}, **image)
+        self._containers.append(machine)
+        return machine
 
     def host(
         self,

@@ -43,7 +43,7 @@ class HostDestination:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         for new, target in list(self._moves(source, Path(path))):  # A conflict is found before any move.
             self._heed()
-            if self._is_ours(target):
+            if self._may_replace(target):
                 target.unlink(missing_ok=True)
             self._move(new, target)
             self._placed.add(target)
@@ -51,11 +51,11 @@ class HostDestination:
     def _moves(self, source: Path, target: Path) -> Iterator[tuple[Path, Path]]:
         self._heed()
         target = Path(os.path.realpath(target.parent), target.name)
-        is_ours = self._is_ours(target)
-        if _is_real_folder(source) and target.is_dir() and not (is_ours and target.is_symlink()):
+        may_replace = self._may_replace(target)
+        if _is_real_folder(source) and target.is_dir() and not (may_replace and target.is_symlink()):
             for child in source.iterdir():
                 yield from self._moves(child, target / child.name)
-        elif not os.path.lexists(target) or (is_ours and not _is_real_folder(target)):
+        elif not os.path.lexists(target) or (may_replace and not _is_real_folder(target)):
             yield source, target
         elif not self._is_same(source, target):
             if target.is_dir():
@@ -67,7 +67,7 @@ class HostDestination:
                 "does not replace it. Remove it, or give another `path` in `files`."
             )
 
-    def _is_ours(self, path: Path) -> bool:
+    def _may_replace(self, path: Path) -> bool:
         return not self._placed.isdisjoint((path, *path.parents))
 
     def _is_same(self, source: Path, target: Path) -> bool:

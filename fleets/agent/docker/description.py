@@ -9,7 +9,7 @@ from ..code.delivery import Layout
 from ..environment import DEFAULT_PATH, expand
 from ..folder import WorkloadFolder
 from ..protocol import Container, Workload
-from ..provisions import cpu_numbers, provide_files
+from ..provisions import container_environment, cpu_numbers, provide_files
 from ..runtime import StartFailed
 from ..terminal import COLUMNS, ROWS
 from ..volumes.mounts import mount_point
@@ -25,22 +25,15 @@ def describe_container(
     workload: Workload, container: Container, folder: WorkloadFolder, image: Image, layout: Layout
 ) -> dict[str, Any]:
     """Also writes the files that it mounts."""
-    cwd = str(layout.cwd)
     base = {
-        "LANG": "C.UTF-8",
-        "TERM": "xterm-256color",
-        **image.env,
-        "HOME": str(layout.home),
-        "PAGER": "cat",  # Output goes to a terminal, but nobody is there to turn the page.
-        "DSTACK_WORKING_DIR": cwd,
-        "DSTACK_REPO_DIR": str(layout.repo_dir(workload["code"])),
+        **container_environment(workload, image.env, layout),
         **provide_files(workload, folder, seen_as=_FILES, path=image.env.get("PATH", DEFAULT_PATH)),
     }
     return {
         "Image": str(parse_reference(container["image"])),
         "Entrypoint": workload["argv"] or None,  # With an entrypoint given, the image's command is dropped.
         "User": container["user"] or "",
-        "WorkingDir": cwd,
+        "WorkingDir": str(layout.cwd),
         "Env": _environment(workload, container, base),
         "Labels": container_labels(folder),
         "Tty": True,

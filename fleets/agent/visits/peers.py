@@ -8,6 +8,7 @@ configuration that knows one key and sends every session through the job's door.
 from __future__ import annotations
 
 import os
+import pwd
 import shlex
 import shutil
 import signal
@@ -50,7 +51,7 @@ _RUN_THROUGH_SSH = 'exec "$program" -S "$peers/bin/ssh" "$@"'
 
 class PeerPort:
     def __init__(self, peers: Peers, folder: WorkloadFolder, door_address: str) -> None:
-        sshd = shutil.which("sshd", path="/usr/sbin:/usr/local/sbin:/sbin:/usr/bin")
+        sshd = shutil.which("sshd", path="/usr/sbin:/usr/local/sbin:/sbin:/usr/bin") or shutil.which("sshd")
         if sshd is None:
             raise StartFailed("The host has no OpenSSH `sshd`, which SSH between the nodes needs.")
         self._command = [sshd, "-i", "-f", str(_write_server_files(peers, folder, door_address))]
@@ -140,7 +141,7 @@ def _write_server_files(peers: Peers, folder: WorkloadFolder, door_address: str)
 AuthorizedKeysFile {_path(here / "authorized_keys")}
 AuthenticationMethods publickey
 PermitRootLogin yes
-UsePAM {"yes" if os.getuid() == 0 else "no"}
+UsePAM {"yes" if _is_shadowed_root(peers) else "no"}
 StrictModes no
 LoginGraceTime 20
 ClientAliveInterval 30
@@ -153,6 +154,12 @@ ForceCommand exec /bin/sh {shlex.quote(str(here / "relay"))}
 """
     _write(here / "config", config, 0o600)
     return here / "config"
+
+
+def _is_shadowed_root(peers: Peers) -> bool:
+    """A rented container's account is not, and PAM's usual modules fail there."""
+    user = next(node["user"] for node in peers["nodes"] if node["address"] == peers["address"])
+    return os.getuid() == 0 and any(it.pw_name == user and it.pw_passwd != "*" for it in pwd.getpwall())
 
 
 def _path(path: PurePath) -> str:

@@ -8,9 +8,11 @@ import signal
 import subprocess
 import termios
 from contextlib import suppress
+from functools import partial
 from select import POLLIN
 from typing import Any, Iterator, Literal, Mapping
 
+from ..image import Account
 from ..polling import deadline_in, wait
 from ..terminal import open_interactive, resize
 from .guests import CannotVisit, Piece
@@ -23,7 +25,13 @@ _LATE_BYTES = 256 * 1024  # More than a terminal holds, so the rest is from thos
 class ProcessGuest:
     """Takes the working folder and the CPUs from the calling process."""
 
-    def __init__(self, argv: list[str], environment: Mapping[bytes, bytes], terminal: Size | None) -> None:
+    def __init__(
+        self,
+        argv: list[str],
+        environment: Mapping[bytes, bytes],
+        account: Account | None,
+        terminal: Size | None,
+    ) -> None:
         self._has_terminal = terminal is not None
         self._outputs: dict[int, Literal["stdout", "stderr"]]
         if terminal is not None:
@@ -34,7 +42,7 @@ class ProcessGuest:
             (stdin, self._input), (output, stdout), (errors, stderr) = os.pipe(), os.pipe(), os.pipe()
             self._outputs = {output: "stdout", errors: "stderr"}
             theirs = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
-        options: dict[str, Any] = {**theirs, "preexec_fn": _take_terminal if terminal else None}
+        options: dict[str, Any] = {**theirs, "preexec_fn": partial(_settle_in, account, terminal)}
         try:
             self._process = subprocess.Popen(
                 [argument.encode(errors="surrogateescape") for argument in argv],
@@ -93,8 +101,11 @@ class ProcessGuest:
         return deadline_in(_LOOK_SECONDS if self._has_terminal else None)
 
 
-def _take_terminal() -> None:
-    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+def _settle_in(account: Account | None, terminal: Size | None) -> None:
+    if terminal:
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    if account:
+        account.assume()
 
 
 def _read(fd: int) -> bytes:
