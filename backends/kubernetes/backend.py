@@ -5,6 +5,7 @@ from datetime import timedelta
 from functools import cached_property
 from uuid import UUID
 
+from backends.boot import CONTAINER_USER
 from backends.capabilities import Disk, DiskOrder, Volumes
 from backends.errors import BackendError, Fatal
 from backends.kubernetes import claims, diagnosis
@@ -24,6 +25,7 @@ class KubernetesBackend(Backend[KubernetesConfig], Volumes):
     CONFIG = KubernetesConfig
     IN_CATALOGUE = False
     LEAST_BOOT_TIME_LIMIT = timedelta(minutes=30)  # It includes the pull of the job's image.
+    OFFERS_FOLLOW_USE = True
     SURVEY_EVERY = timedelta(seconds=20)
 
     @cached_property
@@ -57,7 +59,7 @@ class KubernetesBackend(Backend[KubernetesConfig], Volumes):
         self._jump(self._cluster(region)).provide()
         manifest = job_pod(self.ownership_name(order.token), order, self.ownership_tags(order.token))
         secrets = {DOCKER_CONFIG: docker_config(container.image, container.login)} if container.login else {}
-        return Ticket(order.token, region, None, "root", manifest, secrets)
+        return Ticket(order.token, region, None, CONTAINER_USER, manifest, secrets)
 
     def launch(self, ticket: Ticket) -> Machine:
         return self._pod(ticket).launch()

@@ -31,7 +31,7 @@ class Pod:
 
     def terminate(self) -> Machine | None:
         self._api.delete(self._path)
-        if DOCKER_CONFIG in self._ticket.secrets:
+        if "imagePullSecrets" in self._ticket.request["spec"]:
             self._api.delete(self._cluster.path("secrets", self._name))
         pod = self._api.get(self._path)
         return None if pod is None else machine_of(pod, datetime.now(UTC))

@@ -11,6 +11,7 @@ from backends.configs import HIDDEN, parse_config, without_secrets
 from backends.errors import Fatal, NotAllowed
 from backends.kubernetes.diagnosis import IN_CLUSTER, IN_NAMESPACE
 from backends.models import Account
+from backends.stock import load_stalls
 from dstackd.core.errors import Refused
 from dstackd.core.models import ProjectRole
 from tests.backends.test_contract import make_backend
@@ -108,10 +109,8 @@ def test_the_kubeconfig_is_hidden_kept_and_read_by_both_clients(cloud, api, api_
     assert cloud.plane.token not in account.encrypted_config + str(lead.post("backends/kubernetes/get_yaml"))
     (listed,) = member.post("/api/projects/main/get")["backends"]
     assert listed["config"] == {"type": "kubernetes", "namespace": east.namespace}
-    assert {
-        offer["region"]
-        for offer in member.plan(image="python", backends=["kubernetes"])["job_plans"][0]["offers"]
-    } == {""}
+    (stall,) = load_stalls(account.project_id)
+    assert {listing.offer.region for listing in stall.shelf.listings} == {""}
     for version in CLIENT_VERSIONS:
         command, replies = (
             [client_python(version), "-Ic", READ_REPLIES],

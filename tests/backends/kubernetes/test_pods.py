@@ -1,12 +1,10 @@
-from contextlib import suppress
-from dataclasses import replace
 from uuid import uuid4
 
 import pytest
 
 from backends.boot import container_script
 from backends.capabilities import DiskOrder, DiskState
-from backends.errors import BackendError, Fatal, OverQuota
+from backends.errors import Fatal, OverQuota, Unsure
 from backends.protocol import Container, Limits, Loss, MachineState
 from tests.backends.test_contract import IMAGE, KEY, LOGIN, billed, end, make_backend, prepare
 from tests.support.waiting import wait_until
@@ -68,25 +66,20 @@ def test_a_claim_is_registered_by_its_name_and_says_when_it_is_lost(cloud, backe
 
 
 def test_wherever_a_launch_is_cut_off_its_pull_secret_is_neither_late_nor_left(cloud, backend):
-    template = prepare(backend, cloud, container=Container(IMAGE, LOGIN))
-
-    def cut_off(calls, how):
-        ticket = replace(
-            template, request=template.request | {"metadata": {"name": f"job-{uuid4().hex}", "labels": {}}}
-        )
-        cloud._faults["any"] += [None] * calls + [how]
-        with suppress(BackendError):
+    def cut_off(action):
+        ticket = prepare(backend, cloud, container=Container(IMAGE, LOGIN))
+        cloud.fail(action, "drop_after")
+        with pytest.raises(Unsure):
             backend.launch(ticket)
-        assert not cloud._faults["any"]
         return ticket
 
-    for calls in range(3):  # The pod, the secret, the gate.
-        ticket = cut_off(calls, "drop_after")
+    for action in ("launch", "other"):  # After the pod, and after the secret.
+        ticket = cut_off(action)
         assert any(backend.find(ticket).state is MachineState.RUNNING for _ in range(2))
         assert cloud.vms[-1].login == (LOGIN.username, LOGIN.password)
         cloud.end(cloud.vms[-1])  # As when somebody deletes the pod while the server is down.
         assert billed(cloud) == []
-        end(backend, cloud, cut_off(calls, "drop_after"))
+        end(backend, cloud, cut_off(action))
         assert billed(cloud) == []
 
 
@@ -163,7 +156,7 @@ def test_proxy_jump_is_followed_and_a_jump_pod_that_cannot_start_says_why(cloud,
     jump = backend.find(ticket).jump
     assert (jump.hostname, jump.port) == ("door.example.com", 30022)
     with pytest.raises(Fatal, match="range of valid ports is 30000-32767"):
-        with_jump(port=22).check()
+        prepare(with_jump(port=22), cloud)
 
     backend = with_jump(image="team/missing")
     backend.launch(ticket := prepare(backend, cloud))
