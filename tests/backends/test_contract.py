@@ -6,7 +6,7 @@ from uuid import uuid4
 
 import pytest
 
-from backends.boot import BAD_IMAGE_STATUS
+from backends.boot import BAD_IMAGE_STATUS, CONTAINER_USER
 from backends.capabilities import (
     AttachedVolumes,
     BalancerOrder,
@@ -293,7 +293,7 @@ def test_the_inventory_holds_only_what_is_this_servers(cloud, backend):
 @on_clouds_with("containers")
 def test_a_container_has_its_image_and_login_and_leaves_neither_behind(cloud, backend):
     ticket = prepare(backend, cloud, container=Container(IMAGE, LOGIN))
-    assert (ticket.user, billed(cloud)) == ("root", [])
+    assert (ticket.user, billed(cloud)) == (CONTAINER_USER, [])
     backend.launch(ticket)
     (vm,) = cloud.machines()
     assert (vm.image, vm.login) == (IMAGE, (LOGIN.username, LOGIN.password))
