@@ -24,7 +24,7 @@ def find(api: RunpodApi, ticket: Ticket) -> Machine | None:
 
 
 def find_members(api: RunpodApi, ticket: Ticket) -> list[Machine]:
-    api.pace_look(ticket.token)
+    """It shares the turn of the `find` before it. Waiting for a second would start the look over for ever."""
     if not (named := _named(api, ticket)):
         return []
     cluster = named[0]

@@ -37,7 +37,7 @@ def _ticket(kind: str, name: str, order: Order, placement: Json, *, max_volumes:
         "name": name,
         "image": container.image,
         "entrypoint": ["/bin/sh"],
-        "cmd": ["-c", container_script(order.public_key, hidden=("RUNPOD_API_KEY", REGION_VARIABLE))],
+        "cmd": ["-c", container_script(order.public_key, hidden=["RUNPOD_API_KEY"])],
         "env": {"RUNPOD_POD_USER": "0", REGION_VARIABLE: offer.region},  # Root, whoever the image's user is.
         "ports": ["22/tcp"],
         "disk": max(1, offer.hardware.disk_mib // MIB_PER_GB),

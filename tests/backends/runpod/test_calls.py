@@ -6,14 +6,15 @@ import pytest
 from backends.errors import OutOfTurn, Throttled, Unsure
 from backends.pacing import RateLimit
 from backends.protocol import Loss
-from tests.backends.runpod.support import launched
+from tests.backends.runpod.support import BIG, launched
 from tests.standins.clouds.base import Response
 
 
 def test_looks_are_paced_so_that_a_machine_can_still_be_ended(cloud, backend, monkeypatch):
     monkeypatch.setattr("backends.runpod.api.LOOKS", RateLimit(burst=1, per_second=1 / 1000))
-    ticket = launched(backend)
+    ticket = launched(backend, BIG, size=2)
     backend.find(ticket)
+    assert len(backend.find_members(ticket)) == 2
     with pytest.raises(OutOfTurn):
         backend.find(ticket)
     cloud.fail("terminate", "throttled")

@@ -39,7 +39,7 @@ def test_each_offer_is_placed_where_it_says_and_the_audit_sees_it_there(cloud):
     gpu = seen[2][1].gpu
     assert (gpu.count, gpu.min_vcpu_count_per_gpu, gpu.min_ram_per_gpu) == (8, 20, 125)
     assert gpu.min_cuda_version == "12.8"
-    assert "RUNPOD_API_KEY" in cloud.vms[0].boot_script.splitlines()[0]
+    assert "unset RUNPOD_API_KEY" in cloud.vms[0].boot_script
 
     cloud.sold_out.add(("NL", GPU))
     with pytest.raises(NoCapacity, match="no data centre in NL"):
