@@ -2,7 +2,7 @@
 
 import time
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -64,6 +64,7 @@ class Bearer:
         return creds.service_account_id, creds.public_key_id, _private_key(creds.private_key_content)
 
 
+@lru_cache(maxsize=8)  # Checking a key is slow, and projects often share one.
 def _private_key(text: str) -> RSAPrivateKey:
     try:
         key = load_pem_private_key(text.removeprefix("\ufeff").strip().encode(errors="replace"), None)

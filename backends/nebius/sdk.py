@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import CancelledError
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,6 +19,7 @@ from nebius.api.nebius.iam import v1 as tokens
 from nebius.api.nebius.iam import v2 as iam
 from nebius.api.nebius.quotas import v1 as quotas
 from nebius.api.nebius.vpc import v1 as vpc
+from nebius.base.error import SDKError
 from nebius.base.options import INSECURE
 from nebius.base.resolver import Constant
 from nebius.base.service_account.service_account import ServiceAccount
@@ -47,11 +49,11 @@ class Sdk:
     """It holds no credentials, so all accounts share it. The SDK's own sign-in retries in the background."""
 
     def __init__(self, endpoint: str | None) -> None:
-        options = [(INSECURE, endpoint is not None and endpoint.startswith("http://"))]
+        is_plain = endpoint is not None and endpoint.startswith("http://")
         self._channel = SDK(
             credentials=NoCredentials(),
             resolver=Constant(urlsplit(endpoint).netloc or endpoint) if endpoint else None,
-            options=[*options, ("grpc.max_reconnect_backoff_ms", 5000)],
+            options=[(INSECURE, is_plain), ("grpc.max_reconnect_backoff_ms", 5000)],
             max_free_channels_per_address=8,
             user_agent_prefix="dstackd",
         )
@@ -98,6 +100,8 @@ def _send(client: Any, method: str, message: Any, gives: Any, headers: dict[str,
         answer = request.wait()
     except RequestError as error:
         raise refusal(error.status) from None
+    except (SDKError, TimeoutError, CancelledError) as error:  # The time ran out between two of its steps.
+        raise Unsure(f"Nebius gave no answer ({type(error).__name__}).") from None
     if answer is None:  # gRPC could not decode it.
         raise Unsure("The answer is not Nebius's.")
     return answer

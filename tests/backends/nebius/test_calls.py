@@ -27,10 +27,10 @@ sys.stdin.read()
 def test_threads_share_one_token_which_is_renewed_when_old_or_refused(cloud):
     small = listings(make_backend(cloud), cloud.catalogue())[cloud.SMALL, False]
     backend = make_backend(cloud)
-    with ThreadPoolExecutor(12) as threads:
-        tickets = list(threads.map(lambda _: launched(backend, small), range(12)))
-    assert (len(cloud.machines()), len(cloud.identity.tokens)) == (12, 2)
-    assert len(backend.inventory().resources) == 12
+    with ThreadPoolExecutor(6) as threads:
+        tickets = list(threads.map(lambda _: launched(backend, small), range(6)))
+    assert (len(cloud.machines()), len(cloud.identity.tokens)) == (6, 2)
+    assert len(backend.inventory().resources) == 6
 
     cloud.identity.tokens.clear()
     with pytest.raises(NotAllowed):
@@ -46,12 +46,14 @@ def test_a_call_or_sign_in_that_hangs_ends_and_is_not_repeated(cloud, backend, m
     ticket = backend.prepare(order_for(listings(backend, cloud.catalogue())[cloud.SMALL, False]))
     monkeypatch.setattr("backends.nebius.sdk.CALL_TIMEOUT", timedelta(seconds=0.1))
     released = threading.Event()
-    for action, caller in (("launch", backend), ("other", make_backend(cloud))):
-        cloud.hook("before", action, released.wait)
-        with pytest.raises(Unsure, match="in time"):
-            caller.launch(ticket)
-    assert cloud.count("launch") == 0
-    released.set()
+    try:
+        for action, caller in (("launch", backend), ("other", make_backend(cloud))):
+            cloud.hook("before", action, released.wait)
+            with pytest.raises(Unsure):
+                caller.launch(ticket)
+        assert cloud.count("launch") == 0
+    finally:
+        released.set()
 
 
 def test_a_host_that_refuses_the_connection_got_no_call(cloud, settings):

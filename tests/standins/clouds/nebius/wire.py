@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 # Or gRPC would restart its threads in each child that a test forks, and log about it there.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 import grpc
 from nebius.api.nebius.compute.v1 import REGISTRY
