@@ -49,7 +49,7 @@ class Api:
     def items(self, path: str, **query: object) -> Iterator[Json]:
         position: dict[str, str] = {}
         while True:
-            page = self.call("GET", path, limit=PAGE_SIZE, **query, **position)
+            page = self.call("GET", path, None, limit=PAGE_SIZE, **query, **position)
             yield from page["items"] or ()
             if not (following := page["metadata"].get("continue")):
                 return
