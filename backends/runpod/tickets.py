@@ -1,6 +1,6 @@
 """The requests that make a pod or a cluster."""
 
-from backends.boot import container_script
+from backends.boot import CONTAINER_USER, container_script
 from backends.errors import Fatal, NoCapacity
 from backends.matching import MIB_PER_GB
 from backends.offers import Offer
@@ -49,7 +49,7 @@ def _ticket(kind: str, name: str, order: Order, placement: Json, *, max_volumes:
         body["mounts"] = {"network": mounts}
     request = {"kind": kind, "body": body, "has_login": container.login is not None}
     secrets = logins.as_secrets(container.login) if container.login else {}
-    return Ticket(order.token, offer.region, None, "root", request, secrets)
+    return Ticket(order.token, offer.region, None, CONTAINER_USER, request, secrets)
 
 
 def _compute(offer: Offer) -> Json:
