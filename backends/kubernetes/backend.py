@@ -1,6 +1,7 @@
 """Kubernetes, over its REST API. A machine is a pod, and a region is a context of the kubeconfig."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import cached_property
 from uuid import UUID
@@ -37,7 +38,8 @@ class KubernetesBackend(Backend[KubernetesConfig], Volumes):
         if self.config.regions != self.config.context_names:
             named = ", ".join(self.config.regions or ())
             raise Fatal(f"Each of its `contexts` is a region. Remove `regions` ({named}).")
-        ids = [diagnosis.check(cluster, self._jump(cluster)) for cluster in self.clusters]
+        with ThreadPoolExecutor(len(self.clusters)) as pool:
+            ids = list(pool.map(diagnosis.check, self.clusters, map(self._jump, self.clusters)))
         return f"{ids[0]} {self.clusters[0].region}".strip()
 
     def diagnose(self) -> Iterator[Finding]:
