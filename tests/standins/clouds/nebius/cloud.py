@@ -44,11 +44,10 @@ class NebiusCloud(Cloud):
         super().__init__(hosts)
         self.store, self.identity = Store(), Identity()
         self.instances = Instances(self)
-        self.requests = []
         self.roles = {}  # By a project's or the tenant's id: "viewer" or None, in place of "editor".
         self.spot_price = 0.5  # For one GPU.
         self.deletion_failure = None  # A `Refusal` that the deletions of instances end with.
-        self.keys = {}  # Operations by their idempotency keys.
+        self.keys = {}  # By its idempotency key, a request and its operation.
         self.pending = []  # What `catch_up` has still to do.
         self.tenant_id = id_of(self.store.add("Tenant", "", "lab"))
         self.projects = {region: self.add_project(region, f"default-{region}") for region in self.REGIONS}
@@ -173,7 +172,6 @@ class NebiusCloud(Cloud):
         }[how]
 
     def serve(self, call):
-        self.requests.append(call)
         try:
             return deepcopy(self._serve(call))
         except Refusal as refusal:
@@ -193,10 +191,11 @@ class NebiusCloud(Cloud):
         if not re.fullmatch("[-A-Za-z0-9]{16,}", key := call.headers.get("x-idempotency-key", uuid4().hex)):
             raise invalid("x-idempotency-key", "is malformed")
         if key not in self.keys:
-            self.keys[key] = self._change(kind, call)
-        if self.keys[key]["request"] != call.packed:
+            self.keys[key] = body, self._change(kind, call)
+        first_body, operation = self.keys[key]
+        if first_body != body:
             raise invalid("x-idempotency-key", "was used for another request")
-        return self.keys[key]
+        return operation
 
     def _authorize(self, kind, body, is_change):
         holder_id = body.get("metadata", body).get("parent_id")

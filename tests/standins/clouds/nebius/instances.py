@@ -7,6 +7,7 @@ from tests.standins.clouds.nebius.store import id_of
 from tests.standins.clouds.nebius.wire import Refusal, invalid, not_found
 
 IMAGE_FAMILY = "ubuntu24.04-cuda13.0"
+_SHOWN = ("resources", "preemptible")  # The rest of a spec is slow to encode.
 _STATES = {"starting": "STARTING", "running": "RUNNING", "stopped": "STOPPED", "leaving": "DELETING"}
 
 
@@ -72,7 +73,8 @@ class Instances:
         if vm.state == "running":
             address = {"address": f"{vm.address}/32"}
             status["network_interfaces"] = [{"ip_address": address, "public_ip_address": address}]
-        return instance | {"status": status | instance["status"]}
+        spec = {name: value for name, value in instance["spec"].items() if name in _SHOWN}
+        return instance | {"spec": spec, "status": status}
 
     def _check_resources(self, project_id, spec):
         if "resources" not in spec:

@@ -4,6 +4,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 
 # Or gRPC would restart its threads in each child that a test forks, and log about it there.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -27,7 +28,9 @@ class Call:
 
     @property
     def packed(self):
-        return {"@type": f"type.googleapis.com/{_signature(self.service, self.method)[0]}", **self.body}
+        """Without its spec, which is slow to encode."""
+        body = {name: value for name, value in self.body.items() if name != "spec"}
+        return {"@type": f"type.googleapis.com/{_signature(self.service, self.method)[0]}", **body}
 
 
 class Refusal(Exception):
@@ -105,4 +108,12 @@ def _signature(service, method):
 
 
 def _encoded(kind, message):
-    return REGISTRY.message_class(kind).from_json(json.dumps(message)).SerializeToString()
+    """A page is the sum of its items, as protobuf merges messages that follow one another."""
+    field = next((name for name in ("items", "operations") if name in message), None)
+    parts = [{field: [item]} for item in message[field]] + [message | {field: []}] if field else [message]
+    return b"".join(_encoded_text(kind, json.dumps(part)) for part in parts)
+
+
+@lru_cache(maxsize=256)
+def _encoded_text(kind, text):
+    return REGISTRY.message_class(kind).from_json(text).SerializeToString()
