@@ -18,13 +18,7 @@ from backends.vastai.names import gpu_name, region_of
 LEAST_DISK_GB = 8
 LEAST_BID, HIGHEST_BID = 0.001, 128
 HOURS_A_MONTH = 720
-LACKS = (
-    Feature.PRIVILEGED,
-    Feature.INSTANCE_VOLUMES,
-    Feature.VOLUMES,
-    Feature.SEVERAL_VOLUMES,
-    Feature.NODES,
-)
+LACKS = tuple(feature for feature in Feature if feature is not Feature.REGISTRY_AUTH)
 
 # A card that is sold with one of these sizes may report up to 7% less, which error correction takes.
 _SOLD_SIZES_GB = (16, 24, 48, 141, 180, 270)

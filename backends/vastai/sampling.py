@@ -68,7 +68,7 @@ def take_sample(api: VastApi, config: VastConfig) -> Sample:
         for row in rows:
             if not row.get("rented") and (not config.regions or region_of(row) in config.regions):
                 kept[row["id"]] = row
-                band.models[row["gpu_name"]] += 1
+                band.models[row["gpu_name"] or ""] += 1
         if len(rows) >= ROWS_A_SEARCH:
             bands.append(band)
     return Sample(list(kept.values()), spent)

@@ -75,7 +75,7 @@ def _login_of(container: Container) -> dict[str, str]:
 
 def _refuse_if_dearer(api: VastApi, offer_id: str, listed_price: float) -> None:
     """Renting names no price, and the host may have raised it since the survey."""
-    with suppress(Throttled, Unsure):  # That searches are rationed must not stop launches.
+    with suppress(Fatal, Throttled, Unsure):  # A search that fails must not stop launches.
         for row in api.search({"id": {"eq": int(offer_id)}, "limit": 1}):
             if str(row["id"]) == offer_id and row["dph_base"] > listed_price + 0.0001:
                 raise NoCapacity(

@@ -70,6 +70,7 @@ def test_what_cannot_run_a_job_or_is_not_wanted_is_left_out(cloud):
         {"dph_base": None},
         {"disk_space": 7},
         {"gpu_name": "[/red]"},
+        {"gpu_name": None},
     ]
     for fields in unusable:
         cloud.market.add(**fields)
