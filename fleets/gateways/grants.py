@@ -2,17 +2,20 @@
 
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from shlex import quote
 from uuid import UUID
 
+import paramiko
 from cryptography.hazmat.primitives import serialization
 
+from dstackd.core.ssh_keys import generate_key_pair
 from fleets.gateways.keeper.protocol import Hop
 from fleets.link.channel import HostError
 from fleets.models import Instance
 from fleets.ssh.channel import as_host_error
 from fleets.ssh.connection import SshConnection
-from fleets.ssh.hosts import Route
+from fleets.ssh.hosts import Login, Route
 
 EDIT_SECONDS = 30
 
@@ -49,19 +52,24 @@ rm -f "$draft"
 """
 
 
+def new_key(instance: Instance) -> str:
+    """A provider's jump host runs no command, and may be made anew. Its one key can only forward to SSH."""
+    jump = _providers_jump(instance)
+    return jump.key.openssh if jump else generate_key_pair("dstackd").private
+
+
 def grant(instance: Instance, allocation_id: UUID, private_key: str, port: int) -> list[Hop]:
     """Safe to repeat. Raises `HostError`."""
     key = serialization.load_ssh_private_key(private_key.encode(), password=None).public_key()
     public = key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()
     hops: list[Hop] = []
+    if jump := _providers_jump(instance):
+        with _signed_in(Route(host=jump), _jump_pins(instance)) as (_, transport):
+            hops.append(_as_hop(jump, transport))
     for role, route, pins, onward in _stops(instance):
         mark = f"dstackd-{role}-{allocation_id}"
         options = _OPTIONS.format(target=onward or f"localhost:{port}", session=quote(_SESSION), mark=mark)
-        host_key = _edit(route, pins, mark, f"{options} {public}")
-        login = route.host
-        hops.append(
-            {"hostname": login.hostname, "port": login.port, "user": login.user, "host_key": host_key}
-        )
+        hops.append(_edit(route, pins, mark, f"{options} {public}"))
     return hops
 
 
@@ -74,33 +82,51 @@ def revoke(instance: Instance, allocation_id: UUID) -> None:
 def _stops(instance: Instance) -> Iterator[tuple[str, Route, dict[str, str], str | None]]:
     """Each with a role of its own, as hosts may share their home folder."""
     route = instance.fallback_route or instance.route
-    if route.jump is not None:
-        if "jump" not in instance.host_keys:
-            raise HostError(f"Its jump host {route.jump} is new, and has not been reached yet.")
-        yield "jump", Route(host=route.jump), {"host": instance.host_keys["jump"]}, str(route.host)
+    if route.jump is not None and not instance.is_cloud:
+        yield "jump", Route(host=route.jump), _jump_pins(instance), str(route.host)
     yield "replica", route, instance.host_keys, None
 
 
-def _edit(route: Route, pins: dict[str, str], mark: str, line: str) -> str:
-    """Leave the file with this line, or none, under the mark. Return the host's key."""
+def _providers_jump(instance: Instance) -> Login | None:
+    return instance.route.jump if instance.is_cloud else None
+
+
+def _jump_pins(instance: Instance) -> dict[str, str]:
+    if "jump" not in instance.host_keys:
+        raise HostError("Its jump host is new, and has not been reached yet.")
+    return {"host": instance.host_keys["jump"]}
+
+
+def _as_hop(login: Login, transport: paramiko.Transport) -> Hop:
+    key = transport.get_remote_server_key()
+    host_key = f"{key.get_name()} {key.get_base64()}"
+    return {"hostname": login.hostname, "port": login.port, "user": login.user, "host_key": host_key}
+
+
+def _edit(route: Route, pins: dict[str, str], mark: str, line: str) -> Hop:
+    """Leave the file with this line, or none, under the mark."""
+    with _signed_in(route, pins) as (connection, transport):
+        connection.step = f"Editing ~/.ssh/authorized_keys on {route.host}"
+        session = transport.open_session(timeout=EDIT_SECONDS)
+        session.set_combine_stderr(True)
+        session.exec_command("exec sh -s")
+        session.sendall(f"mark={quote(mark)}\nline={quote(line)}\n{_EDIT}".encode())
+        session.shutdown_write()
+        said = session.makefile("rb").read(1024 * 1024).decode(errors="replace")
+        if f"{mark} is done" not in said:
+            raise HostError(" ".join(said.split())[-300:] or "It ran no command.")
+        return _as_hop(route.host, transport)
+
+
+@contextmanager
+def _signed_in(route: Route, pins: dict[str, str]) -> Iterator[tuple[SshConnection, paramiko.Transport]]:
     connection = SshConnection(route, pins, is_booting=False)
     timer = threading.Timer(EDIT_SECONDS, connection.abort)
     timer.daemon = True
     timer.start()
     try:
         with as_host_error():
-            transport = connection.open()
-            connection.step = f"Editing ~/.ssh/authorized_keys on {route.host}"
-            session = transport.open_session(timeout=EDIT_SECONDS)
-            session.set_combine_stderr(True)
-            session.exec_command("exec sh -s")
-            session.sendall(f"mark={quote(mark)}\nline={quote(line)}\n{_EDIT}".encode())
-            session.shutdown_write()
-            said = session.makefile("rb").read(1024 * 1024).decode(errors="replace")
-            if f"{mark} is done" not in said:
-                raise HostError(" ".join(said.split())[-300:] or "It ran no command.")
-            host_key = transport.get_remote_server_key()
-            return f"{host_key.get_name()} {host_key.get_base64()}"
+            yield connection, connection.open()
     except (HostError, OSError) as error:
         raise HostError(f"{connection.step} failed. {error}") from None
     finally:

@@ -8,7 +8,6 @@ from django.db.models import Q
 from dstackd.core.changes import atomic_changes
 from dstackd.core.encryption import decrypt, encrypt
 from dstackd.core.nudges import Task
-from dstackd.core.ssh_keys import generate_key_pair
 from dstackd.core.text import storable
 from fleets.gateways.observations import note_departure
 from fleets.gateways.plans import host_port
@@ -38,7 +37,7 @@ def reconcile_upstream(allocation_id: UUID, *, now: datetime) -> None:
 
 
 def _admit(upstream: Upstream, instance: Instance) -> None:
-    from fleets.gateways.grants import grant  # A server without SSH hosts never loads paramiko.
+    from fleets.gateways.grants import grant, new_key  # A server without SSH hosts never loads paramiko.
 
     own, port = Upstream.objects.filter(pk=upstream.pk), host_port(upstream.allocation)
     if instance.local_machine_id is not None:
@@ -47,7 +46,7 @@ def _admit(upstream: Upstream, instance: Instance) -> None:
     elif port is None:
         _fail(upstream, "The replica's container has no published port for the gateway.")
     elif instance.encrypted_route:
-        own.filter(encrypted_key="").update(encrypted_key=encrypt(generate_key_pair("dstackd").private))
+        own.filter(encrypted_key="").update(encrypted_key=encrypt(new_key(instance)))
         key = decrypt(own.values_list("encrypted_key", flat=True).get())
         try:
             hops = grant(instance, upstream.pk, key, port)

@@ -62,10 +62,11 @@ def delete_volumes(project: Project, names: Collection[str], *, actor: User) -> 
         volumes = list(project.volumes.existing().filter(name__in=names).locked())
         if missing := set(names) - {volume.name for volume in volumes}:
             raise NotFound(f"Volume {quoted(sorted(missing))} does not exist in project '{project}'.")
-        for used in [
+        uses: list[Attachment | Mounting] = [
             *Attachment.objects.filter(volume__in=volumes).select_related("volume", "instance"),
             *Mounting.objects.filter(volume__in=volumes).select_related("volume", "instance"),
-        ]:
+        ]
+        for used in uses:
             raise Refused(
                 f"Volume '{used.volume}' is in use on instance '{used.instance}'. "
                 "Stop the runs that use it, and wait until it is detached."

@@ -1,10 +1,20 @@
 """The script that a rented container starts with, on images that lack things."""
 
 import subprocess
+from contextlib import ExitStack, closing
+from uuid import uuid4
 
 import pytest
+from paramiko import ChannelException
 
 from backends.boot import BAD_IMAGE_STATUS, CONTAINER_USER, container_script, why_bad_image
+from dstackd.core.encryption import encrypt
+from fleets.gateways.grants import grant, new_key, revoke
+from fleets.link.channel import HostError
+from fleets.models import Instance
+from fleets.ssh.connection import SshConnection
+from fleets.ssh.hosts import Login, Route
+from fleets.ssh.keys import read_private_key
 from tests.hosts.marks import needs_namespace
 from tests.support.container_hosts import STORE
 from tests.support.waiting import wait_until
@@ -85,3 +95,31 @@ def test_an_image_that_cannot_be_mended_says_why_in_its_last_line_also_after_a_r
             start_script(lab, container, uid=uid)
             status, log = wait_until(container.ending)
             assert (status, why_bad_image(log.splitlines()[-1])) == (BAD_IMAGE_STATUS, f"The image {cause}")
+
+
+def test_a_gateway_gets_to_one_port_through_a_providers_jump_host_which_is_left_alone(lab):
+    def login(address, port, user, key):
+        return Login(hostname=address, port=port, user=user, key=read_private_key(key))
+
+    def connect(key):
+        route = Route(host=login(container.address, 2222, CONTAINER_USER, key), jump=hop)
+        connection = stack.enter_context(closing(SshConnection(route, {}, is_booting=False)))
+        return route, connection.open(), connection.host_keys
+
+    jump, container, replica_id = lab.jump_host(key_type="ed25519"), lab.container("private"), uuid4()
+    hop = login(jump.address, jump.port, jump.user, jump.key.private)
+    start_script(lab, container)
+    with ExitStack() as stack:
+        route, _, pins = connect(lab.key.private)
+        instance = Instance(requisition={}, encrypted_route=encrypt(route.model_dump_json()), host_keys=pins)
+        key = new_key(instance)
+        hops = grant(instance, replica_id, key, 2222)
+        assert ([it["hostname"] for it in hops], jump.files()) == ([jump.address, container.address], [])
+
+        _, tunnel, _ = connect(key)
+        assert tunnel.open_channel("direct-tcpip", ("localhost", 2222), ("localhost", 0)).recv(4) == b"SSH-"
+        with pytest.raises(ChannelException, match="prohibited"):
+            tunnel.open_channel("direct-tcpip", ("localhost", 80), ("localhost", 0))
+        revoke(instance, replica_id)
+        with pytest.raises(HostError, match="did not accept the key"):
+            connect(key)
