@@ -57,7 +57,8 @@ def _take_refusal(turn: Pass, refusal: BackendError) -> Pause:
         return _adopt(turn, machine)
     with turn.writing_if_unchanged() as changes:
         launch = turn.launch
-        launch.unsettled_calls -= 1
+        # Without a key, each earlier call had been outlasted before this one was sent.
+        launch.unsettled_calls = launch.unsettled_calls - 1 if turn.backend.HAS_IDEMPOTENCY_KEY else 0
         # A refusal that cannot be checked says nothing of an earlier call.
         if not (doubt and launch.unsettled_calls) and not is_worth_repeating(changes, turn.instance, refusal):
             if isinstance(doubt, Throttled | Unsure):  # It closes after one look that gets an answer.

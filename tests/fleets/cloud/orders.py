@@ -36,6 +36,6 @@ def fresh(instance):
 
 
 def outlast_read_lag(sky):
-    sky.work(seconds=30)
+    sky.work()
     sky.jump(minutes=6)
     sky.work(seconds=10)

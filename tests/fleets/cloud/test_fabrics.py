@@ -1,7 +1,6 @@
 """Placement groups where a region has several fabrics."""
 
 from fleets.models import PlacementGroup
-from tests.fleets.cloud.orders import outlast_read_lag
 from tests.support.clouds import on_clouds
 
 pytestmark = on_clouds("nebius")
@@ -10,7 +9,7 @@ pytestmark = on_clouds("nebius")
 def apply_cluster(sky, size):
     fields = {"resources": {"gpu": "H100:8"}, "regions": [sky.cloud.REGIONS[0]]}
     sky.apply(nodes={"min": 0, "target": size}, placement="cluster", **fields)
-    outlast_read_lag(sky)
+    sky.work(seconds=10)
 
 
 def fabrics_tried(instance):
@@ -35,5 +34,5 @@ def test_a_cluster_falls_through_to_a_fabric_with_room_and_stays_on_it(sky, clou
     assert f"on {free}" in late.status_message
 
     sky.api.post("fleets/delete", {"names": ["pool"]})
-    outlast_read_lag(sky)
+    sky.work(seconds=10)
     assert (cloud.machines(), list(cloud.placement_groups()), list(cloud.leftovers())) == ([], [], [])

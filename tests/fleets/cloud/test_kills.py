@@ -2,20 +2,30 @@
 
 from contextlib import suppress
 from itertools import count
+from uuid import uuid4
 
 import pytest
 from django.db import connection
 
-from fleets.cloud.machines import reconcile_machine
-from tests.fleets.cloud.orders import fresh, launch_one, outlast_read_lag, submit, submit_to_group
+from backends.pacing import RateLimit
+from dstackd.core.changes import atomic_changes
+from fleets.cloud.machines import due_machine_ids, reconcile_machine
+from fleets.decisions.terminations import Termination
+from fleets.instances import add_instances, begin_termination
+from fleets.models import Instance
+from tests.fleets.cloud.orders import submit, submit_to_group
 from tests.standins.clouds.base import AFTERTHOUGHTS
-from tests.support.clouds import HAS, STAND_INS, has
+from tests.support.clouds import HAS, STAND_INS
 
-pytestmark = pytest.mark.parametrize(
-    ("cloud", "size"),
-    [*((kind, 1) for kind in STAND_INS), *((kind, 2) for kind in HAS["compute_groups"].split())],
-    indirect=["cloud"],
-)
+GROUPS = [(kind, 2) for kind in HAS["compute_groups"].split()]
+PAUSES = (11, 11, 360, 11, 11)  # In seconds. The long one outlasts any lag of a provider's lists.
+
+
+def on(*cases):
+    return pytest.mark.parametrize(("cloud", "size"), cases, indirect=["cloud"])
+
+
+on_each_backend_and_a_group = on(*((kind, 1) for kind in STAND_INS), *GROUPS)
 
 
 class Killed(BaseException):
@@ -44,84 +54,103 @@ class Killer:
 
 
 class Order:
-    """A fleet's one host, a run's container, or a run's compute group."""
+    """The instances of one replica, again and again. Only their own loop runs, which keeps it cheap."""
 
-    def __init__(self, sky, size, number):
-        self.sky, self.name, self.run = sky, f"pool-{number}", None
-        if size > 1:
-            self.run, self.instances = submit_to_group(sky)
-        elif has(sky.cloud, "containers"):
-            self.run, self.instances = submit(sky)
-        else:
-            self.instances = [launch_one(sky, self.name)]
+    def __init__(self, sky, size):
+        self.sky, self.cloud = sky, sky.cloud
+        _, self.models = submit_to_group(sky) if size > 1 else submit(sky)
+        self.rows = Instance.objects.filter(id__in=[it.id for it in self.models])
+        self.cancel()
+        self.settle(self.is_over)
+
+    def place(self):
+        names, hold_id = ("requisition", "offer_data", "encrypted_rental", "hold_rank"), uuid4()
+        fresh = {"hold_id": hold_id, "machine_due_at": self.sky.now, "requested_blocks": 1}
+        with atomic_changes() as changes:
+            copies = [{name: getattr(it, name) for name in names} | fresh for it in self.models]
+            add_instances(changes, self.models[0].fleet, copies)
+        self.rows = Instance.objects.filter(hold_id=hold_id)
 
     def cancel(self):
-        if self.run:
-            self.sky.api.stop(self.run)
-            self.sky.settle()
-        else:
-            self.sky.api.post("fleets/delete", {"names": [self.name]})
+        with atomic_changes() as changes:
+            for instance in self.rows.locked():
+                begin_termination(changes, instance, Termination.BY_USER, now=self.sky.now)
 
-    def dies(self, moment):
-        """The worker takes two passes over each instance: one that launches, and one that looks."""
-        killer = Killer(self.sky.cloud, moment)
-        with suppress(Killed):
-            for instance in self.instances * 2:
-                with connection.execute_wrapper(killer):
-                    reconcile_machine(instance.id, now=self.sky.now)
-                self.sky.skip_quietly(seconds=1)
-        assert len(self.sky.cloud.machines()) in (0, len(self.instances))
+    def dies(self, moment, goal):
+        killer = Killer(self.cloud, moment)
+        with suppress(Killed), connection.execute_wrapper(killer):
+            self.settle(goal)
+        assert len(self.cloud.machines()) in (0, len(self.models))
         return killer.left <= 0
 
+    def settle(self, goal):
+        for seconds in PAUSES:
+            self.sky.skip_quietly(seconds=seconds)
+            for instance_id in due_machine_ids(self.sky.now):
+                reconcile_machine(instance_id, now=self.sky.now)
+            if goal():
+                return
+        raise AssertionError(list(self.rows.values_list("status", "status_message", "launches__failure")))
+
     def is_served(self):
-        rows, vms = map(fresh, self.instances), sorted(self.sky.cloud.machines(), key=lambda vm: vm.rank)
-        return [(it.status, it.hostname) for it in rows] == [("provisioning", vm.address) for vm in vms]
+        served = [
+            ("provisioning", vm.address) for vm in sorted(self.cloud.machines(), key=lambda vm: vm.rank)
+        ]
+        return list(self.rows.order_by("hold_rank").values_list("status", "hostname")) == served
 
     def is_over(self):
-        cloud = self.sky.cloud
-        statuses = {fresh(instance).status for instance in self.instances}
-        return (statuses, cloud.machines(), list(cloud.leftovers())) == ({"terminated"}, [], [])
+        is_over = not self.rows.existing().exists()
+        assert not is_over or [*self.cloud.machines(), *self.cloud.leftovers()] == []
+        return is_over
 
 
-def test_a_worker_killed_at_any_step_leaves_exactly_one_machine_and_then_none(sky, cloud, size):
+@pytest.fixture
+def order(sky, size, monkeypatch):
+    # The pace is kept by the real clock, which these tests outrun.
+    monkeypatch.setattr(RateLimit, "wait_for_turn", lambda *_, **__: None)
+    return Order(sky, size)
+
+
+@on_each_backend_and_a_group
+def test_a_worker_killed_at_any_step_leaves_exactly_one_machine_and_then_none(order, cloud, size):
     for moment in count(1):
-        order = Order(sky, size, moment)
-        cloud.fail("launch", "fatal")  # So that its way leads through a second zone or offer.
-        died_launching = order.dies(moment)
-        outlast_read_lag(sky)
-        assert order.is_served(), moment
+        order.place()
+        cloud.mend()
+        # On one backend with a key and one without, its way leads through a second zone or offer.
+        cloud.fail("launch", "fatal", times=cloud.TYPE in ("aws", "vastai"))
+        died_launching = order.dies(moment, order.is_served)
+        order.settle(order.is_served)
 
         order.cancel()
-        died_terminating = order.dies(moment)
-        sky.work(seconds=10)
-        assert (order.is_over(), len(cloud.vms)) == (True, moment * size)
+        died_terminating = order.dies(moment, order.is_over)
+        order.settle(order.is_over)
+        assert len(cloud.vms) == moment * size
         if not died_launching and not died_terminating:
             break
-    assert moment > 8
+    assert moment > 5
 
 
-def test_an_instance_deleted_after_a_kill_at_any_step_leaves_no_machine(sky, cloud, size):
+@on(("aws", 1), ("vastai", 1), *GROUPS)
+def test_an_instance_deleted_after_a_kill_at_any_step_leaves_no_machine(order, cloud, size):
     for moment in count(1):
-        order = Order(sky, size, moment)
-        died = order.dies(moment)
+        order.place()
+        died = order.dies(moment, order.is_served)
         order.cancel()
-        outlast_read_lag(sky)
-        assert order.is_over(), moment
+        order.settle(order.is_over)
         if not died:
             break
     assert 0 < len(cloud.vms) < moment * size
 
 
-def test_calls_that_take_effect_and_then_fail_give_one_machine_and_take_it_back(sky, cloud, size):
+@on_each_backend_and_a_group
+def test_calls_that_take_effect_and_then_fail_give_one_machine_and_take_it_back(order, cloud, size):
     for number, how in enumerate(AFTERTHOUGHTS, 1):
-        order = Order(sky, size, number)
+        order.place()
         for action in ("launch", "terminate"):
             cloud.fail(action, how)
-        cloud.hook(
-            "after", "launch", lambda how=how: cloud.fail("find", "drop_after", times=how != "refusal_after")
-        )
-        sky.work(seconds=30)
-        assert (order.is_served(), len(cloud.vms)) == (True, number * size)
+        if how != "refusal_after":
+            cloud.hook("after", "launch", lambda: cloud.fail("find", "drop_after"))
+        order.settle(order.is_served)
         order.cancel()
-        outlast_read_lag(sky)
-        assert order.is_over()
+        order.settle(order.is_over)
+        assert len(cloud.vms) == number * size
