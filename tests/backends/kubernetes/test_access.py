@@ -18,7 +18,7 @@ from tests.backends.test_contract import make_backend
 from tests.standins.clouds.kubernetes.certificates import SERVER_NAME, Authority
 from tests.standins.clouds.kubernetes.control_plane import ACCOUNT, documented_manifests
 from tests.support.clients import CLIENT_VERSIONS, client_python
-from tests.support.clouds import connect
+from tests.support.clouds import connect, new_cloud
 from tests.support.waiting import wait_until
 
 PLUGIN = {"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "/bin/false"}
@@ -30,6 +30,13 @@ kinds = models.KubernetesBackendConfigWithCreds, models.KubernetesBackendConfig
 for model, reply in zip(kinds, json.load(sys.stdin)):
     print((getattr(model, "model_validate", None) or model.parse_obj)(reply).type)
 """
+
+
+@pytest.fixture(scope="module")
+def cloud():
+    """Shared by the tests that change nothing in it."""
+    with new_cloud("kubernetes") as cloud:
+        yield cloud
 
 
 def encoded(content):
@@ -210,7 +217,10 @@ def test_the_documented_permissions_are_those_that_are_asked_for():
         assert {name: tuple(rule["verbs"]) for rule in rules for name in rule["resources"]} == needed
 
 
-def test_a_missing_permission_or_a_policy_is_named_at_save(cloud, east):
+def test_a_missing_permission_or_a_policy_is_named_at_save(start_cloud):
+    cloud = start_cloud("kubernetes")
+    east = cloud.regions["east"]
+
     def why_refused():
         try:
             make_backend(cloud, cloud.config | {"contexts": ["east"]}).check()
