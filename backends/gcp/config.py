@@ -1,6 +1,5 @@
 """The `gcp` entry of the server's configuration."""
 
-import json
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -8,12 +7,10 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from backends.gcp.names import NAME, PROJECT
+from backends.key_files import LARGEST_KEY_BYTES, read_key_file
 from backends.protocol import BackendConfig
 from backends.types import BackendType
-from dstackd.core.errors import Refused
 from dstackd.core.specs.base import Spec
-
-LARGEST_KEY_BYTES = 64 * 1024
 
 
 def _lower_case_like(pattern: str, what: str) -> AfterValidator:
@@ -123,21 +120,5 @@ class GcpConfig(BackendConfig):
         creds = self.creds
         if isinstance(creds, DefaultCreds) or creds.data or not creds.filename:
             return self
-        creds = creds.model_copy(update={"data": _read_key(folder, creds.filename)})
+        creds = creds.model_copy(update={"data": read_key_file(folder, "creds.filename", creds.filename)})
         return self.model_copy(update={"creds": creds})
-
-
-def _read_key(folder: Path, filename: str) -> str:
-    try:
-        with (folder / Path(filename).expanduser()).open("rb") as file:
-            content = file.read(LARGEST_KEY_BYTES + 1)
-        if 0 < len(content) <= LARGEST_KEY_BYTES:
-            return content.decode(json.detect_encoding(content))
-        why = "it is far larger than a key" if content else "it is empty"
-    except OSError as error:
-        why = str(error.strerror)
-    except UnicodeDecodeError:
-        why = "it is not text"
-    except (RuntimeError, ValueError) as error:  # An unknown user's home, or a NUL.
-        why = str(error).rstrip(".")
-    raise Refused(f"`creds.filename` ({filename}) cannot be read: {why}. Name a service account's JSON key.")

@@ -6,12 +6,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, field_validator, model_validator
 
+from backends.key_files import LARGEST_KEY_BYTES, read_key_file
 from backends.protocol import BackendConfig
 from backends.types import BackendType
 from dstackd.core.errors import Refused
 from dstackd.core.specs.base import Spec
-
-LARGEST_KEY_BYTES = 64 * 1024
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1, max_length=100)]
 
@@ -53,9 +52,11 @@ class NebiusConfig(BackendConfig):
     def with_files_read(self, folder: Path) -> Self:
         creds = self.creds
         if creds.filename:
-            creds = _from_credentials_file(creds.filename, _read(folder, "filename", creds.filename))
+            creds = _from_credentials_file(
+                creds.filename, read_key_file(folder, "creds.filename", creds.filename)
+            )
         elif creds.private_key_file and not creds.private_key_content:
-            content = _read(folder, "private_key_file", creds.private_key_file)
+            content = read_key_file(folder, "creds.private_key_file", creds.private_key_file)
             creds = creds.model_copy(update={"private_key_content": content})
         return self.model_copy(update={"creds": creds})
 
@@ -78,19 +79,3 @@ def _from_credentials_file(filename: str, text: str) -> ServiceAccountCreds:
     raise Refused(
         f"`creds.filename` ({filename}) is not what `nebius iam auth-public-key generate` writes: {flaw}."
     )
-
-
-def _read(folder: Path, field: str, filename: str) -> str:
-    try:
-        with (folder / Path(filename).expanduser()).open("rb") as file:
-            content = file.read(LARGEST_KEY_BYTES + 1)
-        if 0 < len(content) <= LARGEST_KEY_BYTES:
-            return content.decode(json.detect_encoding(content))
-        why = "it is far larger than a key" if content else "it is empty"
-    except OSError as error:
-        why = str(error.strerror)
-    except UnicodeDecodeError:
-        why = "it is not text"
-    except (RuntimeError, ValueError) as error:  # An unknown user's home, or a NUL.
-        why = str(error).rstrip(".")
-    raise Refused(f"`creds.{field}` ({filename}) cannot be read: {why}.")
