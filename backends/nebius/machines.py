@@ -29,7 +29,7 @@ def launch(tenant: Tenant, ticket: Ticket) -> Machine:
 
 def find(tenant: Tenant, ticket: Ticket) -> Machine | None:
     if (instance := _instance_of(tenant, ticket)) is None:
-        return _never_made(tenant, ticket)
+        return _trace_of(tenant, ticket)
     if instance.status.state.name not in DOWN:
         return _as_shown(instance)
     if (creation := next(iter(_history(tenant, instance)), None)) is not None:
@@ -43,7 +43,7 @@ def find(tenant: Tenant, ticket: Ticket) -> Machine | None:
 
 def terminate(tenant: Tenant, ticket: Ticket) -> Machine | None:
     if (instance := _instance_of(tenant, ticket)) is None:
-        return _delete_boot_disk(tenant, ticket)
+        return _delete_boot_disk(tenant, ticket) or _trace_of(tenant, ticket)
     machine = _as_shown(instance)
     with suppress(Busy):  # It is still being made. The caller comes back.
         delete(tenant, instance)
@@ -78,15 +78,22 @@ def _history(tenant: Tenant, instance: Any) -> list[Any]:
     return []
 
 
-def _never_made(tenant: Tenant, ticket: Ticket) -> Machine | None:
-    """A creation that has been undone leaves only its operation, whose request has the name."""
+def _trace_of(tenant: Tenant, ticket: Ticket) -> Machine | None:
+    """One that is gone leaves only operations. They spare the caller a wait for it to show up."""
     metadata = ticket.request["metadata"]
-    recent = tenant.api.get(
+    page = tenant.api.get(
         "Instance", "ListOperationsByParent", parent_id=metadata["parent_id"], page_size=RECENT_OPERATIONS
     )
-    for operation in recent.operations if recent is not None else ():
-        if metadata["name"].encode() in operation.request.value and (failure := failure_of(operation)):
-            return _failed(operation.resource_id, MachineState.GONE, failure)
+    ended = [it for it in (page.operations if page is not None else ()) if it.status is not None]
+    creation = next((it for it in ended if metadata["name"].encode() in it.request.value), None)
+    if creation is None:
+        return None
+    if failure := failure_of(creation):
+        return _failed(creation.resource_id, MachineState.GONE, failure)
+    for operation in ended:
+        is_deletion = operation.request.type_url.endswith(".DeleteInstanceRequest")
+        if is_deletion and operation.resource_id == creation.resource_id and not failure_of(operation):
+            return Machine(creation.resource_id, MachineState.GONE, message="It has been deleted.")
     return None
 
 

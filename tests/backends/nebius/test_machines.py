@@ -32,7 +32,11 @@ def test_a_new_instance_that_shows_as_stopped_is_not_taken_for_preempted(cloud, 
     )
     assert backend.terminate(ticket).state is MachineState.LEAVING
     cloud.catch_up()
-    assert (backend.terminate(ticket), cloud.machines(), cloud.leftovers()) == (None, [], [])
+    assert (backend.terminate(ticket).state, cloud.machines(), cloud.leftovers()) == (
+        MachineState.GONE,
+        [],
+        [],
+    )
 
 
 def test_a_creation_that_fails_later_says_why_and_leaves_nothing(cloud, backend, small, wire):
@@ -51,7 +55,7 @@ def test_a_creation_that_fails_later_says_why_and_leaves_nothing(cloud, backend,
         for machine in (backend.find(ticket), backend.launch(ticket)):
             assert (machine.id, machine.loss, words in machine.message) == (cloud.vms[-1].id, loss, True)
         cloud.is_slow = False
-        assert any(backend.terminate(ticket) is None for _ in range(2))
+        assert any(backend.terminate(ticket).state is MachineState.GONE for _ in range(2))
         assert (cloud.machines(), cloud.leftovers()) == ([], [])
 
 
@@ -69,7 +73,7 @@ def test_a_deletion_that_fails_says_why_and_is_sent_again(cloud, backend, small,
     cloud.deletion_failure = None
     with pytest.raises(Fatal, match="The disk is locked"):
         backend.terminate(ticket)
-    assert (backend.terminate(ticket), cloud.machines()) == (None, [])
+    assert (backend.terminate(ticket).state, cloud.machines()) == (MachineState.GONE, [])
 
 
 def test_a_boot_disk_that_outlasts_its_machine_is_listed_and_deleted(cloud, backend, small):
