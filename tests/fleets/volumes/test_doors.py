@@ -16,7 +16,7 @@ REFUSALS = [
     ({"name": "Data"}, "cannot be the name of a volume"),
     ({"name": "taken"}, "exists already"),
     ({"backend": "gcp"}, "has no backend 'gcp'"),
-    ({"backend": "runpod"}, "no volumes on 'runpod'"),
+    ({"backend": "runpod"}, "has no backend 'runpod'"),
     ({"region": "eu-north-1"}, "has no region 'eu-north-1'"),
     ({"region": "example.com/"}, "cannot be a volume's `region`"),
     ({"availability_zone": ""}, "cannot be a volume's `availability_zone`"),
