@@ -171,7 +171,8 @@ def _database() -> dict[str, Any]:
         return {"ENGINE": "django.db.backends.sqlite3", "NAME": DATA_DIR / "dstackd.db", "OPTIONS": options}
     database = dict(dj_database_url.parse(_environment.database_url))
     # A frozen process must not keep its row locks, or it would hold up stop and abort.
-    defaults = {"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=10s"}
+    # Compiling a query takes longer than running any of ours.
+    defaults = {"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=10s -c jit=off"}
     return database | {"OPTIONS": defaults | database.get("OPTIONS", {})}  # type: ignore[operator]
 
 
