@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from contextlib import ExitStack
 
 import psutil
@@ -21,6 +22,8 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 gc.set_threshold(20_000)  # As in the server.
+# A shell ignores it for a background command, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

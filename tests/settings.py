@@ -12,6 +12,7 @@ from dstackd.settings import *  # noqa: E402, F403
 WHITENOISE_AUTOREFRESH = True  # Otherwise each test client scans the static files.
 DATA_DIR = None  # Tests that need one set their own.
 CATALOGUE_URL = "/no/catalogue"  # Never the public one. Tests that need one set their own.
+NEBIUS_ENDPOINT = RUNPOD_ENDPOINT = VASTAI_ENDPOINT = "http://127.0.0.1:1"  # Likewise.
 SECRET_KEYS = ("a key that protects nothing but test data",)
 # The port is filled in once a test has asked for the database.
 DATABASES = {
@@ -20,5 +21,6 @@ DATABASES = {
         "NAME": "dstackd",
         "USER": "postgres",
         "HOST": "127.0.0.1",
+        "OPTIONS": {"options": "-c jit=off"},
     }
 }

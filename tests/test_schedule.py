@@ -15,6 +15,9 @@ SWEEPS = {
     "process_gateways": 5,
     "refresh_backends": 15,
     "audit_backends": 300,
+    "process_webhooks": 10,
+    "record_usage": 60,
+    "prune_history": 3600,
     "prune_metrics": 300,
     "prune_code": 3600,
 }

@@ -25,6 +25,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from backends.registry import backend_types
 from dstackd.core.api.openapi.texts import EXAMPLES
 from dstackd.urls import ROUTES
 from tests.api.tour import ARCHIVE, WEBHOOK_URL, furnish
@@ -122,7 +123,7 @@ def harmless(path, body):
     """Only two fields make a request reach out. Both are pointed at loopback."""
     if isinstance(body, dict) and "/webhooks/" in path and "url" in body:
         return body | {"url": f"{WEBHOOK_URL}{body['url']}"}
-    if isinstance(body, dict) and "/backends/" in path and str(body.get("type")).lower() == "gcp":
+    if isinstance(body, dict) and "/backends/" in path and str(body.get("type")).lower() in backend_types():
         return body | {"type": "aws"}
     return body
 

@@ -21,11 +21,12 @@ TOKEN = "the-admin-token"
 
 def server_environment(folder, **settings):
     """Keywords are settings, as in `local_blocks=4`. None leaves one out."""
-    # The web port plus 22 may be another test's, and the public catalogue is out of bounds.
+    # The web port plus 22 may be another test's, and public addresses are out of bounds.
     settings = {
         "ssh_port": 0,
         "catalogue_url": folder / "catalogue",
         "acme_directory": "https://127.0.0.1:1/",
+        **{f"{provider}_endpoint": "http://127.0.0.1:1" for provider in ("nebius", "runpod", "vastai")},
     } | settings
     variables = {
         f"DSTACKD_{name.upper()}": str(value) for name, value in settings.items() if value is not None

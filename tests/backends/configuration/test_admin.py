@@ -60,9 +60,14 @@ def test_the_list_shows_offers_and_trouble_and_a_backend_is_refreshed_and_delete
     assert console.rows(Account) == []
 
 
-def test_a_project_admin_cannot_use_the_form(api_as, project, django_user_model):
+def test_a_project_admin_adds_a_backend_but_not_as_the_server(api_as, project, cloud, django_user_model):
     api_as("bob", "admin")
+    console = Console(django_user_model.objects.get(name="bob"))
 
-    reply = Console(django_user_model.objects.get(name="bob")).post(ADD, {"project": project.id})
+    def add(config):
+        form = {"project": project.id, "config_yaml": yaml.safe_dump(config)}
+        return text_of(console.post(ADD, form, follow=True))
 
-    assert reply.url.startswith("/admin/login/")
+    assert "Only a global admin" in add(cloud.config | {"creds": {"type": "default"}})
+    add(cloud.config)
+    assert [account.name for account in Account.objects.all()] == [cloud.TYPE]

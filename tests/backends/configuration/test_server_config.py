@@ -44,7 +44,6 @@ def test_what_cannot_be_applied_is_named_and_stops_nothing_else(cloud, write, ap
             "allow_non_admins_create_projects": False,
             "allow_managers_manage_secrets": False,
         },
-        plugins=["rest_plugin"],
     )
     written = path.read_bytes()
 
@@ -58,13 +57,17 @@ def test_what_cannot_be_applied_is_named_and_stops_nothing_else(cloud, write, ap
         "'no good' cannot be the name",
         "has backend 'aws' twice",
         "`encryption` has no effect",
-        "`plugins` has no effect",
         "`default_permissions.allow_non_admins_create_projects` has no effect",
     ):
         assert report in caplog.text
     for unsaid in ("allow_managers", "hush", cloud.config["creds"]["secret_key"]):
         assert unsaid not in caplog.text
     assert path.read_bytes() == written
+
+
+def test_a_plugin_that_would_not_be_enforced_is_refused(write):
+    with pytest.raises(Refused, match="'rest_plugin', which this server would not enforce"):
+        read_server_config(write({"name": "main"}, plugins=["rest_plugin"]))
 
 
 def test_an_unchanged_entry_costs_no_call_and_one_that_is_left_out_stays(cloud, write, apply, caplog):

@@ -44,7 +44,7 @@ def test_a_page_works_and_cannot_act_on_the_admin(server, launch, open_service, 
         page.goto("/admin/")
         page.fill("[name=username]", "admin")
         page.fill("[name=password]", server.api.token)
-        page.click("[type=submit]")
+        page.get_by_role("button", name="Sign in", exact=True).click()
         page.wait_for_url("/admin/")
 
         page.goto(f"{open_service.prefix}/")
