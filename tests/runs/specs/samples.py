@@ -1,5 +1,7 @@
 """The sample files, and whole specs made from them. `*.new.dstack.yml` use what 0.20.7 lacks."""
 
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 from dstackd.core.documents import load_yaml
@@ -48,6 +50,16 @@ def list_places(value, path=()):
         value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     )
     return [place for key, child in children for place in [(*path, key), *list_places(child, (*path, key))]]
+
+
+def list_targets(documents):
+    """Each place with a document that has it. Those alike in type, there and as a whole, count once."""
+    targets = {}
+    for document in documents:
+        for place in list_places(document):
+            value = reduce(getitem, place, document)
+            targets.setdefault((document["configuration"]["type"], place, type(value)), (document, place))
+    return list(targets.values())
 
 
 def replace_at(document, place, value):

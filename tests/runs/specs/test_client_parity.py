@@ -12,7 +12,7 @@ from tests.runs.specs.samples import (
     MODELS,
     SAMPLES,
     dump,
-    list_places,
+    list_targets,
     model_for,
     normalise,
     replace_at,
@@ -60,12 +60,11 @@ def test_what_the_client_sends_comes_back_unchanged():
 
 def test_the_client_reads_back_whatever_we_accept():
     accepted = {}
-    for sample in map(normalise, SAMPLES.values()):
-        for place in list_places(sample):
-            for value in ODD_VALUES:
-                with suppress(ValidationError):
-                    spec = model_for(sample).model_validate(replace_at(sample, place, value))
-                    accepted[spec.model_dump_json()] = dump(spec)
+    for sample, place in list_targets(map(normalise, SAMPLES.values())):
+        for value in ODD_VALUES:
+            with suppress(ValidationError):
+                spec = model_for(sample).model_validate(replace_at(sample, place, value))
+                accepted[spec.model_dump_json()] = dump(spec)
     specs = list(accepted.values())
     for spec, read in zip(specs, ask_current(read_reply, specs), strict=True):
         assert read.get("refused") is None

@@ -7,11 +7,10 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from dstackd.core.specs.problems import describe_problems
-from tests.runs.specs.samples import SAMPLES, dump, list_places, model_for, normalise, replace_at
+from tests.runs.specs.samples import SAMPLES, dump, list_targets, model_for, normalise, replace_at
 
 # Files as they are written, and as they are dumped, which has every field.
-DOCUMENTS = [*SAMPLES.values(), *map(normalise, SAMPLES.values())]
-TARGETS = [(document, place) for document in DOCUMENTS for place in list_places(document)]
+TARGETS = list_targets([*SAMPLES.values(), *map(normalise, SAMPLES.values())])
 
 FRAGMENTS = [
     "..",
