@@ -20,7 +20,8 @@ from fleets.statuses import InstanceStatus
 DELETION_RETRY = timedelta(seconds=30)
 HAS_OPEN_LAUNCH = Exists(Launch.objects.open().filter(instance=OuterRef("id")))
 
-_IS_CONTAINER = Q(offer_data__contains={"is_container": True})
+# The first two keep it false, and not NULL, where there is no offer or an older one.
+_IS_CONTAINER = Q(offer_data__isnull=False, offer_data__has_key="is_container", offer_data__is_container=True)
 
 
 @dataclass(frozen=True)
