@@ -18,6 +18,9 @@ def give_back(turn: Pass) -> Pause:
     if launch.machine_id or launch.unsettled_calls:
         may_turn_up = turn.may_be_unlisted
         machine = _terminate(turn)
+        if machine and machine.state is MachineState.LEAVING and may_turn_up:
+            with turn.writing_if_unchanged():  # It has turned up. Once it is missing, it has gone.
+                turn.launch.called_at = None
         if machine.state is not MachineState.GONE if machine else may_turn_up:
             return turn.poll_interval()
     elif launch.called_at and (machine := _tidy_up(turn)) and machine.state is not MachineState.GONE:
@@ -26,7 +29,7 @@ def give_back(turn: Pass) -> Pause:
         return turn.poll_interval()
     with turn.writing_if_unchanged():
         turn.launch.close(turn.now)
-        if launch.called_at and turn.backend.OFFERS_FOLLOW_USE:
+        if turn.backend.OFFERS_FOLLOW_USE:
             transaction.on_commit(lambda: request_survey(launch.account), robust=True)
     return AT_ONCE
 

@@ -14,7 +14,10 @@ from tests.support.clouds import on_every_backend, on_every_cloud
 def test_a_missing_or_stopped_machine_is_left_to_its_own_loop_at_once(auditor, cloud, nudges):
     deleted, stopped, _running, _unanswered = *(auditor.launch() for _ in range(3)), auditor.plan()
     cloud.end(auditor.vm_of(deleted))
-    cloud.end(auditor.vm_of(stopped), "stopped")
+    if cloud.TYPE in ("vastai", "kubernetes"):  # There a machine stops only for a reason.
+        cloud.interrupt(auditor.vm_of(stopped))
+    else:
+        cloud.end(auditor.vm_of(stopped), "stopped")
 
     with nudges(Task.PROCESS_MACHINE) as woken:
         auditor.audit()

@@ -11,7 +11,7 @@ from fleets.audit.actions import keep_orphans, remove_orphans
 from fleets.models import Launch
 from fleets.models.audit import Audit, Orphan
 from tests.fleets.audit.auditor import events, ids, states
-from tests.support.clouds import on_clouds, on_every_backend, on_every_cloud
+from tests.support.clouds import has, on_clouds, on_every_backend, on_every_cloud
 
 GRACE = 30  # In minutes.
 
@@ -157,7 +157,7 @@ def test_one_list_that_misses_an_orphan_neither_hastens_its_end_nor_undoes_keepi
 
 @on_every_backend
 def test_a_failed_listing_concludes_nothing_and_is_shown(auditor, cloud):
-    vms = [auditor.leak(region=0), auditor.leak(region=1)]
+    vms = [auditor.leak(region=0), auditor.leak(region=1 if has(cloud, "instance_types") else 0)]
     launch = auditor.launch()
     auditor.audit()
     whole_at = auditor.now
