@@ -115,6 +115,17 @@ def test_the_providers_words_for_a_slow_start_reach_the_job(sky, cloud, monkeypa
 
 
 @on_clouds("kubernetes")
+def test_a_pod_that_no_node_takes_is_tried_once_in_each_place_and_the_job_says_why(sky, cloud):
+    cloud.sold_out = {(None, cloud.BIG)}
+    run, (instance,) = submit(sky, resources={"gpu": "H100:1"})
+    sky.work(seconds=20)
+    reason, message = ending_of(sky, run)
+    assert (reason, "nodes are available" in message) == ("failed_to_start_due_to_no_capacity", True)
+    assert sorted(launch.offer.region for launch in instance.launches.all()) == sorted(cloud.REGIONS)
+    assert cloud.machines() == []
+
+
+@on_clouds("kubernetes")
 def test_a_pod_is_reached_through_its_jump_host_and_its_eviction_is_the_jobs_reason(sky, cloud):
     run, (instance,) = submit(sky)
     sky.boot()

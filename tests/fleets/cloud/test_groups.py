@@ -3,8 +3,12 @@
 import pytest
 
 from backends.protocol import Machine, MachineState
+from dstackd.core.changes import atomic_changes
 from fleets.audit.reconciler import audit_account
+from fleets.cloud.machines import reconcile_machine
 from fleets.decisions.groups import decide_group, decide_member
+from fleets.decisions.terminations import Termination
+from fleets.instances import begin_termination
 from fleets.models import Instance, Launch
 from fleets.models.audit import Orphan
 from tests.fleets.cloud.orders import ending_of, fresh, outlast_read_lag, submit_to_group
@@ -82,6 +86,22 @@ def test_a_group_that_loses_a_member_as_it_starts_is_replaced_whole(sky, cloud):
     outlast_read_lag(sky)
     assert cloud.machines() == cloud.vms[2:]
     assert [fresh(it).hostname for it in instances] == [vm.address for vm in by_rank(cloud)]
+
+
+@on_groups
+def test_a_group_that_one_of_its_instances_has_left_is_given_back_and_no_other_is_made(sky, cloud):
+    cloud.is_slow = True
+    _, (first, second) = submit_to_group(sky)
+    sky.work()
+    with atomic_changes() as changes:
+        begin_termination(changes, fresh(second), Termination.BY_USER, now=sky.now)
+    cloud.is_slow = False
+    cloud.catch_up()
+    sky.skip_quietly(seconds=10)
+    reconcile_machine(first.id, now=sky.now)  # Before its run has noticed.
+    assert "was terminated meanwhile" in first.launches.get().failure
+    outlast_read_lag(sky)
+    assert (fresh(first).status, len(cloud.vms), cloud.machines()) == ("terminated", 2, [])
 
 
 @on_groups
