@@ -8,12 +8,14 @@ from uuid import uuid4
 from django.dispatch import Signal
 from django.utils import timezone
 
+from backends.calls import backend_of
+from backends.capabilities import Searches
 from backends.catalogue_copies import hasten_check
 from backends.configs import dump_config, parse_config, type_of
 from backends.deadlines import Deadline, start_calling
 from backends.errors import BackendError, NotAllowed
 from backends.models import Account, Stock
-from backends.protocol import BackendConfig, Json
+from backends.protocol import Backend, BackendConfig, Json
 from backends.stock import load_stalls
 from backends.surveys import store_survey, take_survey
 from dstackd.core.actions.projects import lock_project
@@ -77,6 +79,7 @@ def save_backend(
         created_at=stored.created_at if stored else now,
     )
     account.provider_id = _check(account)
+    backend = backend_of(account)
     is_new = stored is None or stored.provider_id != account.provider_id
     outcome = take_survey(account, FIRST_SURVEY_TIME_LIMIT, now=now, is_new=is_new)
     with atomic_changes(actor) as changes:
@@ -88,6 +91,7 @@ def save_backend(
         else:
             account.save(force_insert=True)
         changes.record("Backend updated" if stored else "Backend created", account)
+        _note_liveness(account, backend)
         store_survey(changes, account, outcome, now=now)
     load_stalls(project.id)  # Builds the shelf, so that no plan waits for that.
     return account
@@ -124,6 +128,17 @@ def _check(account: Account) -> str:
         raise Refused(f"The backend '{account}' was not saved. {error}") from None
 
 
+def _note_liveness(account: Account, backend: Backend[Any] | None) -> None:
+    """So that a plan learns whom to ask without a query or an SDK. None: it is being deleted."""
+    projects = Project.objects.filter(id=account.project_id)
+    names = set(projects.select_for_update(no_key=True).values_list("live_backends", flat=True).get())
+    is_live = backend is not None and backend.HAS_LIVE_OFFERS
+    projects.update(live_backends=sorted(names | {account.name} if is_live else names - {account.name}))
+    if is_live:
+        fields = {"takes_searches": isinstance(backend, Searches), "questions": {}}
+        Stock.objects.update_or_create(account_id=account.id, defaults=fields)
+
+
 def _replace(stored: Account, account: Account, regions: Collection[str] | None) -> None:
     current = _lock(stored)
     if current.encrypted_config != stored.encrypted_config:
@@ -140,6 +155,7 @@ def _replace(stored: Account, account: Account, regions: Collection[str] | None)
 
 
 def _delete(changes: Changes, account: Account) -> None:
+    _note_liveness(account, None)  # First, as a save too locks the project before the account.
     account = _lock(account)
     _withdraw(account, None, "be deleted")
     Account.objects.filter(id=account.id).update(deleted_at=timezone.now(), encrypted_config=encrypt("{}"))

@@ -48,7 +48,7 @@ class AccountAdmin(ReadOnlyAdmin[Account]):
     ordering = ("project__name", "name")
     actions = ("edit", "refresh", "delete")
     fields = (*list_display[1:], "catalogue", "created_at", "id")
-    big_columns = ("stock__packed_listings", "stock__inquiries")
+    big_columns = ("stock__packed_listings", "stock__inquiries", "stock__questions")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Account]:
         return super().get_queryset(request).filter(deleted_at=None)

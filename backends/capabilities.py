@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from uuid import UUID
 
+from backends.needs import Found, Need
 from backends.offers import Offer
 from backends.protocol import Json, Machine, Order, Reservation, Ticket
 
@@ -108,6 +109,14 @@ class Reservations(ABC):
     @abstractmethod
     def find_reservations(self, name: str) -> Sequence[Reservation]:
         """The active ones that a run's `reservation` names. Another provider's name gives none."""
+
+
+class Searches(ABC):
+    """For a marketplace that `HAS_LIVE_OFFERS`, and too many to list. Its `survey` is only a sample."""
+
+    @abstractmethod
+    def search(self, need: Need) -> Found:
+        """The few best, in the order in which they would be tried. Some may fall short of the need."""
 
 
 class ComputeGroups(ABC):

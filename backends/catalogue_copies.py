@@ -50,15 +50,25 @@ def load_prices(provider: str, deadline: Deadline, *, now: datetime) -> Prices:
     else:
         trouble = copy.trouble
     assert copy is not None  # Only a known version gives no edition.
+    return _prices_of(copy, trouble)
+
+
+def stored_prices(provider: str) -> Prices:
+    """Without a look at the source. A provider that is not in the catalogue has none."""
+    copy = CatalogueCopy.objects.filter(provider=provider).first()
+    return _prices_of(copy, copy.trouble) if copy else Prices(PriceList())
+
+
+def hasten_check(provider: str, *, now: datetime) -> None:
+    _note_check(provider, due_at=now)
+
+
+def _prices_of(copy: CatalogueCopy, trouble: str) -> Prices:
     rows = read_rows(zlib.decompress(copy.packed_text).decode())
     since = f"{copy.fetched_at:%Y-%m-%d %H:%M} UTC"
     return Prices(
         rows, trouble and f"The price catalogue {trouble}. The copy of {since} is in use. {WAY_OUT}"
     )
-
-
-def hasten_check(provider: str, *, now: datetime) -> None:
-    _note_check(provider, due_at=now)
 
 
 def _adopt(

@@ -69,7 +69,7 @@ def store_answers(
 ) -> None:
     """`asked` are the names that a user has just given. A failure keeps what was found before."""
     with atomic_changes() as changes:
-        stock = _locked_stock(account)
+        stock = locked_stock(account, "inquiries")
         if stock is None:
             return
         before = read_inquiries(stock.inquiries)
@@ -86,10 +86,10 @@ def store_answers(
             changes.nudge(Task.PROCESS_DOMAIN, account.project_id)
 
 
-def _locked_stock(account: Account) -> Stock | None:
+def locked_stock(account: Account, column: str) -> Stock | None:
     """None if the backend has been changed or deleted since it was asked."""
     same = Stock.objects.filter(account=account, account__encrypted_config=account.encrypted_config)
-    return same.select_for_update(of=["self"]).only("inquiries").first()
+    return same.select_for_update(of=["self"]).only(column).first()
 
 
 def _bounded(inquiries: Mapping[str, Inquiry], now: datetime) -> dict[str, Inquiry]:

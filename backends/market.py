@@ -5,6 +5,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import NamedTuple
 from uuid import UUID
 
@@ -54,6 +55,9 @@ class Wish:
     @property
     def reservations(self) -> set[str]:
         return {wanted.reservation for wanted in self.filters if wanted.reservation}
+
+    def allows_backend(self, name: str) -> bool:
+        return all(wanted.backends is None or name in wanted.backends for wanted in self.filters)
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,8 @@ class Stall:
     shelf: Shelf
     reservations: Mapping[str, Sequence[Reservation]] = field(default_factory=dict)  # By the name asked for.
     trouble: str = ""  # Why its offers may be missing or old.
+    asked_at: Mapping[str, datetime] | None = None  # By each need searched for. None: it takes no searches.
+    open_questions: Collection[str] = ()  # The needs whose answers are on their way.
 
 
 @dataclass(frozen=True)
@@ -175,7 +181,7 @@ class _Search:
         shelf = stall.shelf
         options = (entry for wanted in wish.filters for entry in wanted.backend_options or ())
         self._standards = Standards.of([entry for entry in options if entry.type == stall.backend])
-        is_wanted = self._allows("backends", stall.backend)
+        is_wanted = wish.allows_backend(stall.backend)
         self._zones = [self._zones_at(sample) for sample in shelf.places] if is_wanted else []
         samples = shelf.kinds if any(self._zones) else []
         self._hardware = [None if self._why_unfit(it) else self._hardware_of(it) for it in samples]
@@ -201,7 +207,7 @@ class _Search:
 
     def why_none(self) -> str:
         shelf = self.stall.shelf
-        if not self._allows("backends", self.stall.backend):
+        if not self._wish.allows_backend(self.stall.backend):
             return "is ruled out by `backends`"
         if self.rows:
             lacks = {self._match(row).availability for row in self.rows}

@@ -50,6 +50,8 @@ class Stock(models.Model):
     digest = models.CharField(max_length=64, blank=True)  # Empty with no listings.
     listing_count = models.PositiveIntegerField(default=0)
     inquiries = models.JSONField(default=dict)  # What is known of reservations, by the name asked for.
+    takes_searches = models.BooleanField(default=False)
+    questions = models.JSONField(default=dict)  # What a live backend has lately been asked for offers.
     trouble = models.TextField(blank=True)
     failures = models.PositiveIntegerField(default=0)  # Surveys in a row that failed, if only in part.
     surveyed_at = models.DateTimeField(null=True)  # When the provider last answered one.

@@ -7,6 +7,8 @@ from typing import Any
 from backends.resources import CpuArch, GpuVendor
 from backends.types import BackendType
 
+FEW_VOLUMES = 4
+
 Place = tuple[str, str, str | None]  # Backend, region and zone.
 
 
@@ -76,6 +78,7 @@ class Feature(StrEnum):
     INSTANCE_VOLUMES = "instance `volumes`"
     VOLUMES = "network `volumes`"
     SEVERAL_VOLUMES = "more than one of the `volumes`"
+    MANY_VOLUMES = f"more than {FEW_VOLUMES} `volumes`"
     VOLUMES_BY_NODE = "each node `volumes` of its own"
     REGISTRY_AUTH = "`registry_auth`"
     NODES = "several `nodes`"

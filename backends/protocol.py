@@ -6,7 +6,7 @@ fails only with a `BackendError`. Its caller stores each step, and may be killed
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import StrEnum
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 from uuid import UUID
 
+from backends.errors import BackendError
 from backends.offers import Listing, Offer, PriceRow
 from backends.types import BackendType
 from dstackd.core.specs.base import Spec
@@ -190,6 +191,13 @@ class Finding:
     is_ok: bool
     message: str
 
+    @classmethod
+    def of(cls, subject: str, attempt: Callable[[], str]) -> Self:
+        try:
+            return cls(subject, True, attempt())
+        except BackendError as error:
+            return cls(subject, False, str(error))
+
 
 Config = TypeVar("Config", bound=BackendConfig)
 
@@ -203,9 +211,10 @@ class Backend(ABC, Generic[Config]):
     READ_LAG: ClassVar[timedelta] = timedelta()
     LEAST_BOOT_TIME_LIMIT: ClassVar[timedelta] = timedelta()
     SURVEY_EVERY: ClassVar[timedelta] = timedelta(minutes=5)
-    OFFERS_FOLLOW_USE: ClassVar[bool] = (
-        False  # They are what is free, so each launch's end asks for a survey.
-    )
+    # Its offers change by the minute, so a plan asks for them: with a survey, unless it takes `Searches`.
+    HAS_LIVE_OFFERS: ClassVar[bool] = False
+    # They are what is free, so each launch's end asks for a survey.
+    OFFERS_FOLLOW_USE: ClassVar[bool] = False
     # Without one, a launch whose answer was lost is looked for, until `READ_LAG` is over, before the next.
     HAS_IDEMPOTENCY_KEY: ClassVar[bool] = True
 

@@ -1,4 +1,4 @@
-"""The offers of each account, as last surveyed, and what else a plan asks of a project's backends."""
+"""The offers of each account, as last surveyed and searched, and which tags its backend takes."""
 
 import threading
 from collections.abc import Collection, Mapping, Sequence
@@ -10,18 +10,15 @@ from django.utils import timezone
 
 from backends import inquiries
 from backends.calls import backend_of
-from backends.deadlines import Deadline
-from backends.errors import BackendError, Fatal, Throttled, Unsure
+from backends.errors import BackendError, Fatal
 from backends.market import Shelf, Stall
 from backends.models import Account, Stock
 from backends.packing import unpack
+from backends.questions import read_questions, trouble_of
 from backends.types import BackendType
 from dstackd.core.errors import Refused
-from dstackd.core.nudges import Task, send_nudges
 from dstackd.core.text import without_markup
 
-RESERVATION_TIME_LIMIT = timedelta(seconds=2)
-MAX_RESERVATION_NAME = 300
 SHELVES_KEPT_FOR = timedelta(days=1)  # Those of a project that nobody asks about any more.
 
 
@@ -29,10 +26,13 @@ def load_stalls(project_id: UUID) -> list[Stall]:
     """One small query, unless a survey has found other offers. It calls no provider and imports no SDK."""
     now, stalls = timezone.now(), []
     accounts = Account.objects.existing().filter(project_id=project_id).order_by("name")
-    for account_id, name, digest, trouble, stored in accounts.values_list(
-        "id", "name", "stock__digest", "stock__trouble", "stock__inquiries"
+    columns = (f"stock__{it}" for it in ("digest", "trouble", "takes_searches", "inquiries", "questions"))
+    for account_id, name, digest, trouble, takes_searches, *stored in accounts.values_list(
+        "id", "name", *columns
     ):
-        asked = inquiries.read_inquiries(stored)
+        asked, questions = inquiries.read_inquiries(stored[0]), read_questions(stored[1])
+        if not trouble and (unanswered := trouble_of(questions, now)):
+            trouble = f"Its offers may be old or missing. {unanswered}"
         troubles = ["It has not been surveyed yet." if trouble is None else trouble] + [
             f"The reservation '{reservation}' could not be looked up. {inquiry.trouble}"
             for reservation, inquiry in asked.items()
@@ -45,30 +45,12 @@ def load_stalls(project_id: UUID) -> list[Stall]:
                 _shelves.get(account_id, digest or ""),
                 {reservation: inquiry.found for reservation, inquiry in asked.items() if inquiry.found},
                 without_markup(" ".join(filter(None, troubles))),
+                {text: it.asked_at for text, it in questions.items()} if takes_searches else None,
+                [text for text, it in questions.items() if it.is_open],
             )
         )
     _shelves.hold(project_id, [stall.shelf for stall in stalls], now)
     return stalls
-
-
-def learn_reservation(project_id: UUID, name: str) -> None:
-    """Ask the project's backends about it, for `Stall.reservations`. Call it outside any transaction."""
-    if len(name) > MAX_RESERVATION_NAME:
-        raise Refused(f"The name in `reservation` is over the limit of {MAX_RESERVATION_NAME} characters.")
-    now, accounts = timezone.now(), []
-    stocks = Stock.objects.filter(account__project_id=project_id, account__deleted_at=None)
-    for stock in stocks.select_related("account").defer("packed_listings"):
-        earlier = inquiries.read_inquiries(stock.inquiries).get(name)
-        is_fresh = earlier is not None and now - earlier.asked_at < inquiries.FRESH_FOR
-        if not is_fresh and inquiries.has_reservations(stock.account):
-            accounts.append(stock.account)
-    deadline = Deadline(RESERVATION_TIME_LIMIT)
-    for account, inquiry in [(account, inquiries.start_inquiry(account, name)) for account in accounts]:
-        answer = inquiries.await_answer(inquiry, deadline)
-        inquiries.store_answers(account, {name: answer}, now=now, asked=[name])
-        if isinstance(answer, Unsure | Throttled):  # A survey asks again, and has time to wait.
-            Stock.objects.filter(account=account, failures=0).update(due_at=now)
-            send_nudges([(Task.REFRESH_BACKEND, account.id)])
 
 
 def check_tags(project_id: UUID, tags: Mapping[str, str], backends: Collection[str] | None) -> None:

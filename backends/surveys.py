@@ -8,7 +8,7 @@ from uuid import UUID
 
 from django.db.models import Q
 
-from backends import inquiries
+from backends import inquiries, searches
 from backends.calls import backend_of
 from backends.catalogue import WAY_OUT, BrokenCatalogue, PriceList
 from backends.catalogue_copies import Prices, load_prices
@@ -18,7 +18,7 @@ from backends.matching import is_among
 from backends.models import Account, Stock
 from backends.offers import Listing
 from backends.packing import Packed, pack, unpack
-from backends.protocol import Backend
+from backends.protocol import Backend, Survey
 from backends.stock import load_stalls
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
@@ -46,30 +46,35 @@ def due_account_ids(now: datetime) -> list[UUID]:
 
 
 def reconcile_stock(account_id: UUID, *, now: datetime) -> None:
-    """Survey the account if that is due."""
-    if account := Account.objects.existing().filter(_is_due(now), id=account_id).first():
+    """Survey the account if that is due, and make the searches that are open."""
+    accounts = Account.objects.existing().filter(id=account_id)
+    if (account := accounts.filter(_is_due(now) | Q(stock__takes_searches=True)).first()) is None:
+        return
+    searches.answer_open_questions(account, now=now)  # First, as runs wait for them.
+    if accounts.filter(_is_due(now)).exists():
         survey_account(account, now=now)
 
 
 def survey_account(account: Account, *, now: datetime) -> None:
     outcome = take_survey(account, TIME_LIMIT, now=now)
+    if conclude_survey(account, outcome, now=now) and outcome.was_answered:
+        _refresh_reservations(account, now)
+
+
+def conclude_survey(account: Account, outcome: Outcome, *, now: datetime) -> bool:
+    """Store it, unless the account has been changed meanwhile. Whoever did so has made their own."""
     with atomic_changes() as changes:
         same = Account.objects.existing().filter(id=account.id, encrypted_config=account.encrypted_config)
         if not same.select_for_update(no_key=True).values_list("id"):
-            return  # Whoever changed it has made a survey of their own.
+            return False
         store_survey(changes, account, outcome, now=now)
     load_stalls(account.project_id)  # Builds the shelf, so that no plan waits for that.
-    if outcome.was_answered:
-        _refresh_reservations(account, now)
+    return True
 
 
 def take_survey(account: Account, within: timedelta, *, now: datetime, is_new: bool = False) -> Outcome:
     """Ask, and store no offers. `is_new`: the earlier listings are not of this provider account."""
     deadline = Deadline(within)
-
-    def earlier() -> list[Listing]:
-        return [] if is_new else _stored_listings(account)
-
     try:
         backend = backend_of(account)
         prices = load_prices(account.name, deadline, now=now) if backend.IN_CATALOGUE else Prices(PriceList())
@@ -77,35 +82,45 @@ def take_survey(account: Account, within: timedelta, *, now: datetime, is_new: b
     except NotAllowed as error:
         return Outcome(Packed(), f"Its offers are hidden, since its credentials were refused. {error}")
     except (BackendError, BrokenCatalogue) as error:
-        return _failure(error, earlier())
-    listings, troubles = list(survey.listings), [prices.trouble]
+        return _failure(error, [] if is_new else _stored_listings(account))
+    return outcome_of(account, survey, prices.trouble, is_new=is_new)
+
+
+def outcome_of(account: Account, survey: Survey, price_trouble: str, *, is_new: bool = False) -> Outcome:
+    listings, troubles = list(survey.listings), [price_trouble]
     if survey.unseen:
         listings = [it for it in listings if it.offer.region not in survey.unseen]
-        listings += [it for it in earlier() if it.offer.region in survey.unseen]
+        earlier = [] if is_new else _stored_listings(account)
+        listings += [it for it in earlier if it.offer.region in survey.unseen]
         region = min(survey.unseen)
         troubles.append(
             f"Its offers in {', '.join(sorted(survey.unseen))} may be old or missing. {survey.unseen[region]}"
         )
     trouble = " ".join(filter(None, troubles))
-    good_for = max(backend.SURVEY_EVERY, survey.good_for)
+    good_for = max(backend_of(account).SURVEY_EVERY, survey.good_for)
     return Outcome(pack(listings), trouble, was_answered=True, is_whole=not survey.unseen, good_for=good_for)
 
 
 def store_survey(changes: Changes, account: Account, outcome: Outcome, *, now: datetime) -> None:
     """Call with the account's row locked."""
-    stocks = Stock.objects.defer("packed_listings", "inquiries")
+    stocks = Stock.objects.defer("packed_listings", "inquiries", "questions")
     stock, _ = stocks.get_or_create(account_id=account.id)
     failures = 0 if outcome.is_whole else stock.failures + 1
-    pause = (
-        min(FIRST_RETRY_AFTER * 2 ** min(failures - 1, 10), SURVEY_EVERY) if failures else outcome.good_for
-    )
+    pause = outcome.good_for
+    if failures:
+        pause = min(FIRST_RETRY_AFTER * 2 ** min(failures - 1, 10), SURVEY_EVERY, pause)
     fields = {
         "trouble": storable(outcome.trouble),
         "failures": failures,
         "surveyed_at": now if outcome.was_answered else stock.surveyed_at,
         "due_at": now + max(pause, outcome.retry_after),
     }
-    if (packed := outcome.listings).digest != stock.digest:
+    packed = outcome.listings
+    if not stock.takes_searches:
+        fields["questions"] = {}  # This is the answer.
+    elif packed.count:
+        packed = pack(searches.with_recent_finds(account, unpack(packed.data), now=now))
+    if packed.digest != stock.digest:
         fields |= {"packed_listings": packed.data, "digest": packed.digest, "listing_count": packed.count}
         changes.nudge(Task.PROCESS_DOMAIN, account.project_id)
     if bool(outcome.trouble) != bool(stock.trouble):

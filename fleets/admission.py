@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from backends.asking import ask_backends
 from backends.resources import DEFAULT_RESOURCES
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project
 from dstackd.core.names import RESOURCE_NAME
 from dstackd.core.specs.env import EnvSentinel
 from fleets.cloud.admission import admit_provisioning
+from fleets.decisions.requisitions import Terms
 from fleets.local import LOCAL_FLEET_NAME
 from fleets.models import FleetKind, Instance
 from fleets.specs.fleet import FleetSpec
@@ -62,6 +64,7 @@ def _check_cloud_fleet(spec: FleetSpec, project: Project) -> None:
     if isinstance(configuration.blocks, int) and configuration.blocks > MAX_BLOCKS:
         raise Refused(f"An instance cannot have {configuration.blocks} `blocks`. The limit is {MAX_BLOCKS}.")
     admit_provisioning(profile, project)
+    ask_backends(project, lambda: [Terms.of(spec).preview(near=None)], profile.reservation)
 
 
 def _check_env(env: dict[str, str | EnvSentinel]) -> None:

@@ -5,17 +5,21 @@ from collections.abc import Iterator
 from django.conf import settings
 from django.utils import timezone
 
+from backends.asking import ask_backends
+from backends.market import Wish
 from backends.resources import DEFAULT_GPU
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import RESOURCE_NAME
 from dstackd.core.policies.rulings import under_policies
 from dstackd.core.specs.env import EnvSentinel
+from fleets.capacity import load_capacity
 from fleets.cloud.admission import admit_provisioning
 from fleets.specs.mounts import VolumeMount
 from fleets.volumes.claims import load_volumes
 from runs.code import EMPTY_HASHES, check_code
 from runs.containers import registry_login
+from runs.decisions.candidates import wishes_of
 from runs.interpolation import MAX_VALUE_BYTES, as_env_templates, references
 from runs.job_specs import JobSpec, as_task, build_demand, build_job_specs
 from runs.models import DEFAULT_REPO_NAME
@@ -29,7 +33,7 @@ from runs.workloads import load_secrets
 
 
 def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
-    """Return the effective spec. It asks the policies: hold no transaction."""
+    """Return the effective spec. It asks the policies and the providers: hold no transaction."""
     with under_policies("run", spec, project, user) as ruled:
         return admit_as_given(ruled, project, user)
 
@@ -47,7 +51,13 @@ def admit_as_given(spec: RunSpec, project: Project, user: User) -> RunSpec:
     schedule = spec.merged_profile.schedule
     if schedule is not None and schedule.next_after(timezone.now()) is None:
         raise Refused("`schedule` names a date that never comes.")
+    ask_backends(project, lambda: _wishes(spec, project), spec.merged_profile.reservation)
     return spec
+
+
+def _wishes(spec: RunSpec, project: Project) -> list[Wish]:
+    fleets = load_capacity(project.id)
+    return [wish for part in parts_of(spec) for wish in wishes_of(build_demand(part), fleets)]
 
 
 def _check_jobs(spec: RunSpec, project: Project) -> None:

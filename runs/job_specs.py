@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from django.conf import settings
 
-from backends.offers import Feature
+from backends.offers import FEW_VOLUMES, Feature
 from backends.options import BackendOptionsList
 from backends.resources import ResourcesSpec
 from dstackd.core.errors import Refused
@@ -204,6 +204,7 @@ def _needed_features(task: TaskConfiguration) -> list[Feature]:
         Feature.INSTANCE_VOLUMES: not all(mount.optional for mount in on_instance),
         Feature.VOLUMES: named,
         Feature.SEVERAL_VOLUMES: len(named) > 1,
+        Feature.MANY_VOLUMES: len(named) > FEW_VOLUMES,
         Feature.VOLUMES_BY_NODE: task.node_count > 1 and _node_mounts(named, 0) != _node_mounts(named, 1),
         Feature.REGISTRY_AUTH: task.registry_auth,
         Feature.NODES: task.node_count > 1,

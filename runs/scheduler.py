@@ -3,17 +3,19 @@
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from uuid import UUID
 
 from django.conf import settings
 from pydantic import ValidationError
 
+from backends.searches import keep_searching
 from dstackd.core.changes import Changes, Conflict, atomic_changes
 from dstackd.core.nudges import Task
 from fleets.allocations import allocate
 from fleets.capacity import load_capacity
 from fleets.decisions.capacity import FleetCapacity
+from runs.decisions.candidates import Supply, wishes_of
 from runs.decisions.demand import Demand
 from runs.decisions.placement import decide_placements
 from runs.decisions.seats import SOON_WITHIN, Decision, Launching, NoRoom, Outlook, Placed, Waiting
@@ -24,6 +26,7 @@ from runs.seating import UNREADABLE, Provisions, fail_replica, seat_replica
 from runs.statuses import RUN_PROGRESS, JobReason
 from runs.supply import load_supply
 
+SEARCH_AWAITED_FOR = timedelta(seconds=30)  # Even by a replica that may not wait for room.
 _UNREADABLE = NoRoom(UNREADABLE, Outlook.HOPELESS, JobReason.EXECUTOR_ERROR)
 
 logger = logging.getLogger(__name__)
@@ -37,12 +40,13 @@ def schedule_project(project_id: UUID, *, now: datetime) -> None:
     queue = _readable(head)
     supply = load_supply(project_id, fleets, {it.shape: it.demand for it in queue}.values(), now=now)
     decisions = decide_placements(queue, supply)
+    patience = SEARCH_AWAITED_FOR if _keep_searching(queue, decisions, supply, now) else timedelta()
 
     settled: dict[Entry, Decision] = {}
     waits = {}
     for entry in head:
         decision = decisions.get(entry.job_id, _UNREADABLE)
-        if not isinstance(decision, NoRoom) or _must_fail(entry, decision, now):
+        if not isinstance(decision, NoRoom) or _must_fail(entry, decision, now, patience):
             settled[entry] = decision
         elif not entry.is_paused:
             waits[entry.shape] = decision.why
@@ -59,10 +63,21 @@ def _most_replicas(fleets: Sequence[FleetCapacity]) -> int:
     return sum(len(host.free_blocks) for fleet in fleets for host in fleet.hosts)
 
 
-def _must_fail(entry: Entry, decision: NoRoom, now: datetime) -> bool:
+def _keep_searching(
+    queue: Sequence[Waiting], decisions: Mapping[UUID, Decision], supply: Supply, now: datetime
+) -> bool:
+    """Have marketplaces searched for the replicas that no host has taken. Say whether answers are due."""
+    if not (stalls := [stall for stall in supply.market.stalls if stall.asked_at is not None]):
+        return False
+    unplaced = {it.shape: it.demand for it in queue if not isinstance(decisions.get(it.job_id), Placed)}
+    wishes = [wish for demand in unplaced.values() for wish in wishes_of(demand, supply.fleets)]
+    return sum(keep_searching(stall, wishes, now=now) for stall in stalls) > 0
+
+
+def _must_fail(entry: Entry, decision: NoRoom, now: datetime, patience: timedelta) -> bool:
     if decision.outlook in (Outlook.HOPELESS, Outlook.STARTING):
         return decision.outlook is Outlook.HOPELESS
-    return entry.wait_until <= (now - SOON_WITHIN if decision.outlook is Outlook.SOON else now)
+    return entry.wait_until <= now - (SOON_WITHIN if decision.outlook is Outlook.SOON else patience)
 
 
 def _readable(head: Sequence[Entry]) -> list[Waiting]:

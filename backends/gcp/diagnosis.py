@@ -1,6 +1,6 @@
 """Trying an account without creating anything."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -29,30 +29,23 @@ def check(project: Project) -> None:
 
 
 def diagnose(project: Project) -> Iterator[Finding]:
-    yield (signed_in := _finding("credentials", partial(_sign_in, project)))
+    yield (signed_in := Finding.of("credentials", partial(_sign_in, project)))
     if not signed_in.is_ok:
         return
     config = project.config
-    yield _finding("permissions", partial(_try_permissions, project))
+    yield Finding.of("permissions", partial(_try_permissions, project))
     for kind in images.KINDS:
-        yield _finding(f"{kind} image", partial(_try_image, project, kind))
-    yield _finding("firewall", partial(_try_firewall, project))
+        yield Finding.of(f"{kind} image", partial(_try_image, project, kind))
+    yield Finding.of("firewall", partial(_try_firewall, project))
     try:
         regions = config.regions or usable_regions(project)[0]
     except BackendError as error:
         yield Finding("network", False, str(error))
         return
     for region in regions:
-        yield _finding(f"network in {region}", partial(_try_region, project, region))
+        yield Finding.of(f"network in {region}", partial(_try_region, project, region))
     for vpc in [*(config.extra_vpcs or ()), *(config.roce_vpcs or ())]:
-        yield _finding(f"cluster network {vpc}", partial(_try_cluster_network, project, vpc, regions))
-
-
-def _finding(subject: str, attempt: Callable[[], str]) -> Finding:
-    try:
-        return Finding(subject, True, attempt())
-    except BackendError as error:
-        return Finding(subject, False, str(error))
+        yield Finding.of(f"cluster network {vpc}", partial(_try_cluster_network, project, vpc, regions))
 
 
 def _sign_in(project: Project) -> str:

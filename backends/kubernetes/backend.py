@@ -26,6 +26,7 @@ class KubernetesBackend(Backend[KubernetesConfig], Volumes):
     CONFIG = KubernetesConfig
     IN_CATALOGUE = False
     LEAST_BOOT_TIME_LIMIT = timedelta(minutes=30)  # It includes the pull of the job's image.
+    HAS_LIVE_OFFERS = True
     OFFERS_FOLLOW_USE = True
     SURVEY_EVERY = timedelta(seconds=20)
 

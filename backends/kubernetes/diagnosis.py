@@ -1,9 +1,9 @@
 """Trying a cluster without creating anything."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
-from backends.errors import BackendError, Fatal, NotAllowed
+from backends.errors import Fatal, NotAllowed
 from backends.kubernetes.claims import CLAIMS
 from backends.kubernetes.cluster import Cluster
 from backends.kubernetes.jump import JumpPod
@@ -33,19 +33,12 @@ def check(cluster: Cluster, jump: JumpPod) -> str:
 
 def diagnose(cluster: Cluster, jump: JumpPod) -> Iterator[Finding]:
     suffix = f" in {cluster.region}" if cluster.region else ""
-    yield (signed_in := _finding(f"credentials{suffix}", partial(_sign_in, cluster)))
+    yield (signed_in := Finding.of(f"credentials{suffix}", partial(_sign_in, cluster)))
     if signed_in.is_ok:
-        yield _finding(f"permissions{suffix}", partial(_try_permissions, cluster))
-        yield _finding(f"namespace{suffix}", partial(_try_admission, cluster, jump))
-        yield _finding(f"nodes{suffix}", partial(_try_nodes, cluster))
-        yield _finding(f"jump pod{suffix}", partial(_try_jump, cluster, jump))
-
-
-def _finding(subject: str, attempt: Callable[[], str]) -> Finding:
-    try:
-        return Finding(subject, True, attempt())
-    except BackendError as error:
-        return Finding(subject, False, str(error))
+        yield Finding.of(f"permissions{suffix}", partial(_try_permissions, cluster))
+        yield Finding.of(f"namespace{suffix}", partial(_try_admission, cluster, jump))
+        yield Finding.of(f"nodes{suffix}", partial(_try_nodes, cluster))
+        yield Finding.of(f"jump pod{suffix}", partial(_try_jump, cluster, jump))
 
 
 def _sign_in(cluster: Cluster) -> str:

@@ -1,6 +1,6 @@
 """Trying an account without creating anything."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from backends.errors import BackendError, Fatal, NotAllowed
@@ -19,19 +19,12 @@ def check(tenant: Tenant) -> None:
 def diagnose(tenant: Tenant) -> Iterator[Finding]:
     tenant.memo.clear()
     for subject, attempt in (("credentials", _sign_in), ("projects", _try_projects)):
-        yield (finding := _finding(subject, partial(attempt, tenant)))
+        yield (finding := Finding.of(subject, partial(attempt, tenant)))
         if not finding.is_ok:
             return
-    yield _finding("image", partial(_try_image, tenant))
+    yield Finding.of("image", partial(_try_image, tenant))
     for region, answer in tenant.in_each_region(partial(_try_region, tenant)).items():
-        yield _finding(f"permissions and network in {region}", answer.result)
-
-
-def _finding(subject: str, attempt: Callable[[], str]) -> Finding:
-    try:
-        return Finding(subject, True, attempt())
-    except BackendError as error:
-        return Finding(subject, False, str(error))
+        yield Finding.of(f"permissions and network in {region}", answer.result)
 
 
 def _sign_in(tenant: Tenant) -> str:

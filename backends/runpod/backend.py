@@ -14,6 +14,7 @@ from backends.runpod.config import RunpodConfig
 
 class RunpodBackend(Backend[RunpodConfig], Volumes, ComputeGroups):
     CONFIG = RunpodConfig
+    HAS_LIVE_OFFERS = True
     HAS_IDEMPOTENCY_KEY = False
     READ_LAG = timedelta(seconds=30)  # A guess: Runpod states no bound.
     LEAST_BOOT_TIME_LIMIT = timedelta(minutes=20)  # The image is pulled within it.

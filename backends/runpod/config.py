@@ -3,11 +3,11 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, model_validator
 
+from backends.api_keys import ApiKeyCreds
 from backends.protocol import BackendConfig
 from backends.types import BackendType
-from dstackd.core.specs.base import Spec
 
 ANY_COUNTRY = "COMMUNITY"  # The region of a community pod that may be placed anywhere.
 
@@ -25,17 +25,6 @@ def _to_region(name: object) -> str:
             f"Write a data centre such as `EU-NL-1`, a country such as `NL`, or `{ANY_COUNTRY}`"
         )
     return region
-
-
-def _to_key(text: str) -> str:
-    if not re.fullmatch(r"[!-~]{1,256}", key := text.strip()):
-        raise ValueError("The key is empty, or has characters that no Runpod key has. Copy it again")
-    return key
-
-
-class ApiKeyCreds(Spec):
-    type: Literal["api_key"] = "api_key"
-    api_key: Annotated[str, AfterValidator(_to_key)] = Field(repr=False)
 
 
 class RunpodConfig(BackendConfig):

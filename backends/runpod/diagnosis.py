@@ -1,9 +1,9 @@
 """Trying an account without creating anything."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
-from backends.errors import BackendError, Fatal, NoBalance, NotAllowed
+from backends.errors import Fatal, NoBalance, NotAllowed
 from backends.protocol import Finding
 from backends.runpod.api import NO_BALANCE, RunpodApi
 from backends.runpod.config import RunpodConfig, is_community
@@ -21,18 +21,11 @@ def check(api: RunpodApi, config: RunpodConfig) -> str:
 
 
 def diagnose(api: RunpodApi, config: RunpodConfig) -> Iterator[Finding]:
-    yield (signed_in := _finding("credentials", lambda: f"Signed in to the account {_account_id(api)}."))
+    yield (signed_in := Finding.of("credentials", lambda: f"Signed in to the account {_account_id(api)}."))
     if signed_in.is_ok:
-        yield _finding("permissions", partial(_try_permissions, api))
-        yield _finding("regions", partial(_try_regions, api, config))
-        yield _finding("balance", partial(_try_balance, api))
-
-
-def _finding(subject: str, attempt: Callable[[], str]) -> Finding:
-    try:
-        return Finding(subject, True, attempt())
-    except BackendError as error:
-        return Finding(subject, False, str(error))
+        yield Finding.of("permissions", partial(_try_permissions, api))
+        yield Finding.of("regions", partial(_try_regions, api, config))
+        yield Finding.of("balance", partial(_try_balance, api))
 
 
 def _account_id(api: RunpodApi) -> str:

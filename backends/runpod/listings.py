@@ -78,7 +78,7 @@ def _listing(row: PriceRow, supply: Supply) -> Listing:
         traits = Traits((*_NO_POD_HAS, Feature.SEVERAL_VOLUMES, Feature.VOLUMES_BY_NODE), sizes)
     else:
         storage = (Feature.VOLUMES,) if is_community(row.location) else ()
-        traits = Traits((*_NO_POD_HAS, Feature.NODES, *storage))
+        traits = Traits((*_NO_POD_HAS, Feature.NODES, *storage, Feature.MANY_VOLUMES))
         if supply.unit_price:
             price = round(supply.unit_price * (len(hardware.gpus) or hardware.cpus), 6)
     return Listing(

@@ -3,7 +3,7 @@
 from backends.boot import CONTAINER_USER, container_script
 from backends.errors import Fatal, NoCapacity
 from backends.matching import MIB_PER_GB
-from backends.offers import Offer
+from backends.offers import FEW_VOLUMES, Offer
 from backends.protocol import Json, Order, Ticket
 from backends.runpod import logins
 from backends.runpod.api import RunpodApi
@@ -13,13 +13,12 @@ from backends.runpod.stock import LEAST_CUDA_VERSION, Question, Supply, cloud_of
 
 # The audit reads it back, as Runpod shows no country, and no data centre before it has chosen a host.
 REGION_VARIABLE = "DSTACKD_REGION"
-MAX_POD_VOLUMES = 4
 
 
 def pod_ticket(api: RunpodApi, name: str, order: Order) -> Ticket:
     offer = order.offer
     body = {"cloud": cloud_of(offer.region), "dataCenterIds": _data_centres(api, offer), **_compute(offer)}
-    return _ticket("pods", name, order, body, max_volumes=MAX_POD_VOLUMES)
+    return _ticket("pods", name, order, body, max_volumes=FEW_VOLUMES)
 
 
 def cluster_ticket(name: str, order: Order, size: int) -> Ticket:

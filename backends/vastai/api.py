@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import timedelta
-from enum import Enum
+from enum import Enum, auto
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urljoin
 from uuid import UUID
@@ -24,6 +25,7 @@ T = TypeVar("T")
 DEFAULT_ENDPOINT = "https://console.vast.ai/api"
 PAGE_SIZE = 25
 LONGEST_QUEUE = timedelta(seconds=15)
+DAY_SECONDS = 24 * 3600
 LOG_TRIES, LOG_PAUSE_SECONDS = 10, 0.3
 
 
@@ -38,6 +40,13 @@ class Endpoint(Enum):
     DESTROY = "DELETE", "/v0/instances/{}/", "instance_write"
 
 
+class Ration(Enum):
+    """Shares of the 20,000 rows that an account's searches may return in a day. Launches have the rest."""
+
+    SAMPLES = auto()  # Of up to 160 rows each.
+    SEARCHES = auto()  # Of up to 16.
+
+
 LIMITS = {
     Endpoint.USER: RateLimit(burst=1, per_second=1),
     Endpoint.SEARCH: RateLimit(burst=10, per_second=10 / 60),
@@ -45,6 +54,8 @@ LIMITS = {
     Endpoint.LIST: RateLimit(burst=1, per_second=1),
     Endpoint.LOGS: RateLimit(burst=1, per_second=1),
     Endpoint.DESTROY: RateLimit(burst=1, per_second=1 / 3),
+    Ration.SAMPLES: RateLimit(burst=10, per_second=16 / DAY_SECONDS),
+    Ration.SEARCHES: RateLimit(burst=100, per_second=800 / DAY_SECONDS),
 }
 
 
@@ -83,6 +94,18 @@ class VastApi:
             ) from None
         return offers
 
+    def search_patiently(self, query: Json) -> list[Json]:
+        return patiently(partial(self.search, query))
+
+    def draw(self, ration: Ration) -> None:
+        try:
+            LIMITS[ration].wait_for_turn(f"{self._bucket}:{ration.name}")
+        except OutOfTurn as error:
+            raise SearchesSpent(
+                "Searches are held back, so that the account's daily quota of results lasts.",
+                retry_after=error.retry_after,
+            ) from None
+
     def rent(
         self, offer_id: str, body: Json, *, holder: UUID | None = None, secrets: Collection[str] = ()
     ) -> tuple[str, bool]:
@@ -105,6 +128,8 @@ class VastApi:
         page = turn_page() if holder else patiently(turn_page)
         rows: list[Json] = page["instances"]
         while page.get("next_token"):
+            if page["next_token"] == query.get("after_token"):
+                raise Unsure("Vast.ai's list of instances does not end.")
             query["after_token"] = page["next_token"]
             page = patiently(turn_page)
             rows += page["instances"]

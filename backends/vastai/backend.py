@@ -5,7 +5,10 @@ from datetime import timedelta
 from functools import partial
 from uuid import UUID
 
+from backends.capabilities import Searches
+from backends.errors import NoBalance
 from backends.memo import Memo
+from backends.needs import Found, Need
 from backends.offers import Availability, PriceRow
 from backends.protocol import (
     Backend,
@@ -25,13 +28,17 @@ from backends.vastai.config import VastConfig
 from backends.vastai.listings import listings_of
 from backends.vastai.names import region_of
 from backends.vastai.sampling import take_sample
+from backends.vastai.searching import search_for
 from backends.vastai.states import is_stopped
 from backends.vastai.tickets import make_ticket
 
+SAMPLE_GOOD_FOR = timedelta(hours=3)
 
-class VastBackend(Backend[VastConfig]):
+
+class VastBackend(Backend[VastConfig], Searches):
     CONFIG = VastConfig
     IN_CATALOGUE = False
+    HAS_LIVE_OFFERS = True
     HAS_IDEMPOTENCY_KEY = False
     READ_LAG = timedelta(seconds=20)
     LEAST_BOOT_TIME_LIMIT = timedelta(minutes=20)  # It includes the pull, over a host's own connection.
@@ -41,6 +48,7 @@ class VastBackend(Backend[VastConfig]):
         super().__init__(config, server_id)
         self._api = VastApi(config.creds.api_key)
         self._while_empty = Memo(timedelta(hours=6))
+        self._lately = Memo(timedelta(seconds=10))
 
     def check(self) -> str:
         return diagnosis.check(self._api, self.config)
@@ -55,9 +63,14 @@ class VastBackend(Backend[VastConfig]):
         search = partial(take_sample, self._api, self.config)
         if diagnosis.is_empty(patiently(self._api.user)):
             # Old offers will do for show. That spares the quota, so a payment can be looked for soon.
-            return Survey(listings_of(self._while_empty.get("sample", search).rows, Availability.NO_BALANCE))
-        sample = search()
-        return Survey(listings_of(sample.rows, Availability.AVAILABLE), good_for=sample.good_for)
+            return Survey(listings_of(self._while_empty.get("sample", search), Availability.NO_BALANCE))
+        return Survey(listings_of(search(), Availability.AVAILABLE), good_for=SAMPLE_GOOD_FOR)
+
+    def search(self, need: Need) -> Found:
+        if diagnosis.is_empty(self._lately.get("user", partial(patiently, self._api.user))):
+            raise NoBalance(diagnosis.NO_CREDIT)
+        rows, is_whole = search_for(self._api, self.config, need)
+        return Found(listings_of(rows, Availability.AVAILABLE), is_whole)
 
     def prepare(self, order: Order) -> Ticket:
         return make_ticket(self._api, order, self.ownership_name(order.token))

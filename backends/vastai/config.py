@@ -3,11 +3,11 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator
 
+from backends.api_keys import ApiKeyCreds
 from backends.protocol import BackendConfig
 from backends.types import BackendType
-from dstackd.core.specs.base import Spec
 
 
 def _to_region(name: str) -> str:
@@ -16,18 +16,7 @@ def _to_region(name: str) -> str:
     return region
 
 
-def _to_key(text: str) -> str:
-    if not re.fullmatch(r"[!-~]{1,256}", key := text.strip()):
-        raise ValueError("The key is empty, or has characters that no Vast.ai key has. Copy it again")
-    return key
-
-
 Region = Annotated[str, AfterValidator(_to_region)]
-
-
-class ApiKeyCreds(Spec):
-    type: Literal["api_key"] = "api_key"
-    api_key: Annotated[str, AfterValidator(_to_key)] = Field(repr=False)
 
 
 class VastConfig(BackendConfig):

@@ -1,6 +1,6 @@
 """Trying an account without renting anything."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -13,6 +13,7 @@ from backends.vastai.names import country_of, region_of
 
 NO_OFFER = "0"
 ROWS_A_LOOK = 20
+NO_CREDIT = "The account has no credit. Add some in Vast.ai's console."
 
 
 def check(api: VastApi, config: VastConfig) -> str:
@@ -30,10 +31,10 @@ def diagnose(api: VastApi, config: VastConfig) -> Iterator[Finding]:
         yield Finding("credentials", False, str(error))
         return
     yield Finding("credentials", True, f"Signed in to the account {user['id']}.")
-    yield _finding("permissions", partial(_try_permissions, api))
-    yield _finding("balance", partial(_try_balance, user))
+    yield Finding.of("permissions", partial(_try_permissions, api))
+    yield Finding.of("balance", partial(_try_balance, user))
     if config.regions:
-        yield _finding("regions", partial(_try_regions, api, config))
+        yield Finding.of("regions", partial(_try_regions, api, config))
 
 
 def funds_of(user: Json) -> float | None:
@@ -46,27 +47,19 @@ def is_empty(user: Json) -> bool:
     return (funds := funds_of(user)) is not None and funds <= 0
 
 
-def _finding(subject: str, attempt: Callable[[], str]) -> Finding:
-    try:
-        return Finding(subject, True, attempt())
-    except BackendError as error:
-        return Finding(subject, False, str(error))
-
-
 def _try_permissions(api: VastApi) -> str:
     api.instances("dstackd-check")
     with suppress(SearchesSpent):
-        patiently(partial(api.search, {"limit": 1}))
-    with suppress(
-        Fatal, NoCapacity, NoBalance
-    ):  # Only a key that may rent learns that there is no such offer.
+        api.search_patiently({"limit": 1})
+    # Only a key that may rent learns that there is no such offer.
+    with suppress(Fatal, NoCapacity, NoBalance):
         patiently(partial(api.rent, NO_OFFER, {}))
     return "The key may search offers, and list, rent and destroy instances."
 
 
 def _try_balance(user: Json) -> str:
     if is_empty(user):
-        raise NoBalance("The account has no credit. Add some in Vast.ai's console.")
+        raise NoBalance(NO_CREDIT)
     funds = funds_of(user)
     return "Vast.ai does not report it." if funds is None else f"${funds:,.2f}."
 
@@ -75,7 +68,7 @@ def _try_regions(api: VastApi, config: VastConfig) -> str:
     """There is no list of places, and a search knows only their countries."""
     unseen = set(map(country_of, config.regions or ()))
     while unseen:
-        rows = patiently(partial(api.search, {"geolocation": {"in": sorted(unseen)}, "limit": ROWS_A_LOOK}))
+        rows = api.search_patiently({"geolocation": {"in": sorted(unseen)}, "limit": ROWS_A_LOOK})
         if not (seen := unseen & {country_of(region_of(row)) for row in rows}):
             names = ", ".join(region for region in config.regions or () if country_of(region) in unseen)
             raise Fatal(f"Vast.ai has no machine in the country of {names}. Fix `regions`.")

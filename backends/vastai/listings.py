@@ -22,6 +22,7 @@ LACKS = tuple(feature for feature in Feature if feature is not Feature.REGISTRY_
 
 # A card that is sold with one of these sizes may report up to 7% less, which error correction takes.
 _SOLD_SIZES_GB = (16, 24, 48, 141, 180, 270)
+LEAST_REPORTED_SHARE = 0.93
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +81,9 @@ def _listings(row: _Row, region: str, availability: Availability) -> list[Listin
 
 def _hardware(row: _Row) -> Hardware:
     reported_gb = row.gpu_ram / MIB_PER_GB
-    size_gb = next((it for it in _SOLD_SIZES_GB if it * 0.93 <= reported_gb <= it), round(reported_gb))
+    size_gb = next(
+        (it for it in _SOLD_SIZES_GB if it * LEAST_REPORTED_SHARE <= reported_gb <= it), round(reported_gb)
+    )
     capability = row.compute_cap // 100, row.compute_cap % 100 // 10
     gpu = Gpu(GpuVendor.NVIDIA, gpu_name(row.gpu_name), size_gb * MIB_PER_GB, capability)
     share = min(row.cpu_cores_effective / row.cpu_cores, 1)

@@ -77,7 +77,7 @@ def _refuse_if_dearer(api: VastApi, offer_id: str, listed_price: float) -> None:
     """Renting names no price, and the host may have raised it since the survey."""
     with suppress(Fatal, Throttled, Unsure):  # A search that fails must not stop launches.
         for row in api.search({"id": {"eq": int(offer_id)}, "limit": 1}):
-            if str(row["id"]) == offer_id and row["dph_base"] > listed_price + 0.0001:
+            if str(row["id"]) == offer_id and (row["dph_base"] or 0) > listed_price + 0.0001:
                 raise NoCapacity(
                     f"Its price has risen from ${listed_price:g} to ${row['dph_base']:g} an hour."
                 )

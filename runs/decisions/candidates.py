@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from uuid import UUID
 
-from backends.market import Market, Match, Matches
+from backends.market import Market, Match, Matches, Wish
 from backends.matching import hardware_mismatch, offer_mismatch
 from backends.offers import Place
 from backends.resources import DEFAULT_CPU_COUNT, DEFAULT_DISK, DEFAULT_MEMORY, Range, ResourcesSpec
@@ -175,6 +175,16 @@ def find_candidates(demand: Demand, asker: Asker, supply: Supply) -> Candidates:
         return Candidates(tuple([candidate for candidate in found if not candidate.fleet.is_local] or found))
     reasons = [why for _, why in verdicts if why]
     return Candidates((), "No instance fits: " + "; ".join(reasons[:MAX_REASONS_SHOWN]))
+
+
+def wishes_of(demand: Demand, fleets: Sequence[FleetCapacity]) -> list[Wish]:
+    """What to ask live backends for: what each cloud fleet would launch, or a new one if there is none."""
+    if not demand.may_launch:
+        return []
+    names = {reference.name for reference in demand.fleets or ()}
+    own = [it for it in fleets if it.growth and (it.name in names if names else not it.is_autocreated)]
+    growths = (fleet.growth for fleet in own or ([] if names else [imagined_fleet()]))
+    return [growth.terms.wish(demand.requisition([], [])) for growth in growths if growth]
 
 
 def _is_named(references: Sequence[EntityReference] | None, fleet: FleetCapacity, asker: Asker) -> bool:

@@ -16,6 +16,7 @@ SUITES = {
     "attach": attach.attach,
     "attach-embedded": attach.attach_embedded,
     "clouds": clouds.clouds,
+    "backends": clouds.backends,
     "services": services.services,
     "console": console.console,
 }

@@ -3,12 +3,14 @@
 import statistics
 import subprocess
 import sys
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+from backends.inquiries import FRESH_FOR
 from tests.bench.figures import Figure
 from tests.support.cloud_hosts import LabHosts, point_at
-from tests.support.clouds import new_cloud
+from tests.support.clouds import STAND_INS, new_cloud
 from tests.support.deployments import Deployment
 from tests.support.lab import Lab
 from tests.support.services import Postgres, Redis
@@ -61,6 +63,53 @@ def plans(folder):
             )
             if target:
                 yield Figure("the first, which loads and indexes them", samples[0], "ms")
+
+
+def backends(folder):
+    """All six, with one hanging at a time. Only a `reservation` has a plan ask one of the catalogue's."""
+    with ExitStack() as stack:
+        clouds = {kind: stack.enter_context(new_cloud(kind)) for kind in STAND_INS}
+        server = stack.enter_context(serving(folder, *clouds.values()))
+        apply_fleet(server, "pool", "0..", spot_policy="auto")
+        cases = {"vastai": {}, "runpod": {}, "kubernetes": {}, "aws": {"reservation": "cr-0123456789abcdef0"}}
+        for kind, fields in cases.items():
+            with hanging(clouds[kind]):
+                time.sleep(FRESH_FOR.total_seconds())  # So that all live backends are to be asked.
+                first, *later = (timed_plan(server, kind, fields) for _ in range(11))
+            yield Figure(f"{kind} hangs: the first plan", first, "s", at_most=3)
+            yield Figure(f"{kind} hangs: the next 10, median", statistics.median(later) * 1000, "ms")
+            wait_until(
+                lambda: not plan_for_a_gpu(server)["backend_problems"], timeout=120, what="its recovery"
+            )
+
+
+@contextmanager
+def hanging(cloud):
+    released, answer = threading.Event(), cloud.answer
+
+    def hang(request):
+        released.wait()
+        return answer(request)
+
+    cloud.answer = hang
+    try:
+        yield
+    finally:
+        del cloud.answer
+        released.set()
+
+
+def plan_for_a_gpu(server, **fields):
+    return server.api.plan(image="busybox", resources={"gpu": "24GB"}, **fields)["job_plans"][0]
+
+
+def timed_plan(server, missing, fields):
+    began = time.monotonic()
+    plan = plan_for_a_gpu(server, **fields)
+    seconds = time.monotonic() - began
+    assert missing in [it.partition(":")[0] for it in plan["backend_problems"]], plan["backend_problems"]
+    assert fields or {offer["backend"] for offer in plan["offers"]} == set(STAND_INS)
+    return seconds
 
 
 class TimedHosts(LabHosts):

@@ -5,9 +5,9 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from backends import actions, inquiries, packing, stock
+from backends import actions, asking, inquiries, packing, stock
 from backends.models import Stock
-from backends.stock import check_tags, learn_reservation, load_stalls
+from backends.stock import check_tags, load_stalls
 from backends.surveys import due_account_ids, reconcile_stock, survey_account
 from backends.tasks import refresh_backend, refresh_backends
 from dstackd import celery
@@ -24,6 +24,10 @@ def after(**amounts):
 
 def stall_of(account):
     return next(stall for stall in load_stalls(account.project_id) if stall.account_id == account.id)
+
+
+def ask_about(account, reservation):
+    asking.ask_backends(account.project, list, reservation)
 
 
 def survey(account):
@@ -159,9 +163,9 @@ def test_a_reservation_is_learnt_once_in_a_while_and_surveys_keep_it_up(cloud, a
     zone = cloud.zones(cloud.REGIONS[0])[0]
     name = cloud.add_reservation(zone, cloud.GPU, 1)
 
-    learn_reservation(account.project_id, name)
+    ask_about(account, name)
     calls = len(cloud.calls)
-    learn_reservation(account.project_id, name)
+    ask_about(account, name)
 
     assert len(cloud.calls) == calls
     [found] = stall_of(account).reservations[name]
@@ -169,12 +173,12 @@ def test_a_reservation_is_learnt_once_in_a_while_and_surveys_keep_it_up(cloud, a
 
     monkeypatch.setattr(inquiries, "MAX_NAMES", 3)
     for typo in "abcde":
-        learn_reservation(account.project_id, typo)
+        ask_about(account, typo)
     assert Stock.objects.get().inquiries.keys() == {name, "d", "e"}
 
     monkeypatch.setattr(inquiries, "FRESH_FOR", timedelta())
     cloud.fail("any", "throttled", times=1000)
-    learn_reservation(account.project_id, name)
+    ask_about(account, name)
     stall = stall_of(account)
     assert (stall.reservations, f"'{name}' could not be looked up" in stall.trouble) == (
         {name: (found,)},
@@ -187,10 +191,10 @@ def test_a_reservation_is_learnt_once_in_a_while_and_surveys_keep_it_up(cloud, a
 
 def test_a_hung_backend_is_named_and_asked_again_in_the_background(cloud, account, hang, monkeypatch):
     name = cloud.add_reservation(cloud.zones(cloud.REGIONS[0])[0], cloud.GPU, 1)
-    monkeypatch.setattr(stock, "RESERVATION_TIME_LIMIT", timedelta(seconds=0.2))
+    monkeypatch.setattr(asking, "TIME_LIMIT", timedelta(seconds=0.2))
     release = hang()
 
-    learn_reservation(account.project_id, name)
+    ask_about(account, name)
 
     assert "No answer came within 0.2 s" in stall_of(account).trouble
     release()

@@ -29,8 +29,8 @@ def test_stock_is_by_type_place_and_count(cloud, backend):
 def test_each_kind_of_offer_says_what_it_cannot_give(cloud):
     found = listings(make_backend(cloud, regions=None, community_cloud=True))
     for key, lacks, sizes, disks in [
-        ((SMALL, REGION, False), {Feature.NODES}, (), (1, 400)),
-        ((GPU, "COMMUNITY", False), {Feature.NODES, Feature.VOLUMES}, (), (1, 16384)),
+        ((SMALL, REGION, False), {Feature.NODES, Feature.MANY_VOLUMES}, (), (1, 400)),
+        ((GPU, "COMMUNITY", False), {Feature.NODES, Feature.VOLUMES, Feature.MANY_VOLUMES}, (), (1, 16384)),
         (
             (BIG, REGION, True),
             {Feature.SEVERAL_VOLUMES, Feature.VOLUMES_BY_NODE},

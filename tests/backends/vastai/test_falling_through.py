@@ -5,9 +5,9 @@ from tests.fleets.cloud.orders import ending_of, fresh, submit
 
 def test_a_job_gets_past_a_taken_offer_and_a_lost_bid_and_leaves_nothing_of_them(sky, cloud):
     cloud.honours_cancel_unavail = False
+    _, (instance,) = submit(sky, spot_policy="spot", resources={"gpu": 1, "disk": "200GB"})
     cloud.market.asks[101]["rentable"] = False
     cloud.market.asks[201]["min_bid"] += 0.01
-    _, (instance,) = submit(sky, spot_policy="spot", resources={"gpu": 1, "disk": "200GB"})
 
     sky.work(seconds=10)
 

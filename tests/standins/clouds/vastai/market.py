@@ -15,6 +15,8 @@ FILTERS = {
     ),
     *("direct_port_count", "disk_space", "duration", "geolocation", "gpu_arch", "gpu_name", "gpu_ram", "id"),
     *(
+        "dph_total",
+        "gpu_total_ram",
         "inet_down",
         "machine_id",
         "min_bid",
@@ -71,8 +73,12 @@ class Market:
         require(query.pop("type", "ondemand") in ("ondemand", "bid", "reserved"), "Invalid type")
         found = select(self.asks.values(), query, FILTERS, _read)
         for column, direction in reversed(order):
-            require(column in ASK and direction in ("asc", "desc"), "Invalid order", "invalid_request")
-            found.sort(key=lambda ask, column=column: ask[column] or 0, reverse=direction == "desc")
+            require(
+                column in (*FILTERS, "score") and direction in ("asc", "desc"),
+                "Invalid order",
+                "invalid_request",
+            )
+            found.sort(key=lambda ask, column=column: _read(ask, column) or 0, reverse=direction == "desc")
         rows = found[: min(limit, MOST_ROWS)]
         self.rows_left -= len(rows)
         return answer({"offers": rows, "truncated": len(rows) < min(limit, len(found))})
@@ -83,6 +89,10 @@ def _read(ask, column):
     match column:
         case "geolocation":
             return ask[column] and ask[column][-2:]
+        case "dph_total":  # With the 5 GB of disk that a search assumes.
+            return (ask["dph_base"] or 0) + ask["storage_cost"] * 5 / 720
+        case "gpu_total_ram":
+            return ask["gpu_ram"] * ask["num_gpus"]
         case "verified":
             return ask["verification"] == "verified"
         case "datacenter":

@@ -1,0 +1,19 @@
+"""The `creds` of a provider that takes one key, as a bearer token."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from dstackd.core.specs.base import Spec
+
+
+def _to_key(text: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,256}", key := text.strip()):
+        raise ValueError("The key is empty, or has characters that no API key has. Copy it again")
+    return key
+
+
+class ApiKeyCreds(Spec):
+    type: Literal["api_key"] = "api_key"
+    api_key: Annotated[str, AfterValidator(_to_key)] = Field(repr=False)
