@@ -30,12 +30,11 @@ def ask_backends(project: Project, wishes: Callable[[], Sequence[Wish]], reserva
     """Call it outside any transaction. `wishes` is called only if the project has a live backend."""
     if reservation and len(reservation) > MAX_RESERVATION_NAME:
         raise Refused(f"The name in `reservation` is over the limit of {MAX_RESERVATION_NAME} characters.")
-    now, calls = timezone.now(), list[Call]()
+    now = timezone.now()
+    calls = _ask_for_reservation(project.id, reservation, now) if reservation else []
+    deadline = Deadline(TIME_LIMIT)  # Only now, as that may have had to load the SDKs of all backends.
     if project.live_backends:
         calls += _ask_for_offers(project, wishes(), now)
-    if reservation:
-        calls += _ask_for_reservation(project.id, reservation, now)
-    deadline = Deadline(TIME_LIMIT)
     for call in calls:
         call(deadline)
 

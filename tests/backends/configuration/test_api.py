@@ -11,7 +11,7 @@ from backends.stock import load_stalls
 from dstackd.core.models import Project
 from tests.core.api.rows import everything_stored
 from tests.core.racing import at_once
-from tests.support.clouds import connect, on_every_cloud
+from tests.support.clouds import STAND_INS, connect, on_every_cloud
 
 
 def regions_on_offer(project):
@@ -106,7 +106,7 @@ def test_only_a_projects_admins_reach_its_backends(api, api_as, cloud, account):
     for path in filter(None, paths):
         manager.refused(path.replace("<str:backend_name>", "aws"), status=403)
     assert boss.post("backends/BackendType.AWS/config_info")["type"] == "aws"
-    assert stranger.post("/api/backends/list_types") == ["aws", "gcp"]
+    assert stranger.post("/api/backends/list_types") == sorted(STAND_INS)
     assert len(manager.post("/api/projects/main/get")["backends"]) == 1
     assert stranger.post("/api/projects/main/get")["backends"] == []
 

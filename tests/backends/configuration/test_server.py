@@ -5,7 +5,7 @@ import re
 import subprocess
 
 from tests.support.clients import CLIENT_VERSIONS, REPOSITORY, Client
-from tests.support.clouds import publish_catalogue
+from tests.support.clouds import STAND_INS, publish_catalogue
 from tests.support.deployments import DSTACKD, TOKEN, Deployment
 from tests.support.feeds import serve_catalogue
 
@@ -56,7 +56,7 @@ def test_a_server_needs_nothing_of_clouds_until_a_file_gives_it_a_backend(tmp_pa
             api = server.api.using(project="lab")
             assert "no backend 'azure'" in server.log()
             assert "'cudo' cannot be loaded" in server.log()
-            assert api.post("/api/backends/list_types") == ["aws", "cudo", "gcp", "vultr"]
+            assert api.post("/api/backends/list_types") == sorted([*STAND_INS, "cudo", "vultr"])
             assert api.plan()["job_plans"][0]["offers"] == []
             assert (sdks(), feed.asked) == (set(), [])
 
