@@ -15,12 +15,14 @@ from dstackd.core.models import GlobalRole, Member
 from tests.support.api import Api
 from tests.support.cloud_estate import CloudEstate
 from tests.support.clouds import new_cloud, publish_catalogue
+from tests.support.deployments import Deployment
 from tests.support.estate import Estate
 from tests.support.services import Postgres, Redis
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
+Deployment.FORKS = True
 gc.set_threshold(20_000)  # As in the server.
 # A shell ignores it for a background command, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

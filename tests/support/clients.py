@@ -3,9 +3,10 @@
 import json
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
-from tests.support.client_forks import run_forked
+from tests.support.forks import run_forked
 
 CLIENT_VERSIONS = ("0.22.5", "0.20.7")
 REPOSITORY = Path(__file__).parents[2]
@@ -42,12 +43,17 @@ class Client:
 
     def cli(self, *arguments, status=0):
         """Return all that `dstack` prints."""
-        python = client_python(self.version)
-        command, environment = [python.with_name("dstack"), *arguments], self.environment()
+        command, environment = (
+            [client_python(self.version).with_name("dstack"), *arguments],
+            self.environment(),
+        )
         # A fork is too late for another account, or for variables that the client reads as it is imported.
         if self.as_user(command) != command or environment.keys() != Client.environment(self).keys():
             return self._run(command, status)
-        return _output(run_forked(python, command, env=environment, cwd=self.home, timeout=120), status)
+        with tempfile.NamedTemporaryFile() as output:
+            streams = {"stdout": output.name, "stderr": output.name}
+            ended = run_forked(command, env=environment, cwd=self.home, timeout=120, **streams)
+            return _output(subprocess.CompletedProcess(command, ended, output.read()), status)
 
     def apply(self, configuration, *arguments, status=0):
         """`dstack apply -d -y` of a task, unless it has another `type`."""

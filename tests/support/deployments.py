@@ -12,6 +12,7 @@ import psutil
 
 from tests.support import migrated
 from tests.support.api import Api
+from tests.support.forks import Fork
 from tests.support.services import free_port
 from tests.support.waiting import wait_until
 
@@ -42,6 +43,11 @@ def server_environment(folder, **settings):
     }
 
 
+def can_fork(environment):
+    """A fork is too late for the interpreter's own variables."""
+    return not any(name.startswith(("PYTHON", "LANG", "LC_")) for name in environment)
+
+
 def kill_processes_of(folder):
     """End the agents and jobs that a test's server left running. Their command lines name the folder."""
     for process in psutil.process_iter(["cmdline"]):
@@ -54,6 +60,8 @@ def kill_processes_of(folder):
 
 class Deployment:
     """Its database comes migrated, with no data. With `migrates`, the server finds none or an empty one."""
+
+    FORKS = False  # Set for the tests. The benchmarks measure whole processes.
 
     def __init__(self, folder, commands, *, port, **settings):
         self.folder, self.commands = folder, commands
@@ -109,17 +117,14 @@ class Deployment:
 
     def launch(self, name):
         """Start one process without waiting. Return how long its log was."""
-        with (self.folder / f"{name}.log").open("ab") as log:
-            mark = len(self.log(name))
-            command = [DSTACKD, *self.commands[name]]
-            self.processes[name] = subprocess.Popen(
-                command,
-                env=self.environment,
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+        mark, log = len(self.log(name)), self.folder / f"{name}.log"
+        command, place = [DSTACKD, *self.commands[name]], {"env": self.environment, "cwd": self.folder}
+        if self.FORKS and can_fork(self.environment):
+            self.processes[name] = Fork(command, stdout=log, stderr=log, **place)
+        else:
+            with log.open("ab") as file:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+                self.processes[name] = subprocess.Popen(command, **streams, **place)
         return mark
 
     def kill(self, *names, number=signal.SIGKILL):
