@@ -2,7 +2,7 @@
 FROM python:3.11-slim AS build
 COPY . /source
 RUN python -m venv /opt/dstackd
-RUN /opt/dstackd/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source
+RUN /opt/dstackd/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[nebius]"
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/dstackd dstackd
