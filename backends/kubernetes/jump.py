@@ -30,6 +30,11 @@ DEFAULT_IMAGE = (
 
 _INSTANCE = "app.kubernetes.io/instance"
 _DIGEST = "dstackd-digest"
+# Without these it stays on a lost node for 5 minutes, and by then every job behind it has been given up.
+_LEAVING_LOST_NODES = [
+    {"key": f"node.kubernetes.io/{name}", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 5}
+    for name in ("not-ready", "unreachable")
+]
 
 
 class JumpPod:
@@ -90,9 +95,10 @@ class JumpPod:
             "volumeMounts": [{"name": "keys", "mountPath": "/keys", "readOnly": True}],
         }
         items = [{"key": name, "path": name} for name in ("host_key", "authorized_keys")]
+        on_gpu_nodes = [{"key": key, "operator": "Exists"} for key in RESOURCES.values()]
         spec = pod_spec(container) | {
             "nodeSelector": {"kubernetes.io/os": "linux"},
-            "tolerations": [{"key": key, "operator": "Exists"} for key in RESOURCES.values()],
+            "tolerations": [*on_gpu_nodes, *_LEAVING_LOST_NODES],
             "volumes": [
                 {"name": "keys", "secret": {"secretName": self.name, "items": items, "defaultMode": 0o400}}
             ],
