@@ -4,16 +4,13 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from backends.errors import BackendError, Throttled, Unsure
-from backends.kubernetes.api import sentence
 from backends.kubernetes.cluster import Cluster
 from backends.kubernetes.jump import JumpPod
 from backends.kubernetes.manifests import GATE, SSH_PORT, pull_secret
-from backends.kubernetes.states import machine_of
-from backends.protocol import Json, Loss, Machine, MachineState, Ticket
+from backends.kubernetes.states import is_late, machine_of, trace_of
+from backends.protocol import Json, Machine, MachineState, Ticket
 
 DOCKER_CONFIG = "docker_config"  # Among a ticket's secrets.
-
-_DISRUPTIONS = ("Preempted", "Evicted", "TaintManagerEviction")
 
 
 class Pod:
@@ -27,7 +24,7 @@ class Pod:
 
     def find(self) -> Machine | None:
         pod = self._api.get(self._path)
-        return self._advance(pod) if pod else self._last_trace()
+        return self._advance(pod) if pod else trace_of(self._name, self._events())
 
     def terminate(self) -> Machine | None:
         self._api.delete(self._path)
@@ -38,7 +35,8 @@ class Pod:
 
     def _advance(self, pod: Json) -> Machine:
         """Every look finishes what a launch that was cut short has left undone."""
-        machine = machine_of(pod, datetime.now(UTC))
+        now = datetime.now(UTC)
+        machine = machine_of(pod, now, self._events() if is_late(pod, now) else ())
         if machine.state is MachineState.STARTING and GATE in pod["spec"].get("schedulingGates", ()):
             try:
                 self._release(pod)
@@ -56,11 +54,6 @@ class Pod:
         pod["spec"]["schedulingGates"].remove(GATE)
         self._api.call("PUT", self._path, pod)
 
-    def _last_trace(self) -> Machine | None:
-        """A pod that is preempted, or whose node is lost, is deleted sooner than anybody looks."""
+    def _events(self) -> list[Json]:
         about = f"involvedObject.kind=Pod,involvedObject.name={self._name}"
-        for event in self._api.items(self._cluster.path("events"), fieldSelector=about):
-            if event.get("reason") in _DISRUPTIONS:
-                why = sentence(event["reason"], event.get("message"))
-                return Machine(self._name, MachineState.GONE, loss=Loss.INTERRUPTED, message=why)
-        return None
+        return list(self._api.items(self._cluster.path("events"), fieldSelector=about))

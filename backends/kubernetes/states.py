@@ -1,6 +1,7 @@
 """What a pod's status means, in the cluster's own words. It calls nobody."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from backends.boot import why_bad_image
@@ -9,9 +10,12 @@ from backends.kubernetes.cluster import condition
 from backends.kubernetes.manifests import CONTAINER
 from backends.protocol import Json, Loss, Machine, MachineState
 
-# For a pull that failed for a cause that may pass, since the pod came to its node. The kubelet retries.
-PULL_PATIENCE = timedelta(minutes=3)
+# For a cause that may pass, since the pod came to its node. The kubelet retries.
+PATIENCE = timedelta(minutes=3)
+PULL_TRIES = 3  # A large image may use up that time before its first failure.
 
+# Events of a pod that was taken away, the most telling first. A drain leaves only the kubelet's `Killing`.
+_DISRUPTIONS = ("Preempted", "Evicted", "TaintManagerEviction", "Killing", "NodeNotReady")
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable", "ImageInspectError")
 _HOPELESS_IMAGES = ("InvalidImageName", "ErrImageNeverPull", "SignatureValidationFailed")
 _REFUSED_PULL = re.compile(
@@ -25,10 +29,10 @@ _CANNOT_RUN_SHELL = re.compile(
 Trouble = tuple[Loss | None, str]
 
 
-def machine_of(pod: Json, now: datetime) -> Machine:
+def machine_of(pod: Json, now: datetime, events: Sequence[Json] = ()) -> Machine:
     """One that runs has no `hostname` yet, as that is of no use without the jump pod."""
     name, status = pod["metadata"]["name"], pod.get("status", {})
-    loss, why = trouble_of(pod, now) or (None, "")
+    loss, why = trouble_of(pod, now, events) or (None, "")
     if "deletionTimestamp" in pod["metadata"]:
         return Machine(name, MachineState.LEAVING, loss=loss, message=why)
     if why:
@@ -36,10 +40,28 @@ def machine_of(pod: Json, now: datetime) -> Machine:
     if "running" in _container_state(pod) and status.get("podIP"):
         return Machine(name, MachineState.RUNNING, internal_address=status["podIP"])
     delay = condition(pod, "PodScheduled", "False") or _container_state(pod).get("waiting", {})
+    if events and not delay.get("message"):  # As when a volume cannot be mounted.
+        delay = max(events, key=lambda it: str(it.get("lastTimestamp") or ""))
     return Machine(name, MachineState.STARTING, message=_words(delay))
 
 
-def trouble_of(pod: Json, now: datetime) -> Trouble | None:
+def trace_of(name: str, events: Sequence[Json]) -> Machine | None:
+    """Of a pod that is gone. One that is preempted or drained is deleted sooner than anybody looks."""
+    for reason in _DISRUPTIONS:
+        for event in (it for it in events if it.get("reason") == reason):
+            why = "The pod was deleted, as by a drain of its node." if reason == "Killing" else _words(event)
+            return Machine(name, MachineState.GONE, loss=_loss_by_kubelet(event), message=why)
+    return None
+
+
+def is_late(pod: Json, now: datetime) -> bool:
+    """Its container has been waiting on a node for long."""
+    since = pod.get("status", {}).get("startTime")
+    is_waiting = "waiting" in _container_state(pod)
+    return bool(is_waiting and since and now - datetime.fromisoformat(since) > PATIENCE)
+
+
+def trouble_of(pod: Json, now: datetime, events: Sequence[Json] = ()) -> Trouble | None:
     """None while it runs, or may yet."""
     status, state = pod.get("status", {}), _container_state(pod)
     is_over = status.get("phase") in ("Failed", "Succeeded")
@@ -60,8 +82,8 @@ def trouble_of(pod: Json, now: datetime) -> Trouble | None:
         )
         is_refused = unscheduled.get("reason") == "Unschedulable" and not is_making_room
         return (Loss.NO_CAPACITY, _words(unscheduled)) if is_refused else None
-    waited = now - datetime.fromisoformat(status["startTime"]) if "startTime" in status else timedelta()
-    return _failure_to_start(state.get("waiting", {}), is_late=waited > PULL_PATIENCE)
+    failed_pulls = sum(it.get("count", 1) for it in events if "Failed to pull image" in it.get("message", ""))
+    return _failure_to_start(state.get("waiting", {}), failed_pulls, is_overdue=is_late(pod, now))
 
 
 def _loss_by_kubelet(status: Json) -> Loss | None:
@@ -83,15 +105,16 @@ def _exit(terminated: Json) -> Trouble:
     return None, sentence(ending, terminated.get("reason"), log.strip().rpartition("\n")[2])
 
 
-def _failure_to_start(waiting: Json, *, is_late: bool) -> Trouble | None:
+def _failure_to_start(waiting: Json, failed_pulls: int, *, is_overdue: bool) -> Trouble | None:
     reason = waiting.get("reason")
+    is_lasting = is_overdue and not 0 < failed_pulls < PULL_TRIES  # Without events, only the time tells.
     if reason in _HOPELESS_IMAGES:
         return Loss.BAD_IMAGE, _words(waiting)
-    if reason in _PULL_FAILURES and (is_late or _REFUSED_PULL.search(waiting.get("message", ""))):
+    if reason in _PULL_FAILURES and (is_lasting or _REFUSED_PULL.search(waiting.get("message", ""))):
         return Loss.BAD_IMAGE, _words(waiting)
     if reason == "CreateContainerError" and _CANNOT_RUN_SHELL.search(waiting.get("message", "")):
         return Loss.BAD_IMAGE, _words(waiting)
-    if reason in ("CreateContainerConfigError", "CreateContainerError", "CrashLoopBackOff") and is_late:
+    if reason in ("CreateContainerConfigError", "CreateContainerError", "CrashLoopBackOff") and is_overdue:
         return None, _words(waiting)
     return None
 

@@ -102,9 +102,21 @@ def test_a_real_quota_refuses_a_pod_or_its_secret_in_its_own_words(cloud, backen
     assert billed(cloud) == []
 
 
-def test_an_evicted_pod_says_why_even_once_it_is_gone(cloud, backend, east):
+def test_a_pod_says_why_it_is_stuck_or_evicted_even_once_it_is_gone(cloud, backend, east):
     backend.launch(ticket := prepare(backend, cloud))
-    cloud.interrupt(vm := cloud.vms[0])
+    vm = cloud.vms[0]
+
+    def record(reason, message):
+        about = {"kind": "Pod", "name": vm.id, "namespace": east.namespace}
+        event = {"involvedObject": about, "reason": reason, "message": message}
+        east.call("POST", "events", event | {"metadata": {"generateName": "e"}})
+
+    east.report_container(vm.id, "Pending", {"waiting": {"reason": "ContainerCreating"}})
+    east.report(vm.id, startTime="2020-01-01T00:00:00Z")
+    record("FailedMount", "no such share")
+    assert backend.find(ticket).message == "FailedMount: no such share."
+
+    cloud.interrupt(vm)
     machine = backend.find(ticket)
     assert (machine.loss, machine.message) == (
         Loss.INTERRUPTED,
@@ -114,9 +126,7 @@ def test_an_evicted_pod_says_why_even_once_it_is_gone(cloud, backend, east):
 
     cloud.end(vm)
     assert backend.find(ticket) is None
-    about = {"kind": "Pod", "name": vm.id, "namespace": east.namespace}
-    event = {"metadata": {"name": "e"}, "involvedObject": about, "reason": "Preempted", "message": "by pod 7"}
-    east.call("POST", "events", event)
+    record("Preempted", "by pod 7")
     machine = backend.find(ticket)
     assert (machine.state, machine.loss, machine.message) == (
         "gone",
@@ -132,6 +142,8 @@ def test_the_jump_pod_is_shared_keeps_its_keys_and_is_remade(cloud, backend, eas
     assert (jump.hostname, jump.private_key) == (east.address, east.secret(name)["client_key"])
     assert jump.port == east.call("GET", f"services/{name}")["spec"]["ports"][0]["nodePort"]
     assert jump.private_key not in first_pod.boot_script + str(ticket.request)
+    stays = [it.get("tolerationSeconds", 0) for it in cloud.pod(first_pod)["spec"]["tolerations"]]
+    assert max(stays) < 10  # On a lost node. Its jobs are given up after two minutes of silence.
     restarted = type(backend)(backend.config, backend.server_id)
     assert (restarted.find(ticket).jump, controller.vm) == (jump, first_pod)
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from backends.kubernetes.amounts import requests_of, thousandths
 from backends.kubernetes.gpus import identify
 from backends.kubernetes.manifests import docker_config
-from backends.kubernetes.states import machine_of
+from backends.kubernetes.states import machine_of, trace_of
 from backends.protocol import Loss, RegistryLogin
 from backends.resources import GpuVendor
 
@@ -166,3 +166,29 @@ def test_a_status_gives_the_state_the_loss_and_the_clusters_words():
     leaving = {"name": "x", "deletionTimestamp": LONG_AGO}
     machine = machine_of({"metadata": leaving, "status": container("Running", running={}) | PREEMPTED}, NOW)
     assert (machine.state, machine.loss) == ("leaving", Loss.INTERRUPTED)
+
+
+def test_events_say_how_often_a_late_pod_has_failed_and_what_it_waits_for():
+    def late(status, *events):
+        pod = {"metadata": {"name": "x"}, "status": status | {"startTime": LONG_AGO}}
+        machine = machine_of(pod, NOW, events)
+        return machine.state, machine.message
+
+    failure = {"reason": "Failed", "message": 'Failed to pull image "big": unexpected EOF'}
+    assert late(HICCUP, failure, failure) == ("starting", "ErrImagePull: dial tcp: i/o timeout.")
+    assert late(HICCUP, failure, failure | {"count": 2})[0] == "stopped"
+    stuck = {"reason": "FailedMount", "message": "no such share", "lastTimestamp": LONG_AGO}
+    placed = {"reason": "Scheduled", "lastTimestamp": None}
+    assert late(waiting("ContainerCreating"), placed, stuck) == ("starting", "FailedMount: no such share.")
+
+
+def test_a_pod_that_was_taken_away_is_interrupted_unless_it_passed_its_own_limit():
+    def trace(**messages):
+        machine = trace_of("x", [{"reason": reason, "message": text} for reason, text in messages.items()])
+        return machine and (machine.loss, machine.message)
+
+    assert trace(Started="") is None
+    assert trace(Killing="Stopping") == (Loss.INTERRUPTED, "The pod was deleted, as by a drain of its node.")
+    assert trace(Killing="Stopping", Preempted="by 7") == (Loss.INTERRUPTED, "Preempted: by 7.")
+    assert trace(NodeNotReady="Node is not ready")[0] is Loss.INTERRUPTED
+    assert trace(Killing="Stopping", Evicted="usage exceeds the limit")[0] is None
