@@ -14,7 +14,8 @@ from backends.protocol import Json
 PAGE_SIZE = 500
 MAX_MESSAGE_LENGTH = 450
 
-_LACKS_PERMISSION = re.compile(r'User ".*" cannot \w+ (resource|path)')
+_LACKS_PERMISSION = re.compile(r'User ".*" cannot \w+ resource')
+_LACKS_PATH = re.compile(r'User ".*" cannot \w+ path "(?!/version")')
 
 
 class Missing(Fatal):
@@ -37,7 +38,7 @@ class Api:
         if answer.status == 401:  # A plugin or a file may have better credentials next time.
             self._session = None
         document = answer.json
-        if answer.status < 300 and isinstance(document, dict):
+        if answer.status < 300 and isinstance(document, dict) and document.keys() & {"kind", "gitVersion"}:
             return document
         raise self._failure(answer)
 
@@ -97,6 +98,10 @@ class Api:
         reason, message = status.get("reason"), sentence(status.get("message", ""))
         if answer.status == 403 and "exceeded quota" in message:
             return OverQuota(message)
+        if answer.status == 403 and 'User "system:anonymous"' in message:
+            return NotAllowed(f"The kubeconfig has no credentials that {self.title} knows. Check its `user`.")
+        if answer.status == 403 and _LACKS_PATH.search(message):
+            return Fatal(f"The `server` of {self.title} has a path that leads to no API. {message}")
         if answer.status == 403 and _LACKS_PERMISSION.search(message):
             return NotAllowed(message)
         if reason in ("Conflict", "Expired"):  # Another writer was faster, or a list took too long.

@@ -36,19 +36,18 @@ class KubernetesBackend(Backend[KubernetesConfig], Volumes):
 
     def check(self) -> str:
         """The first context stands for the account, so that others can be added while it has machines."""
-        if self.config.regions != self.config.context_names:
-            named = ", ".join(self.config.regions or ())
-            raise Fatal(f"Each of its `contexts` is a region. Remove `regions` ({named}).")
+        self._check_regions()
         with ThreadPoolExecutor(len(self.clusters)) as pool:
             ids = list(pool.map(diagnosis.check, self.clusters, map(self._jump, self.clusters)))
         return f"{ids[0]} {self.clusters[0].region}".strip()
 
     def diagnose(self) -> Iterator[Finding]:
         try:
+            self._check_regions()
             for cluster in self.clusters:
                 yield from diagnosis.diagnose(cluster, self._jump(cluster))
         except BackendError as error:
-            yield Finding("kubeconfig", False, str(error))
+            yield Finding("configuration", False, str(error))
 
     def check_tags(self, tags: Mapping[str, str]) -> None:
         check_labels(tags)
@@ -104,6 +103,11 @@ class KubernetesBackend(Backend[KubernetesConfig], Volumes):
     def delete_volume(self, disk: Disk) -> None:
         cluster = self._cluster(disk.region)
         cluster.api.delete(cluster.path(claims.CLAIMS, disk.id))
+
+    def _check_regions(self) -> None:
+        if self.config.regions != self.config.context_names:
+            named = ", ".join(self.config.regions or ())
+            raise Fatal(f"Each of its `contexts` is a region. Remove `regions` ({named}).")
 
     def _cluster(self, region: str) -> Cluster:
         for cluster in self.clusters:

@@ -23,7 +23,7 @@ RENEWED_EARLY_BY = timedelta(minutes=1)
 @dataclass(frozen=True)
 class Credentials:
     token: str = field(repr=False)
-    key_pair: bytes = field(repr=False)  # A certificate and its key, as PEM.
+    key_pair: str = field(repr=False)  # A certificate and its key, as PEM.
     renew_at: datetime | None = field(default=None, compare=False)
 
     @property
@@ -40,9 +40,9 @@ class Credentials:
 def obtain_credentials(context: Context) -> Credentials:
     user = context.user
     certificate = _content(user.client_certificate_data, user.client_certificate)
-    key_pair = certificate and certificate + b"\n" + _content(user.client_key_data, user.client_key)
+    key_pair = certificate and f"{certificate}\n{_content(user.client_key_data, user.client_key)}"
     if user.token_file:
-        token = _content("", user.token_file).decode("utf-8-sig", errors="replace")
+        token = _content("", user.token_file)
         return Credentials(token.strip(), key_pair, datetime.now(UTC) + TOKEN_FILE_READ_EVERY)
     if user.exec and not (user.token or key_pair):
         return _ask_plugin(user.exec, context.endpoint)
@@ -57,7 +57,7 @@ def tls_options(endpoint: Endpoint, credentials: Credentials) -> dict[str, Any]:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     elif authority := _authority(endpoint):
         try:
-            tls.load_verify_locations(cadata=authority.decode("ascii", errors="ignore"))
+            tls.load_verify_locations(cadata=authority.encode("ascii", errors="ignore").decode())
         except (ssl.SSLError, ValueError):
             raise Fatal("The kubeconfig's certificate authority is no PEM certificate.") from None
     else:
@@ -68,10 +68,10 @@ def tls_options(endpoint: Endpoint, credentials: Credentials) -> dict[str, Any]:
     return options | ({"server_hostname": endpoint.tls_server_name} if endpoint.tls_server_name else {})
 
 
-def _load_key_pair(tls: ssl.SSLContext, key_pair: bytes) -> None:
+def _load_key_pair(tls: ssl.SSLContext, key_pair: str) -> None:
     """OpenSSL takes only a path, so it gets that of a file in memory."""
     with os.fdopen(os.memfd_create("client-key"), "wb", buffering=0) as file:
-        file.write(key_pair)
+        file.write(key_pair.encode(errors="replace"))
         try:
             tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
         except ssl.SSLError:
@@ -80,15 +80,16 @@ def _load_key_pair(tls: ssl.SSLContext, key_pair: bytes) -> None:
             ) from None
 
 
-def _authority(endpoint: Endpoint) -> bytes:
+def _authority(endpoint: Endpoint) -> str:
     return _content(endpoint.certificate_authority_data, endpoint.certificate_authority)
 
 
-def _content(data: str, filename: str) -> bytes:
+def _content(data: str, filename: str) -> str:
     try:
-        return read_file(Path(filename)) if filename and not data else base64.b64decode(data)
+        content = read_file(Path(filename)) if filename and not data else base64.b64decode(data)
     except Refused as refusal:
         raise Fatal(f"The kubeconfig names a file. {refusal}") from None
+    return content.decode(json.detect_encoding(content), errors="replace")  # Windows may have saved it.
 
 
 def _ask_plugin(plugin: Plugin, endpoint: Endpoint) -> Credentials:
@@ -119,7 +120,8 @@ def _environment(plugin: Plugin, endpoint: Endpoint) -> dict[str, str]:
     spec: Json = {"interactive": False}
     if plugin.provide_cluster_info:
         spec["cluster"] = endpoint.model_dump(by_alias=True, exclude={"certificate_authority"})
-        spec["cluster"]["certificate-authority-data"] = base64.b64encode(_authority(endpoint)).decode()
+        authority = _authority(endpoint).encode()
+        spec["cluster"]["certificate-authority-data"] = base64.b64encode(authority).decode()
     request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DSTACKD_")}
     own = {variable.name: variable.value for variable in plugin.env}
@@ -127,9 +129,9 @@ def _environment(plugin: Plugin, endpoint: Endpoint) -> dict[str, str]:
 
 
 def _read_status(status: Json) -> Credentials:
-    token, key_pair = status.get("token") or "", b""
+    token, key_pair = status.get("token") or "", ""
     if not token or status.get("clientKeyData"):
-        key_pair = "\n".join([status["clientCertificateData"], status["clientKeyData"]]).encode()
+        key_pair = "\n".join([status["clientCertificateData"], status["clientKeyData"]])
     expiry = status.get("expirationTimestamp")
     renew_at = datetime.fromisoformat(expiry).astimezone(UTC) - RENEWED_EARLY_BY if expiry else None
     return Credentials(token.strip(), key_pair, renew_at)

@@ -54,7 +54,8 @@ def _try_permissions(cluster: Cluster) -> str:
             scope = f"in the namespace '{namespace}'" if namespace else "across the cluster"
             gaps.append(f"{scope}: {', '.join(lacking)}")
     if gaps:
-        raise NotAllowed(f"The user of {cluster.api.title} lacks permissions {'; and '.join(gaps)}.")
+        hint = "" if cluster.region else " Without `contexts`, the backend's `namespace` says which is used."
+        raise NotAllowed(f"The user of {cluster.api.title} lacks permissions {'; and '.join(gaps)}.{hint}")
     return "All are granted."
 
 
@@ -79,7 +80,10 @@ def _try_admission(cluster: Cluster, jump: JumpPod) -> str:
 
 def _try_nodes(cluster: Cluster) -> str:
     if not (listings := list_offers(cluster)):
-        raise Fatal("No Linux node is ready, uncordoned and free of taints other than the GPUs' own.")
+        raise Fatal(
+            "No node takes jobs. One must run Linux, be ready and uncordoned, have no taints but the GPUs' "
+            "own, and have 1 CPU and 1 GB of `ephemeral-storage` allocatable beside its daemons."
+        )
     free = [it.offer.hardware for it in listings if it.availability is Availability.AVAILABLE]
     gpus = [gpu for hardware in free for gpu in hardware.gpus]
     if unknown := sum(not gpu.memory_mib for gpu in gpus):

@@ -1,6 +1,7 @@
 """Reading a kubeconfig. Its errors never quote a value, which may be a secret."""
 
 import base64
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,7 +54,8 @@ def _check_url(url: str) -> str:
     url = url if "://" in url else f"https://{url}"
     with suppress(ValueError):  # Its text would quote the URL.
         parts = urlsplit(url)
-        if parts.scheme in ("https", "http") and parts.hostname and not parts.username and parts.port != 0:
+        is_bare = parts.hostname and parts.port != 0 and not re.search(r"[\s?#]|//[^/]*@", url)
+        if parts.scheme in ("https", "http") and is_bare:  # Messages show it, so it must hold no secret.
             return url
     raise ValueError("It should be a URL such as https://cluster.example.com:6443")
 

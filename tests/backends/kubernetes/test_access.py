@@ -3,18 +3,21 @@
 import base64
 import json
 import subprocess
+from uuid import uuid4
 
 import pytest
 import yaml
 
 from backends.configs import HIDDEN, parse_config, without_secrets
 from backends.errors import Fatal, NotAllowed
+from backends.kubernetes.backend import KubernetesBackend
 from backends.kubernetes.diagnosis import IN_CLUSTER, IN_NAMESPACE
 from backends.models import Account
 from backends.stock import load_stalls
 from dstackd.core.errors import Refused
 from dstackd.core.models import ProjectRole
 from tests.backends.test_contract import make_backend
+from tests.standins.clouds.base import Response
 from tests.standins.clouds.kubernetes.certificates import SERVER_NAME, Authority
 from tests.standins.clouds.kubernetes.control_plane import ACCOUNT, documented_manifests
 from tests.support.clients import CLIENT_VERSIONS, client_python
@@ -73,6 +76,8 @@ def test_a_bad_entry_names_the_cause_and_no_secret():
         "`proxy_jump` cannot be used with `contexts`": entry(contexts=["lab"], proxy_jump={"port": 30000}),
         "should be a URL": entry(cluster={"server": "ftp://lab"}),
         "server: It should be a URL": entry(cluster={"server": "https://me:s3cret"}),
+        "a URL such as": entry(cluster={"server": "https://:s3cret@127.0.0.1:1"}),
+        "such as https:": entry(cluster={"server": "https://127.0.0.1:1/?token=s3cret"}),
         "config view --raw": entry(cluster={"certificate-authority-data": "DATA+OMITTED"}),
         "one is missing": entry({"client-key-data": encoded(b"s3cret")}),
         "`as` is not supported": entry({"as": "somebody"}),
@@ -84,6 +89,8 @@ def test_a_bad_entry_names_the_cause_and_no_secret():
             parse_config(bad)
         assert (cause in str(refusal.value), "s3cret" in str(refusal.value)) == (True, False), refusal.value
     assert "s3cret" not in repr(parse_config(entry())) + without_secrets(entry())
+    (finding,) = KubernetesBackend(parse_config(entry(regions=["lab"])), uuid4()).diagnose()
+    assert "Remove `regions`" in finding.message
 
 
 def test_the_servers_programs_files_and_ports_are_for_global_admins(api_as):
@@ -139,6 +146,11 @@ def test_certificates_and_names_are_used_and_their_flaws_named(cloud):
         {"certificate-authority-data": encoded(stranger.certificate)},
     )
     assert not sign_in(cloud, certified).unseen
+    for encoding in ("utf-8-sig", "utf-16"):
+        files = (pair.certificate, pair.key, cloud.plane.authority.certificate)
+        *own, authority = (encoded(it.decode().replace("\n", "\r\n").encode(encoding)) for it in files)
+        user = dict(zip(certified, own, strict=True))
+        assert not sign_in(cloud, user, **{"certificate-authority-data": authority}).unseen
     assert not sign_in(cloud, token, **{"tls-server-name": SERVER_NAME}).unseen
     with pytest.warns(match="Unverified HTTPS"):
         assert not sign_in(cloud, token, **untrusted, **{"insecure-skip-tls-verify": True}).unseen
@@ -149,6 +161,8 @@ def test_certificates_and_names_are_used_and_their_flaws_named(cloud):
         "do not match": (certified | {"client-key-data": encoded(stranger.issue("CN=x").key)}, {}),
         "no token has": ({"token": "s3cret\nmore"}, {}),
         "wrong or have expired": ({"token": "s3cret"}, {}),
+        "has no credentials": ({}, {}),
+        "leads to no API": (token, {"server": f"{cloud.plane.url}/dashboard"}),
     }
     for cause, (user, cluster) in flaws.items():
         with pytest.raises((Fatal, NotAllowed), match=cause) as error:
@@ -211,6 +225,11 @@ def test_a_plugin_runs_until_it_has_given_credentials_that_last(cloud, tmp_path,
             backend.check()
 
 
+def test_another_servers_json_is_not_taken_for_the_clusters(cloud, monkeypatch):
+    monkeypatch.setattr(cloud, "serve", lambda _: Response(200, b'{"ok": true}'))
+    assert all("not as Kubernetes does" in it.message for it in make_backend(cloud).diagnose())
+
+
 def test_the_documented_permissions_are_those_that_are_asked_for():
     for kind, needed in (("ClusterRole", IN_CLUSTER), ("Role", IN_NAMESPACE)):
         rules = documented_manifests()[kind]["rules"]
@@ -228,6 +247,8 @@ def test_a_missing_permission_or_a_policy_is_named_at_save(start_cloud):
             return str(error)
         return ""
 
+    with pytest.raises(NotAllowed, match=r"namespace 'default': .* the backend's `namespace`"):
+        make_backend(cloud, cloud.config | {"contexts": None}).check()
     guard = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
     cloud.plane.call("PATCH", f"/api/v1/namespaces/{east.namespace}", guard)
     assert 'violates PodSecurity "restricted' in wait_until(why_refused)
