@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from backends.errors import BackendError, NoCapacity, OverQuota
+from backends.errors import BackendError, Fatal, NoCapacity, NotAllowed, OverQuota
 from backends.nebius.failures import Busy, Exists, Missing, failure_of
 from backends.nebius.names import boot_disk_name
 from backends.nebius.tenant import Tenant
-from backends.protocol import Loss, Machine, MachineState, Ticket
+from backends.protocol import Json, Loss, Machine, MachineState, Ticket
 
 DOWN = ("STOPPING", "STOPPED", "ERROR")
 RECENT_OPERATIONS = 100
@@ -43,7 +43,9 @@ def find(tenant: Tenant, ticket: Ticket) -> Machine | None:
 
 def terminate(tenant: Tenant, ticket: Ticket) -> Machine | None:
     if (instance := _instance_of(tenant, ticket)) is None:
-        return _delete_boot_disk(tenant, ticket) or _trace_of(tenant, ticket)
+        trace = _trace_of(tenant, ticket)
+        is_being_made = trace is not None and trace.state is MachineState.STARTING
+        return trace if is_being_made else _delete_boot_disk(tenant, ticket) or trace
     machine = _as_shown(instance)
     with suppress(Busy):  # It is still being made. The caller comes back.
         delete(tenant, instance)
@@ -67,47 +69,67 @@ def delete(tenant: Tenant, instance: Any) -> None:
 def _instance_of(tenant: Tenant, ticket: Ticket) -> Any | None:
     metadata = ticket.request["metadata"]
     instance = tenant.api.named("Instance", metadata["parent_id"], metadata["name"])
+    if instance is None and (disk := _boot_disk_of(tenant, ticket)) is not None:
+        instance = _holder_of(tenant, disk)  # Somebody may have renamed it.
     return instance if instance is not None and tenant.owns(instance) else None
 
 
+def _boot_disk_of(tenant: Tenant, ticket: Ticket) -> Any | None:
+    metadata = ticket.request["metadata"]
+    disk = tenant.api.named("Disk", metadata["parent_id"], boot_disk_name(metadata["name"]))
+    return disk if disk is not None and tenant.owns(disk) else None
+
+
+def _holder_of(tenant: Tenant, disk: Any) -> Any | None:
+    return tenant.api.get("Instance", id=disk.status.managed_by) if disk.status.managed_by else None
+
+
 def _history(tenant: Tenant, instance: Any) -> list[Any]:
-    """Its operations, the oldest first."""
-    with suppress(Missing):
+    """Its operations, the oldest first, as far as Nebius tells."""
+    with suppress(Fatal, NotAllowed):
         found = tenant.api.every("InstanceOperation", field="operations", resource_id=instance.metadata.id)
         return sorted(found, key=lambda it: it.created_at)
     return []
 
 
 def _trace_of(tenant: Tenant, ticket: Ticket) -> Machine | None:
-    """One that is gone leaves only operations. They spare the caller a wait for it to show up."""
+    """One that is gone, or cannot be read yet, has only its operations."""
     metadata = ticket.request["metadata"]
-    page = tenant.api.get(
-        "Instance", "ListOperationsByParent", parent_id=metadata["parent_id"], page_size=RECENT_OPERATIONS
-    )
-    ended = [it for it in (page.operations if page is not None else ()) if it.status is not None]
-    creation = next((it for it in ended if metadata["name"].encode() in it.request.value), None)
+    operations = _recent_operations(tenant, metadata["parent_id"])
+    creation = next((it for it in operations if metadata["name"].encode() in it.request.value), None)
     if creation is None:
         return None
+    if creation.status is None:
+        return Machine(creation.resource_id, MachineState.STARTING)
     if failure := failure_of(creation):
         return _failed(creation.resource_id, MachineState.GONE, failure)
-    for operation in ended:
+    for operation in (it for it in operations if it.status is not None):
         is_deletion = operation.request.type_url.endswith(".DeleteInstanceRequest")
         if is_deletion and operation.resource_id == creation.resource_id and not failure_of(operation):
             return Machine(creation.resource_id, MachineState.GONE, message="It has been deleted.")
     return None
 
 
+def _recent_operations(tenant: Tenant, project_id: str) -> list[Any]:
+    """None at all if Nebius will not tell. That must not keep a launch open for ever."""
+    with suppress(Fatal, NotAllowed):
+        request: Json = {"parent_id": project_id, "page_size": RECENT_OPERATIONS}
+        return list(tenant.api.call("Instance", "ListOperationsByParent", **request).operations)
+    return []
+
+
 def _delete_boot_disk(tenant: Tenant, ticket: Ticket) -> Machine | None:
     """Nebius deletes it with the instance, but a creation that has failed halfway may leave it."""
-    metadata = ticket.request["metadata"]
-    disk = tenant.api.named("Disk", metadata["parent_id"], boot_disk_name(metadata["name"]))
-    if disk is None or not tenant.owns(disk):
+    if (disk := _boot_disk_of(tenant, ticket)) is None:
+        return None
+    if (holder := _holder_of(tenant, disk)) is not None and not tenant.owns(holder):
         return None
     if disk.status.state.name != "DELETING":
         with suppress(Missing, Busy):
             if failure := failure_of(tenant.api.call("Disk", "Delete", id=disk.metadata.id)):
                 raise failure
-    return Machine(metadata["name"], MachineState.LEAVING, message="Its boot disk is being deleted.")
+    name = ticket.request["metadata"]["name"]
+    return Machine(name, MachineState.LEAVING, message="Its boot disk is being deleted.")
 
 
 def _failed(machine_id: str, state: MachineState, failure: BackendError) -> Machine:

@@ -66,6 +66,32 @@ def test_the_name_stands_in_for_a_key_that_is_forgotten(cloud, backend, small):
     assert cloud.vms[0].name == f"tr-s-long-9-tr-s-long-9-t-{ticket.token.hex}"
 
 
+def test_a_machine_that_was_renamed_is_still_found_and_deleted(cloud, backend, small):
+    ticket = launched(backend, small)
+    cloud.store.get("Instance", cloud.vms[0].id)["metadata"]["name"] = "my-trainer"
+    assert backend.find(ticket).state is MachineState.RUNNING
+    assert backend.terminate(ticket).state is MachineState.LEAVING
+    assert (cloud.machines(), cloud.leftovers()) == ([], [])
+
+
+def test_a_machine_that_cannot_be_read_yet_is_known_by_its_operation(cloud, backend, small):
+    cloud.is_slow = True
+    ticket = launched(backend, small)
+    cloud.store.of["Instance"].clear()
+    assert [backend.find(ticket).state, backend.terminate(ticket).state] == [MachineState.STARTING] * 2
+    assert [disk["status"]["state"] for disk in cloud.store.of["Disk"].values()] == ["READY"]
+
+
+def test_a_machine_is_followed_to_its_end_without_its_operations(cloud, backend, small, wire, monkeypatch):
+    serve, refusal = cloud.serve, wire.denied("operations")
+    monkeypatch.setattr(cloud, "serve", lambda call: refusal if "Operation" in call.name else serve(call))
+    ticket = launched(backend, small)
+    cloud.interrupt(cloud.vms[0])
+    assert backend.find(ticket).state is MachineState.STOPPED
+    backend.terminate(ticket)
+    assert (backend.terminate(ticket), cloud.machines()) == (None, [])
+
+
 def test_a_deletion_that_fails_says_why_and_is_sent_again(cloud, backend, small, wire):
     ticket = launched(backend, small)
     cloud.deletion_failure = wire.Refusal("FAILED_PRECONDITION", "The disk is locked")
@@ -100,4 +126,4 @@ def test_the_inventory_covers_every_project_that_may_have_been_used(cloud, backe
 
     cloud.store.get("Instance", cloud.vms[0].id)["metadata"]["labels"] = {}  # Its owner has taken it over.
     backend.remove(inventory.resources[0])
-    assert (backend.find(ticket), len(cloud.machines())) == (None, 2)
+    assert (backend.find(ticket), backend.terminate(ticket), len(cloud.machines())) == (None, None, 2)
