@@ -48,7 +48,11 @@ class NebiusBackend(Backend[NebiusConfig], NebiusPlacementGroups):
         return f"{self.tenant.id}/projects-{digest[:12]}"
 
     def diagnose(self) -> Iterator[Finding]:
-        return diagnosis.diagnose(self.tenant)
+        try:
+            self.check_tags(self.config.tags or {})
+        except Fatal as error:
+            yield Finding("configuration", False, str(error))
+        yield from diagnosis.diagnose(self.tenant)
 
     def check_tags(self, tags: Mapping[str, str]) -> None:
         for key in tags.keys() & {SERVER_TAG, TOKEN_TAG}:

@@ -43,10 +43,8 @@ class Bearer:
             answer = sdk.sign_in(*identity)
         except Unreachable:
             raise
-        except (
-            Fatal,
-            NotAllowed,
-        ) as error:  # A key that is not found must not read as a machine that is not.
+        except (Fatal, NotAllowed) as error:
+            # A key that is not found must not read as a machine that is not.
             raise NotAllowed(
                 f"{error} Check that the service account and its key exist, that the ids in `creds` are "
                 "theirs, and that the server's clock is right."
@@ -72,6 +70,8 @@ def _private_key(text: str) -> RSAPrivateKey:
         flaw = "has a passphrase"
     except (ValueError, UnsupportedAlgorithm):
         flaw = "is a public key" if "PUBLIC KEY-----" in text else "is damaged, or not in PEM form"
+        if "\\n" in text:
+            flaw = "has `\\n` in place of its line breaks, as in a JSON file"
     else:
         if isinstance(key, RSAPrivateKey):
             return key

@@ -74,6 +74,7 @@ def test_a_wrong_key_names_the_cause(cloud):
             pem, serialization.PublicFormat.SubjectPublicKeyInfo
         ),
         "is damaged": b"s3cret",
+        "as in a JSON file": rb"-----BEGIN PRIVATE KEY-----\ns3cret\n-----END PRIVATE KEY-----",
     }
     for cause, text in keys.items():
         with pytest.raises(NotAllowed, match=cause):
@@ -129,7 +130,7 @@ def test_a_missing_role_or_subnet_is_found_before_anything_is_made(cloud, backen
     del cloud.store.of["Subnet"][subnet["metadata"]["id"]]
     with pytest.raises(NotAllowed, match=f"`editor` of {cloud.projects[REGION]} in {REGION}"):
         backend.check()
-    findings = list(backend.diagnose())
-    assert [it.is_ok for it in findings] == [True, True, True, False, False]
+    findings = list(make_backend(cloud, tags={"Team": "x"}).diagnose())
+    assert [it.is_ok for it in findings] == [False, True, True, True, False, False]
     assert "has 0 subnets" in findings[-1].message
     assert cloud.store.operations == []
