@@ -3,17 +3,17 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from ssl import SSLCertVerificationError
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
 from urllib3.exceptions import ConnectTimeoutError, HTTPError, ProxyError
 
-from backends.errors import Fatal, Throttled, Unsure
+from backends.errors import BackendError, Fatal, Throttled, Unsure
 from backends.protocol import CALL_TIMEOUT
 
 MAX_TEXT_LENGTH = 300
@@ -23,6 +23,7 @@ MAX_TEXT_LENGTH = 300
 class Answer:
     status: int
     data: bytes
+    headers: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def json(self) -> Any:
@@ -43,23 +44,16 @@ class JsonApi:
         parts = urlsplit(url)
         proxy = None if proxy_bypass(parts.hostname or "") else getproxies().get(parts.scheme)
         options = {"maxsize": 16, "retries": False, "timeout": CALL_TIMEOUT.total_seconds(), **tls}
-        self._pool = urllib3.ProxyManager(proxy, **options) if proxy else urllib3.PoolManager(**options)
+        self._pool = _through(proxy, **options) if proxy else urllib3.PoolManager(**options)
 
     def call(self, method: str, path: str, body: object = None, **query: object) -> Answer:
         """Raises a `BackendError` for a 429, a 5xx and no answer. Other statuses are the caller's."""
         url = self._url + path + (f"?{urlencode(query)}" if query else "")
         try:
             response = self._pool.request(method, url, json=body, headers=self._headers)
-        except (ConnectTimeoutError, ProxyError) as error:  # A refused connection is one of the first.
-            raise Fatal(
-                f"{self._provider} cannot be reached: {error.__cause__ or type(error).__name__}."
-            ) from None
         except HTTPError as error:
-            if isinstance(cause := next(iter(error.args), None), SSLCertVerificationError):
-                why = cause.verify_message
-                raise Fatal(f"The certificate of {self._provider} is not trusted: {why}.") from None
-            raise Unsure(f"{self._provider} gave no answer ({type(error).__name__}).") from None
-        answer = Answer(response.status, response.data)
+            raise self._failure(error) from None
+        answer = Answer(response.status, response.data, response.headers)
         if answer.status == 429:
             seconds = response.headers.get("Retry-After", "")
             pause = timedelta(seconds=min(int(seconds), 300) if seconds.isdecimal() else 2)
@@ -67,3 +61,26 @@ class JsonApi:
         if answer.status >= 500:
             raise Unsure(f"{self._provider} answered {answer.status}: {answer.text}")
         return answer
+
+    def _failure(self, error: HTTPError) -> BackendError:
+        # urllib3 also blames a proxy for a connection that breaks after the request has been sent.
+        cause = error.original_error if isinstance(error, ProxyError) else error
+        if isinstance(cause, ConnectTimeoutError):  # A refused connection is one too.
+            who = self._provider if cause is error else f"The proxy for {self._provider}"
+            return Fatal(f"{who} cannot be reached: {cause.__cause__ or type(cause).__name__}.")
+        if str(cause).startswith("Tunnel connection failed"):
+            return Fatal(f"The proxy does not lead to {self._provider}. {cause}.")
+        if isinstance(doubt := next(iter(cause.args), None), SSLCertVerificationError):
+            return Fatal(f"The certificate of {self._provider} is not trusted: {doubt.verify_message}.")
+        return Unsure(f"{self._provider} gave no answer ({type(cause).__name__}).")
+
+
+def _through(proxy: str, **options: Any) -> urllib3.ProxyManager:
+    """As curl reads it: the scheme is optional, and it may hold a login, which no message may show."""
+    try:
+        parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+        login, _, address = parts.netloc.rpartition("@")
+        headers = urllib3.make_headers(proxy_basic_auth=unquote(login) or None)
+        return urllib3.ProxyManager(f"{parts.scheme}://{address}", proxy_headers=headers, **options)
+    except ValueError:
+        raise Fatal("The server's proxy is no `http` or `https` URL. Fix `HTTPS_PROXY`.") from None
