@@ -3,6 +3,7 @@
 import re
 import time
 from contextlib import closing, suppress
+from datetime import timedelta
 from hashlib import sha256
 from typing import Any
 from urllib.parse import urlencode
@@ -12,10 +13,20 @@ from django.conf import settings
 from urllib3 import Timeout
 from urllib3.exceptions import HTTPError
 
-from backends.errors import BackendError, Fatal, NoBalance, NoCapacity, NotAllowed, OverQuota, Unsure
+from backends.errors import (
+    BackendError,
+    Fatal,
+    NoBalance,
+    NoCapacity,
+    NotAllowed,
+    OutOfTurn,
+    OverQuota,
+    Unsure,
+)
 from backends.http import MAX_TEXT_LENGTH, Answer, JsonApi
 from backends.pacing import RateLimit
 from backends.protocol import CALL_TIMEOUT, Json
+from backends.runpod.allowance import Allowance
 
 ENDPOINT = "https://api.runpod.io/v2"
 PAGE_SIZE = 250  # Each pod comes with its script, twice, and Runpod refuses an answer that is too large.
@@ -24,8 +35,12 @@ LISTENING_SECONDS = 1.5
 MAX_STREAM_BYTES = 2**18
 # An account has about 180 calls a minute, and a look takes three. The rest is for launches and their ends.
 LOOKS = RateLimit(burst=50, per_second=0.6)
+LONGEST_HOLD = timedelta(minutes=1)
 
 NO_BALANCE = "The Runpod account's balance is too low. Add credit in Runpod's console."
+FEW_CALLS = (
+    "The Runpod account has few API calls left for the hour or the day. They are kept for ending pods."
+)
 
 # Runpod tells these causes apart by words alone.
 _NO_SCOPE = re.compile(r"key does not grant", re.IGNORECASE)
@@ -41,8 +56,25 @@ class RunpodApi(JsonApi):
     def __init__(self, key: str) -> None:
         super().__init__("Runpod", settings.RUNPOD_ENDPOINT or ENDPOINT, {"Authorization": f"Bearer {key}"})
         self._key = key
+        self._allowance = Allowance()
+
+    def call(self, method: str, path: str, body: object = None, **query: object) -> Answer:
+        answer = super().call(method, path, body, **query)
+        self._allowance.note(answer.headers)
+        return answer
+
+    def require_spare_calls(self) -> None:
+        """Call before what can wait. Even a long hold is asked about again, so that time limits go on."""
+        if wait := self._allowance.wait:
+            raise OutOfTurn(FEW_CALLS, retry_after=min(wait, LONGEST_HOLD))
+
+    def pace_launch(self) -> None:
+        """A pod that nobody may look at would be billed for nothing."""
+        if self._allowance.wait > LONGEST_HOLD:
+            raise OverQuota(FEW_CALLS)
 
     def pace_look(self, token: UUID) -> None:
+        self.require_spare_calls()
         LOOKS.wait_for_turn(f"runpod:{sha256(self._key.encode()).hexdigest()[:16]}", holder=token)
 
     def get(self, path: str, **query: object) -> Json:

@@ -37,9 +37,11 @@ class RunpodBackend(Backend[RunpodConfig], Volumes, ComputeGroups):
         return listings.survey(self.api, self.config, rows)
 
     def prepare(self, order: Order) -> Ticket:
+        self.api.pace_launch()
         return tickets.pod_ticket(self.api, self.ownership_name(order.token), order)
 
     def prepare_group(self, order: Order, size: int) -> Ticket:
+        self.api.pace_launch()
         return tickets.cluster_ticket(self.ownership_name(order.token), order, size)
 
     def launch(self, ticket: Ticket) -> Machine:

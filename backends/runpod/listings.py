@@ -16,7 +16,7 @@ from backends.types import BackendType
 CLUSTER_FLAG = "runpod-cluster"
 KNOWN_FLAGS = {CLUSTER_FLAG, "runpod-cpu"}
 LARGEST_DISK_GB = 16 * 1024  # Runpod states no limit. A host that has less refuses the launch.
-CALLS_AT_ONCE = 4
+CALLS_AT_ONCE = 16  # There is one for each count of GPUs or CPUs, and a plan waits for them all.
 
 _NO_POD_HAS = (Feature.PRIVILEGED, Feature.INSTANCE_VOLUMES)
 
@@ -25,6 +25,7 @@ def survey(api: RunpodApi, config: RunpodConfig, rows: Iterable[PriceRow]) -> Su
     usable = [row for row in rows if _is_usable(row)]
     wanted = [row for row in (*usable, *_in_any_country(usable)) if config.has_region(row.location)]
     is_broke = is_out_of_credit(api)
+    api.require_spare_calls()
     questions = list(dict.fromkeys(map(_question, wanted)))
     with ThreadPoolExecutor(CALLS_AT_ONCE) as pool:
         answers = dict(zip(questions, pool.map(lambda it: it.ask(api), questions), strict=True))

@@ -55,6 +55,7 @@ class RunpodCloud(Pods, Stock, HttpCloud):
         self.dearness = 1  # How prices have moved since the catalogue was made.
         self.most_free = 8  # GPUs on one host.
         self.page_size = 1000
+        self.calls_left = 7200  # Of an hour that is always half over.
         self.has_overlay = True  # A cluster's members have their private addresses.
         self.pods, self.clusters, self.logins, self.volumes = {}, {}, {}, {}
 
@@ -89,7 +90,12 @@ class RunpodCloud(Pods, Stock, HttpCloud):
         if content is None or isinstance(content, Response):
             return content or Response(204, b"")
         status = 201 if request.method == "POST" else 200
-        return Response(status, json.dumps(content).encode(), {"Content-Type": "application/json"})
+        headers = {
+            "Content-Type": "application/json",
+            "ratelimit-policy": '"minute";q=180;w=60, "hour";q=7200;w=3600',
+            "ratelimit": f'"minute";r=1;t=59, "hour";r={self.calls_left};t=1800',
+        }
+        return Response(status, json.dumps(content).encode(), headers)
 
     def _dispatch(self, request):
         require(request.headers.get("authorization") == f"Bearer {self.key}", "invalid bearer token", 401)
