@@ -1,6 +1,7 @@
 """What a plan or an apply asks of providers, all side by side. Whoever wants offers then reads the stock."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from uuid import UUID
 
@@ -49,7 +50,7 @@ def _ask_for_offers(project: Project, wishes: Sequence[Wish], now: datetime) -> 
     for stock in _stocks(project.id, account__name__in=names):
         for text in _claim(stock, _questions_for(stock, wishes, now), now):
             try:
-                yield _start_search(stock.account, text, now) if text else _start_survey(stock.account, now)
+                yield _start_search(stock.account, text, now) if text else _start_survey(stock, now)
             except BackendError as error:  # The backend cannot be loaded.
                 searches.store_failure(stock.account, [text], error, is_open=False, now=now)
 
@@ -94,7 +95,9 @@ def _start_search(account: Account, text: str, now: datetime) -> Call:
     return finish
 
 
-def _start_survey(account: Account, now: datetime) -> Call:
+def _start_survey(stock: Stock, now: datetime) -> Call:
+    """It does not put off a worker's, since only that one renews the price catalogue."""
+    account = stock.account
     prices = stored_prices(account.name)
     answer = start_calling(account, lambda backend: backend.survey(prices.rows))
 
@@ -105,7 +108,8 @@ def _start_survey(account: Account, now: datetime) -> Call:
             searches.store_failure(account, [SURVEY], error, is_open=True, now=now)
             _survey_soon(account, now)
         else:
-            conclude_survey(account, outcome_of(account, survey, prices.trouble), now=now)
+            outcome = outcome_of(account, survey, prices.trouble)
+            conclude_survey(account, replace(outcome, good_for=stock.due_at - now), now=now)
 
     return finish
 

@@ -27,13 +27,18 @@ class Need(Spec):
     def text(self) -> str:
         return self.model_dump_json()
 
-    @property
-    def wish(self) -> Wish:
+    def rank(self, listings: Sequence[Listing]) -> list[str]:
+        """The instance types that meet it, the best first."""
+
         def why_not(hardware: Hardware) -> str | None:
             return next(filter(None, (hardware_mismatch(it, hardware) for it in self.resources)), None)
 
+        if not listings:
+            return []
         disks = [it.disk.size for it in self.resources if it.disk]
-        return Wish(self.filters, disks, why_not, resources=self.resources)
+        market = Market([Stall(UUID(int=0), listings[0].offer.backend, Shelf(listings))])
+        matches = market.search(Wish(self.filters, disks, why_not, resources=self.resources))
+        return list(dict.fromkeys(match.listing.offer.instance_type for match in matches))
 
 
 @dataclass(frozen=True)
@@ -48,11 +53,7 @@ def merged(stored: Sequence[Listing], need: Need, found: Found) -> list[Listing]
     """A stored listing goes if the search would have found it, were it still to be had."""
     fresh = {it.offer.instance_type for it in found.listings}
     listings = [*found.listings, *(it for it in stored if it.offer.instance_type not in fresh)]
-    if not listings:
-        return []
-    market = Market([Stall(UUID(int=0), listings[0].offer.backend, Shelf(listings))])
-    best_first = [match.listing.offer.instance_type for match in market.search(need.wish)]
-    ranked = list(dict.fromkeys(best_first))
+    ranked = need.rank(listings)
     while not found.is_whole and ranked and ranked[-1] not in fresh:
         ranked.pop()
     gone = set(ranked) - fresh

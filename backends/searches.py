@@ -1,6 +1,6 @@
 """Asking a marketplace for what one run needs, and merging the answer into the account's offers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -14,7 +14,7 @@ from backends.errors import BackendError, NoBalance, NotAllowed
 from backends.market import Stall, Wish
 from backends.models import Account, Stock
 from backends.needs import Found, Need, merged
-from backends.offers import Listing
+from backends.offers import Availability, Listing
 from backends.packing import pack, unpack
 from backends.protocol import Backend
 from backends.questions import MAX_QUESTIONS, Question, editing, read_questions
@@ -49,11 +49,7 @@ def store_found(account: Account, text: str, found: Found, *, now: datetime) -> 
             return
         names = tuple({it.offer.instance_type: None for it in found.listings})
         questions[text] = Question(now, is_open=False, found=names)
-        stocks = Stock.objects.filter(account=account)
-        digest, data = stocks.values_list("digest", "packed_listings").get()
-        packed = pack(merged(unpack(data), Need.model_validate_json(text), found))
-        if packed.digest != digest:
-            stocks.update(packed_listings=packed.data, digest=packed.digest, listing_count=packed.count)
+        _edit_listings(account, lambda stored: merged(stored, Need.model_validate_json(text), found))
         changes.nudge(Task.PROCESS_DOMAIN, account.project_id)  # A run may wait even for "none".
 
 
@@ -67,9 +63,23 @@ def store_failure(
         for text in texts:
             earlier = questions.get(text, Question(now))
             questions[text] = replace(earlier, asked_at=now, is_open=is_open, trouble=storable(str(error)))
+        if isinstance(error, NoBalance):  # At once, for the plan that has asked.
+            _edit_listings(account, without_balance)
         if isinstance(error, NotAllowed | NoBalance):
             Stock.objects.filter(account=account, failures=0).update(due_at=now)
         changes.nudge(Task.REFRESH_BACKEND, account.id)
+
+
+def without_balance(listings: Iterable[Listing]) -> list[Listing]:
+    return [replace(it, availability=Availability.NO_BALANCE) for it in listings]
+
+
+def _edit_listings(account: Account, edit: Callable[[Sequence[Listing]], list[Listing]]) -> None:
+    """Call with the stock locked."""
+    stocks = Stock.objects.filter(account=account)
+    digest, data = stocks.values_list("digest", "packed_listings").get()
+    if (packed := pack(edit(unpack(data)))).digest != digest:
+        stocks.update(packed_listings=packed.data, digest=packed.digest, listing_count=packed.count)
 
 
 def answer_open_questions(account: Account, *, now: datetime) -> None:

@@ -13,7 +13,7 @@ from backends.calls import backend_of
 from backends.catalogue import WAY_OUT, BrokenCatalogue, PriceList
 from backends.catalogue_copies import Prices, load_prices
 from backends.deadlines import Deadline, start_calling
-from backends.errors import BackendError, NotAllowed, Throttled
+from backends.errors import BackendError, NoBalance, NotAllowed, Throttled
 from backends.matching import is_among
 from backends.models import Account, Stock
 from backends.offers import Listing
@@ -144,6 +144,8 @@ def _is_due(now: datetime) -> Q:
 
 def _failure(error: Exception, listings: Sequence[Listing]) -> Outcome:
     state = "Its offers may be old" if listings else "Its offers are not known yet"
+    if isinstance(error, NoBalance):
+        listings = searches.without_balance(listings)
     if isinstance(error, Throttled):
         trouble = f"{state}, since it is being throttled. {error}"
         return Outcome(pack(listings), trouble, retry_after=error.retry_after)

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urljoin
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from django.conf import settings
 
@@ -23,6 +23,7 @@ from backends.vastai.failures import Missing, SearchesSpent, printable, refusal
 T = TypeVar("T")
 
 DEFAULT_ENDPOINT = "https://console.vast.ai/api"
+OFFER_ID = "ask_contract_id"  # In a search. One by `id` finds nothing, whatever the specification says.
 PAGE_SIZE = 25
 LONGEST_QUEUE = timedelta(seconds=15)
 DAY_SECONDS = 24 * 3600
@@ -115,7 +116,8 @@ class VastApi:
         return str(made["new_contract"]), answer.status == 200 and made.get("success") is not False
 
     def instances(self, label: str | None = None, *, holder: UUID | None = None) -> list[Json]:
-        """Oldest first. Only a `holder`, who keeps its place, is sent away while it is not its turn."""
+        """Oldest first. Only a `holder` is sent away while it is not its turn."""
+        place = holder or uuid4()  # Without one in the queue, it would wait until no instance is starting.
         query = {
             "select_filters": json.dumps({"label": {"eq": label}} if label else {}),
             "order_by": json.dumps([{"col": "id", "dir": "asc"}]),
@@ -123,7 +125,7 @@ class VastApi:
         }
 
         def turn_page() -> Json:
-            return self._call(Endpoint.LIST, "instances", holder=holder, query=query)
+            return self._call(Endpoint.LIST, "instances", holder=place, query=query)
 
         page = turn_page() if holder else patiently(turn_page)
         rows: list[Json] = page["instances"]

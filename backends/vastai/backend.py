@@ -6,7 +6,7 @@ from functools import partial
 from uuid import UUID
 
 from backends.capabilities import Searches
-from backends.errors import NoBalance
+from backends.errors import BackendError, NoBalance
 from backends.memo import Memo
 from backends.needs import Found, Need
 from backends.offers import Availability, PriceRow
@@ -61,16 +61,17 @@ class VastBackend(Backend[VastConfig], Searches):
 
     def survey(self, rows: Iterable[PriceRow]) -> Survey:
         search = partial(take_sample, self._api, self.config)
-        if diagnosis.is_empty(patiently(self._api.user)):
-            # Old offers will do for show. That spares the quota, so a payment can be looked for soon.
+        if not diagnosis.is_empty(patiently(self._api.user)):
+            return Survey(listings_of(search(), Availability.AVAILABLE), good_for=SAMPLE_GOOD_FOR)
+        try:  # Old offers will do for show. That spares the quota, so a payment can be looked for soon.
             return Survey(listings_of(self._while_empty.get("sample", search), Availability.NO_BALANCE))
-        return Survey(listings_of(search(), Availability.AVAILABLE), good_for=SAMPLE_GOOD_FOR)
+        except BackendError:
+            raise NoBalance(diagnosis.NO_CREDIT) from None
 
     def search(self, need: Need) -> Found:
         if diagnosis.is_empty(self._lately.get("user", partial(patiently, self._api.user))):
             raise NoBalance(diagnosis.NO_CREDIT)
-        rows, is_whole = search_for(self._api, self.config, need)
-        return Found(listings_of(rows, Availability.AVAILABLE), is_whole)
+        return search_for(self._api, self.config, need)
 
     def prepare(self, order: Order) -> Ticket:
         return make_ticket(self._api, order, self.ownership_name(order.token))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from uuid import uuid4
 
 from backends.errors import BackendError, Fatal, NoBalance, NoCapacity
 from backends.protocol import Finding, Json
@@ -53,7 +54,7 @@ def _try_permissions(api: VastApi) -> str:
         api.search_patiently({"limit": 1})
     # Only a key that may rent learns that there is no such offer.
     with suppress(Fatal, NoCapacity, NoBalance):
-        patiently(partial(api.rent, NO_OFFER, {}))
+        patiently(partial(api.rent, NO_OFFER, {}, holder=uuid4()))
     return "The key may search offers, and list, rent and destroy instances."
 
 

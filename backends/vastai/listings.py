@@ -1,7 +1,7 @@
 """The rows of a search as listings."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -18,6 +18,7 @@ from backends.vastai.names import gpu_name, region_of
 LEAST_DISK_GB = 8
 LEAST_BID, HIGHEST_BID = 0.001, 128
 HOURS_A_MONTH = 720
+SEVERAL_ROWS = 4
 LACKS = tuple(feature for feature in Feature if feature is not Feature.REGISTRY_AUTH)
 
 # A card that is sold with one of these sizes may report up to 7% less, which error correction takes.
@@ -49,8 +50,8 @@ class _Row(BaseModel):
     score: float | None = None
 
 
-def listings_of(rows: Iterable[Json], availability: Availability) -> list[Listing]:
-    """A row that makes no sense is left out. If none does, the API has changed."""
+def listings_of(rows: Sequence[Json], availability: Availability) -> list[Listing]:
+    """A row that makes no sense is left out. If none of several does, the API has changed."""
     listings, flaw = [], ""
     for row in rows:
         try:
@@ -58,7 +59,7 @@ def listings_of(rows: Iterable[Json], availability: Availability) -> list[Listin
         except ValidationError as error:
             flaw = f"`{error.errors()[0]['loc'][0]}`"
             logger.debug("Offer %s of Vast.ai is left out for its %s", row.get("id"), flaw)
-    if flaw and not listings:
+    if len(rows) >= SEVERAL_ROWS and not listings:
         raise Fatal(f"None of Vast.ai's offers can be read. One has a bad {flaw}.")
     return listings
 

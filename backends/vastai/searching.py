@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from backends.matching import MIB_PER_GB, is_among
-from backends.needs import Need
+from backends.needs import Found, Need
+from backends.offers import Availability, Listing
 from backends.options import Standards
 from backends.protocol import Json
 from backends.resources import CpuArch, GpuSpec, GpuVendor, Range
-from backends.vastai.api import Ration, VastApi
+from backends.vastai.api import OFFER_ID, Ration, VastApi
 from backends.vastai.config import VastConfig
-from backends.vastai.listings import LEAST_REPORTED_SHARE
+from backends.vastai.listings import LEAST_REPORTED_SHARE, listings_of
 from backends.vastai.names import country_of, region_of, spellings_of
 from backends.vastai.sampling import is_free, scope_of
 
@@ -20,23 +21,27 @@ MAX_SEARCHES = 3
 Condition = tuple[str, str, Any]  # A column, an operator and a value.
 
 
-def search_for(api: VastApi, config: VastConfig, need: Need) -> tuple[list[Json], bool]:
-    """The best rows, and whether there are no more. A search knows only countries, so it may take several."""
+def search_for(api: VastApi, config: VastConfig, need: Need) -> Found:
+    """It may take several, as a search knows no places, no shares of memory and no prices with a disk."""
     query = _query(config, need)
     if any(tests.get("in") == [] for tests in query.values()):
-        return [], True
+        return Found([], is_whole=True)
     request = query | {"order": [_order(need)], "limit": ROWS_A_SEARCH}
     places = [it.regions for it in need.filters if it.regions is not None]
+    listings: list[Listing] = []
     seen: set[int] = set()
     for _ in range(MAX_SEARCHES):
         api.draw(Ration.SEARCHES)
         rows = api.search_patiently(request | ({"machine_id": {"notin": sorted(seen)}} if seen else {}))
+        is_last = len(rows) < ROWS_A_SEARCH
+        is_whole = is_last and not listings  # Their machines were left out, and may have larger offers.
         free = (row for row in rows if is_free(row, config))
         kept = [row for row in free if all(is_among(region_of(row), regions) for regions in places)]
-        if kept or len(rows) < ROWS_A_SEARCH:
-            return kept, len(rows) < ROWS_A_SEARCH
+        listings += listings_of(kept, Availability.AVAILABLE)
+        if is_last or need.rank(listings):
+            break
         seen.update(row["machine_id"] for row in rows)
-    return [], False
+    return Found(listings, is_whole)
 
 
 def _query(config: VastConfig, need: Need) -> dict[str, Json]:
@@ -57,9 +62,9 @@ def _conditions(need: Need) -> Iterator[Condition]:
         if wanted.regions is not None:
             yield "geolocation", "in", [country_of(region) for region in wanted.regions]
         if wanted.instance_types is not None:
-            yield "id", "in", [int(it) for it in wanted.instance_types if it.isdecimal() and len(it) < 10]
+            yield OFFER_ID, "in", [int(it) for it in wanted.instance_types if it.isdecimal() and len(it) < 10]
         if wanted.reservation or wanted.availability_zones:
-            yield "id", "in", []
+            yield OFFER_ID, "in", []
         if wanted.max_price is not None:
             yield _price_column(need), "lte", wanted.max_price
     for resources in need.resources:
@@ -74,7 +79,7 @@ def _conditions(need: Need) -> Iterator[Condition]:
 
 def _gpu_conditions(gpu: GpuSpec) -> Iterator[Condition]:
     if gpu.vendor not in (None, GpuVendor.NVIDIA) or gpu.count.max == 0:
-        yield "id", "in", []
+        yield OFFER_ID, "in", []
     if gpu.name:
         yield "gpu_name", "in", [spelling for name in gpu.name for spelling in spellings_of(name)]
     if gpu.compute_capability:

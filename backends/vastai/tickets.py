@@ -7,7 +7,7 @@ from backends.boot import CONTAINER_USER, container_script
 from backends.errors import Fatal, NoCapacity, Throttled, Unsure
 from backends.matching import MIB_PER_GB
 from backends.protocol import Container, Json, Order, Ticket
-from backends.vastai.api import VastApi
+from backends.vastai.api import OFFER_ID, VastApi
 
 SSH_PORT = 10122  # In the container. The host maps one of its own to it.
 
@@ -76,7 +76,7 @@ def _login_of(container: Container) -> dict[str, str]:
 def _refuse_if_dearer(api: VastApi, offer_id: str, listed_price: float) -> None:
     """Renting names no price, and the host may have raised it since the survey."""
     with suppress(Fatal, Throttled, Unsure):  # A search that fails must not stop launches.
-        for row in api.search({"id": {"eq": int(offer_id)}, "limit": 1}):
+        for row in api.search({OFFER_ID: {"eq": int(offer_id)}, "limit": 1}):
             if str(row["id"]) == offer_id and (row["dph_base"] or 0) > listed_price + 0.0001:
                 raise NoCapacity(
                     f"Its price has risen from ${listed_price:g} to ${row['dph_base']:g} an hour."

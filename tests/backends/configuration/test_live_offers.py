@@ -110,6 +110,29 @@ def test_a_failed_survey_of_a_plan_is_named_and_left_to_a_worker(sky, api, cloud
     assert (planned(api, "L4"), bool(offers)) == ((offers, []), True)
 
 
+@on_clouds("runpod")
+def test_plans_do_not_put_off_the_survey_that_renews_the_catalogue(api, account):
+    age_surveys()
+    before = Stock.objects.get()
+    planned(api, "L4")
+    after = Stock.objects.get()
+    assert (after.surveyed_at > before.surveyed_at, after.due_at) == (True, before.due_at)
+
+
+@on_vast
+@pytest.mark.parametrize("asker", ["plan", "survey"])
+def test_whoever_finds_the_account_empty_marks_its_offers_without_a_search(api, account, cloud, asker):
+    cloud.credit = cloud.market.rows_left = 0
+    if asker == "plan":
+        planned(api)
+    else:
+        survey_account(account, now=timezone.now())
+
+    (stall,) = load_stalls(account.project_id)
+    assert {it.availability for it in stall.shelf.listings} == {"no_balance"}
+    assert "no credit" in stall.trouble
+
+
 @on_vast
 def test_a_waiting_run_has_the_market_searched_for_it_and_its_fleet(sky, api, cloud):
     sky.apply(resources={"gpu": "B200"})

@@ -20,8 +20,8 @@ def test_a_job_gets_past_a_taken_offer_and_a_lost_bid_and_leaves_nothing_of_them
 def test_a_launch_that_finds_the_account_empty_is_its_last_and_marks_the_offers(
     sky, cloud, django_capture_on_commit_callbacks
 ):
-    cloud.credit = 0
     run, _ = submit(sky)
+    cloud.credit = 0
 
     with django_capture_on_commit_callbacks(execute=True):
         sky.work(seconds=10)

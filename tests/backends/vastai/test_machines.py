@@ -1,5 +1,7 @@
 import json
 from dataclasses import replace
+from datetime import timedelta
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -191,3 +193,15 @@ def test_each_endpoint_keeps_its_own_interval(cloud, backend):
     with pytest.raises(OutOfTurn):
         backend.launch(second)
     assert (cloud.count("launch"), backend.find(first).state) == (1, RUNNING)
+
+
+def test_the_audit_and_a_check_keep_their_places_among_instances_that_wait(cloud, backend):
+    holders = []
+
+    def wait_for_turn(key, *, holder=None):
+        holders.append(holder)
+        if holder is None or holders.count(holder) == 1:
+            raise OutOfTurn("Others are ahead.", retry_after=timedelta(days=holder is None))
+
+    LIMITS[Endpoint.LIST] = LIMITS[Endpoint.RENT] = SimpleNamespace(wait_for_turn=wait_for_turn)
+    assert (backend.inventory().resources, backend.check()) == ([], "4711")

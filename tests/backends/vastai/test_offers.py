@@ -125,6 +125,8 @@ def test_a_search_finds_what_better_scored_offers_would_hide(cloud):
         (need({"gpu": {"compute_capability": "10.0"}}), {"compute_cap": 1000}),
         (need({"cpu": "arm:20"}), {"cpu_arch": "arm64", "cpu_cores_effective": 20.5}),
         (need({"memory": "500GB.."}), {"cpu_ram": 2_000_000}),
+        (need({"memory": "100GB.."}), {"cpu_cores_effective": 32, "score": 999}),
+        (need({"disk": "900GB"}, max_price=0.45), {"storage_cost": 0.01, "score": 999}),
         (need({"disk": "2TB"}), {"disk_space": 2048}),
         (need(regions=["US-Ohio"]), {"geolocation": "Ohio, US", "score": 999}),
         (need(max_price=0.05), {"dph_base": 0.02}),
@@ -136,6 +138,9 @@ def test_a_search_finds_what_better_scored_offers_would_hide(cloud):
     for wanted, fields in cases:
         ask = cloud.market.add(**{"score": 1} | fields)
         assert str(ask["id"]) in {it.offer.instance_type for it in backend.search(wanted).listings}, fields
+
+    cloud.market.add(gpu_name="L40S", cpu_cores=None)
+    assert backend.search(need({"gpu": "L40S"})) == Found([], is_whole=True)
 
     calls = len(cloud.calls)
     for hopeless in (

@@ -4,28 +4,10 @@ from tests.standins.clouds.vastai.wire import answer, require, select
 
 DEFAULT_LIMIT, MOST_ROWS = 64, 512
 FILTERS = {
-    *(
-        "compute_cap",
-        "cpu_arch",
-        "cpu_cores",
-        "cpu_cores_effective",
-        "cpu_ram",
-        "cuda_max_good",
-        "datacenter",
-    ),
-    *("direct_port_count", "disk_space", "duration", "geolocation", "gpu_arch", "gpu_name", "gpu_ram", "id"),
-    *(
-        "dph_total",
-        "gpu_total_ram",
-        "inet_down",
-        "machine_id",
-        "min_bid",
-        "num_gpus",
-        "reliability",
-        "rentable",
-        "storage_cost",
-        "verified",
-    ),
+    *("ask_contract_id", "compute_cap", "cpu_arch", "cpu_cores", "cpu_cores_effective", "cpu_ram"),
+    *("cuda_max_good", "datacenter", "direct_port_count", "disk_space", "dph_total", "duration"),
+    *("geolocation", "gpu_arch", "gpu_name", "gpu_ram", "gpu_total_ram", "id", "inet_down", "machine_id"),
+    *("min_bid", "num_gpus", "reliability", "rentable", "storage_cost", "verified"),
 }
 ASK = {
     "geolocation": "Texas, US",
@@ -87,6 +69,10 @@ class Market:
 def _read(ask, column):
     """Some filters are not what the rows show."""
     match column:
+        case "id":  # As its users report, it is taken and matches nothing.
+            return None
+        case "ask_contract_id":
+            return ask["id"]
         case "geolocation":
             return ask[column] and ask[column][-2:]
         case "dph_total":  # With the 5 GB of disk that a search assumes.
