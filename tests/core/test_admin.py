@@ -162,7 +162,8 @@ def test_words_are_found_among_the_latest_events_and_a_name_among_all(console, a
 
     assert found("created") == {"new", "new-0-0"}
     assert found("old") == {"old", "old-0-0"}
-    assert found("old job") == {"old-0-0"}
+    assert found("old job") == found("old 'JOB created'") == {"old-0-0"}
+    assert found("w-0 mai") == {"new-0-0"}
 
 
 def test_a_name_means_the_newest_namesakes_in_the_visitors_own_projects(api, api_as, estate, monkeypatch):

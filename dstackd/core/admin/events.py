@@ -5,13 +5,15 @@ from uuid import UUID
 
 from django.apps import apps
 from django.contrib import admin
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
+from django.db.models.lookups import IsNull
 from django.http import HttpRequest
 from django.utils.html import format_html_join
+from django.utils.text import smart_split
 from unfold.paginator import InfinitePaginator
 
 from dstackd.core.access import visible_projects
-from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
+from dstackd.core.admin.base import MAX_SEARCH_LENGTH, ProjectFilter, ReadOnlyAdmin
 from dstackd.core.admin.pages import actor_of
 from dstackd.core.admin.sections import Section, link
 from dstackd.core.models import Event, EventTarget, ProjectRole, Subject, TargetKind
@@ -22,6 +24,14 @@ MAX_NAMESAKES = 500
 
 _NAMED_KINDS = (TargetKind.RUN, TargetKind.FLEET, TargetKind.INSTANCE, TargetKind.VOLUME, TargetKind.GATEWAY)
 _ID = re.compile(r"[0-9a-fA-F-]{32,36}")
+
+
+def _mentioning(term: str) -> Q:
+    """A subquery for each event. Given a join or `Exists`, PostgreSQL reads the targets of all events."""
+    word = term.strip("\"'")
+    named = Q(name__icontains=word) | Q(project__name__icontains=word)
+    target = Subquery(EventTarget.objects.filter(named, event=OuterRef("id")).values("id")[:1])
+    return Q(message__icontains=word) | Q(actor__name__icontains=word) | Q(IsNull(target, False))
 
 
 @admin.register(Event)
@@ -53,18 +63,18 @@ class EventAdmin(ReadOnlyAdmin[Event]):
         self, request: HttpRequest, queryset: QuerySet[Event], search_term: str
     ) -> tuple[QuerySet[Event], bool]:
         """No index finds words, so they are looked for among the events of a name, or else the latest."""
-        first, _, rest = storable(search_term).strip().partition(" ")
+        words = storable(search_term[:MAX_SEARCH_LENGTH]).strip()
+        first, _, rest = words.partition(" ")
         if not first or _ID.fullmatch(first):
             return super().get_search_results(request, queryset, search_term)
         if ids := self._ids_named(request, first):
             targets = EventTarget.objects.filter(Q(subject_id__in=ids) | Q(parent_id__in=ids))
-            return super().get_search_results(
-                request, queryset.filter(id__in=targets.values("event_id")), rest
-            )
-        latest = queryset.order_by("-recorded_at").values_list("recorded_at", flat=True)
-        for oldest in latest[MAX_SEARCHED : MAX_SEARCHED + 1]:
-            queryset = queryset.filter(recorded_at__gte=oldest)
-        return super().get_search_results(request, queryset, search_term)
+            queryset, words = queryset.filter(id__in=targets.values("event_id")), rest
+        else:
+            latest = queryset.order_by("-recorded_at").values_list("recorded_at", flat=True)
+            for oldest in latest[MAX_SEARCHED : MAX_SEARCHED + 1]:
+                queryset = queryset.filter(recorded_at__gte=oldest)
+        return queryset.filter(*map(_mentioning, smart_split(words))), False
 
     def sections(self, request: HttpRequest, row: Event) -> list[Section]:
         return []
