@@ -31,7 +31,7 @@ def test_a_silent_tunnel_comes_last_and_a_revoked_one_ends_alone(lab, tmp_path, 
     monkeypatch.chdir(tmp_path)
     own_key = read_private_key(host.key.path.read_text())
     login = Login(hostname=host.address, port=host.port, user=host.user, key=own_key)
-    instance = SimpleNamespace(fallback_route=None, route=Route(host=login), host_keys={})
+    instance = SimpleNamespace(is_cloud=False, fallback_route=None, route=Route(host=login), host_keys={})
     ids, replicas = [uuid4(), uuid4()], []
     for replica_id in ids:  # The host's sshd plays the service.
         key = generate_key_pair("test").private

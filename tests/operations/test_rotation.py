@@ -178,6 +178,7 @@ def test_every_ciphertext_goes_where_a_rotation_looks():
     assert strays == {
         "dstackd/operations/ciphertexts.py",  # The rotation itself.
         "fleets/admin/keys.py",  # A hidden field of a form, which is never stored.
+        "fleets/cloud/rentals.py",  # For `Instance.encrypted_rental`.
     }
 
 

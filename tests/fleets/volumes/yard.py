@@ -150,6 +150,7 @@ def nudges():
 
 def _take_nudges():
     taken = [message for queue in ("fast", "slow") for message in take_messages(celery.app, queue)]
-    for message in taken:
+    sent = [message for message in taken if len(message) == 2]  # A sweep, left by another test, has no id.
+    for message in sent:
         accept_nudge(*message)
-    return taken
+    return sent
