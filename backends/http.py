@@ -17,6 +17,7 @@ from backends.errors import BackendError, Fatal, Throttled, Unsure
 from backends.protocol import CALL_TIMEOUT
 
 MAX_TEXT_LENGTH = 300
+MAX_ANSWER_BYTES = 64 * 2**20  # A project's admin chooses a cluster's address, and so what answers.
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,16 @@ class JsonApi:
         """Raises a `BackendError` for a 429, a 5xx and no answer. Other statuses are the caller's."""
         url = self._url + path + (f"?{urlencode(query)}" if query else "")
         try:
-            response = self._pool.request(method, url, json=body, headers=self._headers)
+            response = self._pool.request(
+                method, url, json=body, headers=self._headers, preload_content=False
+            )
+            data = response.read(MAX_ANSWER_BYTES + 1)
         except HTTPError as error:
             raise self._failure(error) from None
-        answer = Answer(response.status, response.data, response.headers)
+        if len(data) > MAX_ANSWER_BYTES:
+            response.close()
+            raise Unsure(f"{self._provider} sent an answer of over {MAX_ANSWER_BYTES:,} bytes.")
+        answer = Answer(response.status, data, response.headers)
         if answer.status == 429:
             seconds = response.headers.get("Retry-After", "")
             pause = timedelta(seconds=min(int(seconds), 300) if seconds.isdecimal() else 2)

@@ -79,6 +79,11 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.AlterField(
+            model_name="orphan",
+            name="region",
+            field=models.CharField(max_length=255),
+        ),
+        migrations.AlterField(
             model_name="volume",
             name="region",
             field=models.CharField(blank=True, max_length=255),

@@ -90,7 +90,7 @@ class Orphan(models.Model):
     backend = models.CharField(max_length=200)
     provider_id = models.CharField("provider account", max_length=200)
     kind = models.CharField(max_length=16, choices=choices_of(ResourceKind))
-    region = models.CharField(max_length=64)
+    region = models.CharField(max_length=255)  # On Kubernetes a context, which may be an ARN.
     zone = models.CharField(max_length=64, blank=True)
     resource_id = models.CharField(max_length=255)
     token = models.UUIDField(null=True)

@@ -63,6 +63,15 @@ def test_an_answer_that_is_not_runpods_never_reads_as_no_machines(cloud, backend
         backend.terminate(ticket)
 
 
+def test_an_endless_answer_is_not_read_to_its_end(cloud, backend, monkeypatch):
+    ticket = launched(backend)
+    monkeypatch.setattr("backends.http.MAX_ANSWER_BYTES", 10)
+    with pytest.raises(Unsure, match="an answer of over 10 bytes"):
+        backend.find(ticket)
+    monkeypatch.setattr("backends.http.MAX_ANSWER_BYTES", 10**6)
+    assert backend.find(ticket) is not None
+
+
 def test_a_proxy_gets_its_login_and_an_answer_lost_behind_it_is_no_refusal(
     cloud, backend, settings, monkeypatch
 ):

@@ -4,13 +4,14 @@ from datetime import timedelta
 from uuid import uuid4
 
 import pytest
+import yaml
 
 from backends.protocol import SERVER_TAG, Container, RegistryLogin
 from dstackd.core.nudges import Task
 from fleets.audit.actions import keep_orphans, remove_orphans
 from fleets.models import Launch
 from fleets.models.audit import Audit, Orphan
-from tests.fleets.audit.auditor import events, ids, states
+from tests.fleets.audit.auditor import Auditor, events, ids, states
 from tests.support.clouds import has, on_clouds, on_every_backend, on_every_cloud
 
 GRACE = 30  # In minutes.
@@ -249,3 +250,15 @@ def test_a_registry_login_shares_its_machines_fate(auditor, cloud, admin):
     keep_orphans([Orphan.objects.get(resource_id=kept.machine_id).id], actor=admin)
     auditor.audit(minutes_later=GRACE)
     assert (len(cloud.machines()), len(cloud.leftovers())) == (2, 2)
+
+
+@on_clouds("kubernetes")
+def test_an_orphan_is_found_in_a_context_with_the_longest_name(api, cloud):
+    name = "arn:aws:eks:us-east-1:123456789012:cluster/".ljust(100, "x")
+    kubeconfig = yaml.safe_load(cloud.config["kubeconfig"]["data"])
+    kubeconfig["contexts"][0]["name"] = name
+    auditor = Auditor(api, cloud, kubeconfig={"data": yaml.safe_dump(kubeconfig)}, contexts=[name])
+    auditor.stray()
+
+    auditor.audit()
+    assert Orphan.objects.get().region == name
