@@ -35,6 +35,7 @@ LISTENING_SECONDS = 1.5
 MAX_STREAM_BYTES = 2**18
 # An account has about 180 calls a minute, and a look takes three. The rest is for launches and their ends.
 LOOKS = RateLimit(burst=50, per_second=0.6)
+LAST_LOOKS = RateLimit(burst=3, per_second=1 / 60)  # With no calls to spare, at pods that are billed already.
 LONGEST_HOLD = timedelta(minutes=1)
 
 NO_BALANCE = "The Runpod account's balance is too low. Add credit in Runpod's console."
@@ -64,18 +65,21 @@ class RunpodApi(JsonApi):
         return answer
 
     def require_spare_calls(self) -> None:
-        """Call before what can wait. Even a long hold is asked about again, so that time limits go on."""
         if wait := self._allowance.wait:
-            raise OutOfTurn(FEW_CALLS, retry_after=min(wait, LONGEST_HOLD))
+            raise OutOfTurn(FEW_CALLS, retry_after=wait)
 
     def pace_launch(self) -> None:
-        """A pod that nobody may look at would be billed for nothing."""
+        """A pod that is hardly looked at would be billed for nothing."""
         if self._allowance.wait > LONGEST_HOLD:
             raise OverQuota(FEW_CALLS)
 
     def pace_look(self, token: UUID) -> None:
-        self.require_spare_calls()
-        LOOKS.wait_for_turn(f"runpod:{sha256(self._key.encode()).hexdigest()[:16]}", holder=token)
+        bucket = f"runpod:{sha256(self._key.encode()).hexdigest()[:16]}"
+        if self._allowance.wait > LONGEST_HOLD:
+            LAST_LOOKS.wait_for_turn(f"{bucket}:last", holder=token)
+        else:
+            self.require_spare_calls()
+            LOOKS.wait_for_turn(bucket, holder=token)
 
     def get(self, path: str, **query: object) -> Json:
         return self._content(self.call("GET", path, **query))

@@ -7,6 +7,7 @@ import pytest
 from backends.errors import Fatal, OutOfTurn, OverQuota, Throttled, Unsure
 from backends.pacing import RateLimit
 from backends.protocol import Loss
+from backends.runpod.api import LAST_LOOKS
 from tests.backends.runpod.support import BIG, launched, listings, make_backend, order
 from tests.standins.clouds.base import Response
 
@@ -40,6 +41,11 @@ def test_the_last_calls_of_an_hour_are_kept_for_ending_pods(cloud, backend):
     backend.prepare(wanted)
 
     cloud.calls_left = 700
+    backend.inventory()
+    for _ in range(LAST_LOOKS.burst):
+        backend.find(ticket)
+    with pytest.raises(OutOfTurn):
+        backend.find(ticket)
     backend.terminate(ticket)
     assert cloud.machines() == []
     with pytest.raises(OverQuota, match="few API calls"):
