@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cache, partial
 from uuid import UUID
 
 from django.db.models import Exists, OuterRef, Q
@@ -59,14 +60,12 @@ def _members(fleet: Fleet, hold_id: UUID | None) -> InstanceQuerySet:
 
 def followers_of(first: Instance, fleet: Fleet) -> list[Instance]:
     """Those who wait for it, and want the same. They are locked, as the fleet's row must be."""
-    if load_cluster(fleet, first.hold_id).first_id != first.id:
+    cluster_of = cache(partial(load_cluster, fleet))
+    if cluster_of(first.hold_id).first_id != first.id:
         return []
-    waiting = fleet.instances.filter(status=InstanceStatus.PENDING).locked()
-    return [it for it in waiting if it != first and it.requested == first.requested and _is_bound(it, first)]
-
-
-def _is_bound(follower: Instance, first: Instance) -> bool:
-    return follower.hold_id == first.hold_id or not (first.offer and first.offer.is_container)
+    pending = fleet.instances.filter(status=InstanceStatus.PENDING).locked()
+    alike = (it for it in pending if it != first and it.requested == first.requested)
+    return [it for it in alike if cluster_of(it.hold_id).first_id == first.id]
 
 
 def join_placement_group(fleet: Fleet, account: Account, region: str, fabric: str) -> PlacementGroup:

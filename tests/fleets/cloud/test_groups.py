@@ -1,11 +1,14 @@
 """Compute groups: made in one call, one instance for each job, ended as one."""
 
+from dataclasses import replace
+
 import pytest
 
 from backends.protocol import Machine, MachineState
 from dstackd.core.changes import atomic_changes
 from fleets.audit.reconciler import audit_account
 from fleets.cloud.machines import reconcile_machine
+from fleets.cloud.steps import give_up
 from fleets.decisions.groups import decide_group, decide_member
 from fleets.decisions.terminations import Termination
 from fleets.instances import begin_termination
@@ -74,6 +77,19 @@ def test_two_runs_in_one_fleet_get_a_group_each(sky, cloud):
     groups = [{instance.launches.get().machine_id for instance in hold} for hold in holds]
     assert [len(ids) for ids in groups] == [1, 1]
     assert (groups[0] != groups[1], len(cloud.machines())) == (True, 4)
+
+
+@on_groups
+def test_a_run_that_gets_no_host_either_takes_along_no_group_of_a_run_like_it(sky, cloud):
+    cloud.is_slow = True
+    _, starting = submit_to_group(sky)
+    sky.work()
+    _, luckless = submit_to_group(sky)
+    last_try = Instance.dump_offer(replace(luckless[0].offer, is_container=False))
+    Instance.objects.filter(id=luckless[0].id).update(offer_data=last_try)
+    give_up(fresh(luckless[0]), Termination.NO_OFFERS, "", now=sky.now)
+    reasons = [fresh(it).termination_reason for it in (*starting, *luckless)]
+    assert reasons == ["", "", "no_offers", "master_failed"]
 
 
 @on_groups
