@@ -105,7 +105,9 @@ def _misfits(instance: Instance, facts: HostFacts, address: str | None) -> list[
         misfits.append(
             f"It has no address in {instance.network} (`network` or `internal_ip`), only: {found}."
         )
-    if not instance.local_machine_id and (why := why_not_equal(len(facts.gpus), instance.requested_blocks)):
+    # A cloud machine suited its fleet at its launch. If the fleet has changed since, it goes once it is idle.
+    is_listed = not (instance.local_machine_id or instance.is_cloud)
+    if is_listed and (why := why_not_equal(len(facts.gpus), instance.requested_blocks)):
         misfits.append(why)
     return misfits
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from backends.calls import calling
 from backends.errors import BackendError, Throttled, Unsure
-from backends.protocol import Machine
+from backends.protocol import CALL_TIMEOUT, Machine
 from dstackd.core.changes import Conflict
 from fleets.cloud.failures import is_worth_repeating, kind_of, note_failure
 from fleets.cloud.following import follow
@@ -35,11 +35,15 @@ def _call(turn: Pass) -> Pause:
         if not turn.is_pending or turn.launch.failure:
             return AT_ONCE
         turn.launch.unsettled_calls += 1
-        turn.launch.called_at = turn.now
+        turn.launch.called_at = called_at = turn.now
     try:
         with calling(turn.launch.account) as backend:
             machine = backend.launch(turn.launch.ticket)
     except Unsure:
+        # A launch may take several requests. The wait for its machine counts from the last.
+        if (last_sent_at := turn.now - CALL_TIMEOUT) > called_at:
+            with turn.writing_if_unchanged():
+                turn.launch.called_at = last_sent_at
         raise
     except BackendError as refusal:
         return _take_refusal(turn, refusal)
@@ -72,6 +76,7 @@ def _adopt(turn: Pass, machine: Machine) -> Pause:
     try:
         with turn.writing():
             turn.launch.machine_id, turn.launch.unsettled_calls = turn.launch.machine_id or machine.id, 0
+            turn.launch.called_at = turn.now  # Reads lag from here, however long the call has taken.
     except Conflict:
         # This worker was frozen, and another has closed the launch. The audit is the backstop.
         with suppress(BackendError), calling(turn.launch.account) as backend:

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
 
 from backends.calls import backend_of
 from backends.protocol import CALL_TIMEOUT, Jump
@@ -58,6 +61,32 @@ def test_a_launch_without_an_answer_is_repeated_only_once_its_machine_can_no_lon
         "provisioning",
         1,
     )
+
+
+@on_clouds("runpod")
+@pytest.mark.parametrize("is_answer_lost", [False, True])
+def test_the_lag_of_the_lists_counts_from_a_slow_launchs_end(sky, cloud, monkeypatch, is_answer_lost):
+    _, (instance,) = submit(sky)
+    monkeypatch.setattr(backend_of(sky.account), "find", lambda ticket: None)
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("fleets.cloud.passes.time", clock)
+    cloud.hook("after", "launch", lambda: setattr(clock, "monotonic", lambda: 90))
+    cloud.fail("launch", "drop_after", times=is_answer_lost)
+    sky.work()
+    sky.jump(seconds=105)
+    assert ([launch.failure for launch in instance.launches.all()], len(cloud.vms)) == ([""], 1)
+
+
+@on_clouds("runpod")
+def test_a_fleet_that_gets_blocks_during_a_launch_still_runs_the_job_there(sky, cloud):
+    cloud.is_slow = True
+    run, _ = submit(sky, resources={"gpu": "24GB:1"})
+    sky.work()
+    sky.apply(blocks=2)
+    cloud.catch_up()
+    sky.work(seconds=10)
+    sky.boot()
+    assert sky.workload(run)["gpus"] == [0]
 
 
 @on_clouds("runpod")
