@@ -1,6 +1,7 @@
 # Runs as root in place of the command of a job's image, with a public key and a port as its arguments.
 # Providers limit its length. It is sent without indents and comments, so no text may span lines.
 
+umask 022
 own=/.dstackd
 give_up() {
     echo "dstackd: The image $*" | tee $own/failure 2>/dev/null
@@ -19,6 +20,7 @@ PATH=$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 
 # The agent uses it too, for git. It takes a package, and then its names for rpm and for the others.
 cat >$own/install <<'END'
+unset LD_LIBRARY_PATH LD_PRELOAD
 has() { command -v "$1" >/dev/null; }
 run() { if has timeout; then timeout 150 "$@"; else "$@"; fi; }
 if has apt-get; then
@@ -61,6 +63,8 @@ grep -q ^sshd: /etc/passwd || echo 'sshd:*:65533:65533::/:/bin/false' >>/etc/pas
 mkdir -p /run/sshd /var/empty
 echo "$1" >$own/.ssh/authorized_keys
 printf 'PATH=%s\nLD_LIBRARY_PATH=%s\n' "$own/bin:$PATH" "$LD_LIBRARY_PATH" >$own/.ssh/environment
+# The image's libraries, such as conda's OpenSSL, can break the system's programs.
+unset LD_LIBRARY_PATH LD_PRELOAD
 [ -f $own/host_key ] || ssh-keygen -q -t ed25519 -N '' -f $own/host_key
 cat >$own/sshd_config <<END
 Port $2

@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from backends.boot import boot_script
+from backends.boot import MAX_CONTAINER_SCRIPT, boot_script, container_script
+from dstackd.core.ssh_keys import generate_key_pair
 
 KEY = "ssh-ed25519 AAAA it's $(mine)"
 HARMLESS = ("cut", "grep", "mkdir")
@@ -52,3 +53,9 @@ def test_a_second_boot_adds_no_second_key_and_keeps_the_others(tmp_path):
     assert keys.read_text().splitlines() == ["another key, with no end of line", KEY]
     assert "tee /etc/ssh/sshd_config.d/dstackd.conf" in calls
     assert not any("docker" in call for call in calls)
+
+
+def test_a_containers_script_is_as_short_as_the_providers_are_told():
+    hidden = ["A_PROVIDERS_OWN_KEY"] * 3
+    script = container_script(generate_key_pair("dstackd").public, port=10122, hidden=hidden)
+    assert len(script) <= MAX_CONTAINER_SCRIPT
