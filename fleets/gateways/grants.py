@@ -9,7 +9,6 @@ from uuid import UUID
 import paramiko
 from cryptography.hazmat.primitives import serialization
 
-from dstackd.core.ssh_keys import generate_key_pair
 from fleets.gateways.keeper.protocol import Hop
 from fleets.link.channel import HostError
 from fleets.models import Instance
@@ -52,10 +51,10 @@ rm -f "$draft"
 """
 
 
-def new_key(instance: Instance) -> str:
+def imposed_key(instance: Instance) -> str | None:
     """A provider's jump host runs no command, and may be made anew. Its one key can only forward to SSH."""
     jump = _providers_jump(instance)
-    return jump.key.openssh if jump else generate_key_pair("dstackd").private
+    return jump.key.openssh if jump else None
 
 
 def grant(instance: Instance, allocation_id: UUID, private_key: str, port: int) -> list[Hop]:

@@ -8,6 +8,7 @@ from django.db.models import Q
 from dstackd.core.changes import atomic_changes
 from dstackd.core.encryption import decrypt, encrypt
 from dstackd.core.nudges import Task
+from dstackd.core.ssh_keys import generate_key_pair
 from dstackd.core.text import storable
 from fleets.gateways.observations import note_departure
 from fleets.gateways.plans import host_port
@@ -17,7 +18,11 @@ from fleets.models.gateways import REPLICA_IS_GONE, Gateway, Upstream
 
 REVOKING_PAUSE = timedelta(minutes=1)
 
-_NEEDS_KEY = Q(is_wanted=True, hops__isnull=True, has_failed=False, gateway__is_deleting=False)
+# A cloud machine may get another address or port, and its provider's jump host may be made anew.
+_MAY_HAVE_MOVED = Q(allocation__instance__requisition__isnull=False) & ~Q(problem="")
+_NEEDS_KEY = Q(is_wanted=True, has_failed=False, gateway__is_deleting=False) & (
+    Q(hops__isnull=True) | _MAY_HAVE_MOVED
+)
 _IS_OVER = Q(has_left=True) | Q(is_wanted=False, gateway__is_deleting=True) | REPLICA_IS_GONE
 
 
@@ -37,24 +42,34 @@ def reconcile_upstream(allocation_id: UUID, *, now: datetime) -> None:
 
 
 def _admit(upstream: Upstream, instance: Instance) -> None:
-    from fleets.gateways.grants import grant, new_key  # A server without SSH hosts never loads paramiko.
-
-    own, port = Upstream.objects.filter(pk=upstream.pk), host_port(upstream.allocation)
+    port = host_port(upstream.allocation)
     if instance.local_machine_id is not None:
         why = "A gateway cannot reach the local fleet. Set `gateway: false`, or use another fleet."
         _fail(upstream, why)
     elif port is None:
         _fail(upstream, "The replica's container has no published port for the gateway.")
     elif instance.encrypted_route:
-        own.filter(encrypted_key="").update(encrypted_key=encrypt(new_key(instance)))
+        _open_way(upstream, instance, port)
+
+
+def _open_way(upstream: Upstream, instance: Instance, port: int) -> None:
+    from fleets.gateways.grants import grant, imposed_key  # A server without SSH hosts never loads paramiko.
+
+    own = Upstream.objects.filter(pk=upstream.pk)
+    if key := imposed_key(instance):
+        own.update(encrypted_key=encrypt(key))
+    else:
+        own.filter(encrypted_key="").update(encrypted_key=encrypt(generate_key_pair("dstackd").private))
         key = decrypt(own.values_list("encrypted_key", flat=True).get())
-        try:
-            hops = grant(instance, upstream.pk, key, port)
-        except HostError as error:
-            own.update(problem=storable(f"The gateway's key cannot be put on instance '{instance}'. {error}"))
-            return
-        if _shares_network(instance, upstream.gateway):  # Port 22 of its public address may be narrowed.
-            hops[-1]["hostname"] = instance.internal_address
+    try:
+        hops = grant(instance, upstream.pk, key, port)
+    except HostError as error:
+        why = f"The gateway's key cannot be put on instance '{instance}'. {error}"
+        own.filter(hops__isnull=True).update(problem=storable(why))
+        return
+    if _shares_network(instance, upstream.gateway):  # Port 22 of its public address may be narrowed.
+        hops[-1]["hostname"] = instance.internal_address
+    if hops != upstream.hops:  # Otherwise its failure has another cause, and goes on being counted.
         with atomic_changes() as changes:
             own.update(hops=hops, problem="", failing_for=timedelta())
             changes.nudge(Task.PROCESS_GATEWAY, upstream.gateway_id)

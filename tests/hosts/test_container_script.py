@@ -9,7 +9,7 @@ from paramiko import ChannelException
 
 from backends.boot import BAD_IMAGE_STATUS, CONTAINER_USER, container_script, why_bad_image
 from dstackd.core.encryption import encrypt
-from fleets.gateways.grants import grant, new_key, revoke
+from fleets.gateways.grants import grant, imposed_key, revoke
 from fleets.link.channel import HostError
 from fleets.models import Instance
 from fleets.ssh.connection import SshConnection
@@ -23,7 +23,7 @@ pytestmark = needs_namespace
 
 # It installs the real programs, under the names that its distributions have for them.
 PACKAGE_MANAGER = f"""#!/bin/sh
-echo "${{0##*/}} $*" >>/tmp/calls
+echo "$LD_LIBRARY_PATH${{0##*/}} $*" >>/tmp/calls
 for package; do
     case $package in
     openssh*) ln -sf {STORE}/sshd /opt/conda/bin/sshd ;;
@@ -57,10 +57,11 @@ def test_an_image_gets_sshd_and_a_python_that_is_new_enough(lab, tool):
     container = lab.container(lacks=("sshd", "python"), programs={tool: PACKAGE_MANAGER})
     (container.root / "root/.ssh").mkdir()
     (container.root / "root/.ssh/authorized_keys").write_text(lab.key.public)
-    start_script(lab, container)
+    (container.root / "app/libcrypto.so.3").write_text("of no use to OpenSSH")
+    start_script(lab, container, environment={"LD_LIBRARY_PATH": "/app"})
 
-    session = ssh(lab, container, "python3 -c 'import os; print(os.getuid())'")
-    assert session.stdout == "0\n", (session, container.log())
+    session = ssh(lab, container, "python3 -c 'import os; print(os.getuid())' && echo $LD_LIBRARY_PATH")
+    assert session.stdout == "0\n/app\n", (session, container.log())
     calls = [call for call in (container.root / "tmp/calls").read_text().splitlines() if "update" not in call]
     assert [call.startswith(f"{tool} {INSTALLS[tool]} ") for call in calls] == [True] * 3
     assert "Permission denied" in ssh(lab, container, "true", user="root").stderr
@@ -112,7 +113,7 @@ def test_a_gateway_gets_to_one_port_through_a_providers_jump_host_which_is_left_
     with ExitStack() as stack:
         route, _, pins = connect(lab.key.private)
         instance = Instance(requisition={}, encrypted_route=encrypt(route.model_dump_json()), host_keys=pins)
-        key = new_key(instance)
+        key = imposed_key(instance)
         hops = grant(instance, replica_id, key, 2222)
         assert ([it["hostname"] for it in hops], jump.files()) == ([jump.address, container.address], [])
 

@@ -22,6 +22,8 @@ class Pool:
         wanted = {replica["id"]: replica for replica in site["replicas"]}
         for replica_id in wanted.keys() - self.tunnels.keys():
             self.tunnels[replica_id] = Tunnel(folder, wanted[replica_id])
+        for replica_id, replica in wanted.items():
+            self.tunnels[replica_id].replica = replica
         self._wanted = list(wanted)
         for replica_id in self.tunnels.keys() - wanted.keys():
             if not self.tunnels[replica_id].in_flight:

@@ -50,12 +50,12 @@ class Line:
 
 class Tunnel:
     def __init__(self, folder: Folder, replica: Replica) -> None:
+        self.replica = replica  # A new way to it counts from the next connection.
         self.is_serving = False
         self.is_new = True  # Its first try is not over.
         self.problem = ""
         self.in_flight = 0
         self._silence = asyncio.Event()
-        self._replica = replica
         # From the keeper's working folder, as a socket's whole path would be too long.
         self._folder = folder.tunnels.relative_to(folder.path) / f"{os.getpid()}-{replica['id']}"
         self._control = self._folder / "mux"
@@ -93,7 +93,7 @@ class Tunnel:
         control.setblocking(False)
         while control.connect_ex(str(self._control)) == errno.EAGAIN:  # Its backlog is short.
             await asyncio.sleep(0.01)
-        request = struct.pack("!IIII9sI", _FORWARD, 0, 0, 9, b"localhost", self._replica["port"])
+        request = struct.pack("!IIII9sI", _FORWARD, 0, 0, 9, b"localhost", self.replica["port"])
         control.send(struct.pack("!IIII", 8, _HELLO, _VERSION, len(request)) + request)
         ours = []
         for _ in ("its input", "its output"):
@@ -125,7 +125,7 @@ class Tunnel:
                 pause = 0.25 if self.is_serving else min(pause * 2, 5)
                 self.is_serving = self.is_new = False
                 where = " through ".join(
-                    f"{it['hostname']}:{it['port']}" for it in self._replica["hops"][::-1]
+                    f"{it['hostname']}:{it['port']}" for it in self.replica["hops"][::-1]
                 )
                 self.problem = f"The gateway cannot connect to {where}. {why[-MAX_CAUSE_LENGTH:]}".strip()
                 await asyncio.sleep(pause)
@@ -173,7 +173,7 @@ class Tunnel:
     def _write_files(self) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._control.unlink(missing_ok=True)
-        hops = dict(zip(("host", "jump"), self._replica["hops"][::-1], strict=False))
+        hops = dict(zip(("host", "jump"), self.replica["hops"][::-1], strict=False))
         lines = []
         for role, hop in hops.items():
             if not re.fullmatch(r"[\w.:%-]+ [\w.@$+-]+", f"{hop['hostname']} {hop['user']}", re.ASCII):
@@ -184,4 +184,4 @@ class Tunnel:
         write_whole(self._folder / "config", "\n".join([*lines, _SETTINGS.format(folder=self._folder)]))
         known = "".join(f"{role} {hop['host_key']}\n" for role, hop in hops.items())
         write_whole(self._folder / "known_hosts", known)
-        write_whole(self._folder / "key", self._replica["key"])
+        write_whole(self._folder / "key", self.replica["key"])

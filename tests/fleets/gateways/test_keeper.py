@@ -198,3 +198,9 @@ def test_a_model_is_the_latest_ready_service_of_its_name(keeper):
     assert b'"created": 3' in asyncio.run(ask("bearer  secret"))
     assert b" 403 " in asyncio.run(ask("Bearer secret\x1f"))
     assert b" 403 " in asyncio.run(ask("Bearer expired"))
+
+
+def test_a_tunnel_is_told_of_a_new_way_to_its_replica(keeper):
+    for hops in (["old"], ["new"]):
+        keeper.obey(plan(sites=[SITE | {"replicas": [{"id": "a", "hops": hops}]}]))
+    assert keeper.traffic.pools["1"].tunnels["a"].replica["hops"] == ["new"]

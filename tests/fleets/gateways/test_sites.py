@@ -24,7 +24,7 @@ from fleets.gateways.sites import (
     withdraw_site,
 )
 from fleets.gateways.upstreams import due_upstream_ids, reconcile_upstream
-from fleets.models import Allocation
+from fleets.models import Allocation, Instance
 from fleets.models.gateways import Upstream
 from fleets.traffic import count_requests
 
@@ -169,6 +169,27 @@ def test_only_a_long_failure_of_its_own_fails_a_replica(house, replica):
 
     house.replica = unreachable
     house.work(3, every=50)
+    assert (replica.state, replica.registration.message) == (ReplicaState.FAILED, "No route.")
+
+
+def test_a_cloud_replica_that_is_cut_off_gets_the_way_and_the_key_of_the_moment(house, replica, monkeypatch):
+    def fail_for(seconds):
+        house.work(1, every=seconds)
+        reconcile_upstream(*due_upstream_ids(house.sky.now), now=house.sky.now)
+
+    way = {"hops": [{"hostname": "new"}], "key": "the new jump host's"}
+    monkeypatch.setattr("fleets.gateways.grants.imposed_key", lambda _: way["key"])
+    monkeypatch.setattr("fleets.gateways.grants.grant", lambda *_: way["hops"])
+    Instance.objects.filter(fleet__name="rack").update(requisition={}, encrypted_route="sealed")
+    house.work(1)
+    assert due_upstream_ids(house.sky.now) == []
+
+    house.replica = {"is_serving": False, "problem": "No route."}
+    for _ in range(3):
+        fail_for(50)
+    (planned,) = house.plan["sites"][0]["replicas"]
+    assert (replica.state, planned | way) == (ReplicaState.JOINING, planned)
+    house.work(1, every=50)
     assert (replica.state, replica.registration.message) == (ReplicaState.FAILED, "No route.")
 
 
