@@ -76,6 +76,8 @@ class HostConnections:
 
 
 async def _connect_by_any_route(stack: AsyncExitStack, instance: Instance) -> Connection:
+    if not instance.encrypted_route:
+        raise ConnectionError("it is being terminated")
     try:
         return await _connect(stack, instance.route, instance.host_keys)
     except asyncssh.PermissionDenied:
@@ -85,6 +87,8 @@ async def _connect_by_any_route(stack: AsyncExitStack, instance: Instance) -> Co
 
 
 async def _connect(stack: AsyncExitStack, route: Route, pins: dict[str, str]) -> Connection:
+    if route.jump and "jump" not in pins:
+        raise ConnectionError("its jump host is new, and has not been reached yet")
     tunnel = await _sign_in(stack, route.jump, pins["jump"], None) if route.jump else None
     return await _sign_in(stack, route.host, pins["host"], tunnel)
 

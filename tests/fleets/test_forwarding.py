@@ -5,6 +5,7 @@ from uuid import uuid4
 import asyncssh
 import pytest
 
+from fleets.models import Instance
 from fleets.ssh.forwarding import HostConnections
 
 
@@ -24,7 +25,8 @@ def test_a_lost_connection_is_made_again_however_lately_it_was_lost_and_a_refusa
             own = SimpleNamespace(openssh=key.export_private_key())
             login = SimpleNamespace(hostname="127.0.0.1", port=server.get_port(), user="ann", key=own)
             pins = {"host": f"ssh-ed25519 {key.get_fingerprint()}"}
-            host = SimpleNamespace(id=uuid4(), route=SimpleNamespace(host=login, jump=None), host_keys=pins)
+            route = SimpleNamespace(host=login, jump=None)
+            host = SimpleNamespace(id=uuid4(), route=route, encrypted_route="sealed", host_keys=pins)
             hosts, used = HostConnections(), []
             hosts.learn(host)
 
@@ -49,3 +51,18 @@ def test_a_lost_connection_is_made_again_however_lately_it_was_lost_and_a_refusa
             used[-1].abort()
 
     asyncio.run(scenario())
+
+
+BEHIND_A_JUMP = {"id": uuid4(), "encrypted_route": "sealed", "route": SimpleNamespace(jump="new")}
+WITHOUT_A_WAY = {
+    "it is being terminated": Instance(),
+    "its jump host is new": SimpleNamespace(**BEHIND_A_JUMP, host_keys={"host": "ssh-ed25519 SHA256:a"}),
+}
+
+
+@pytest.mark.parametrize(("why", "host"), WITHOUT_A_WAY.items(), ids=WITHOUT_A_WAY.keys())
+def test_a_host_without_a_way_to_it_fails_as_any_connection_does(why, host):
+    hosts = HostConnections()
+    hosts.learn(host)
+    with pytest.raises(ConnectionError, match=why):
+        asyncio.run(hosts.open(host.id, None))
