@@ -19,6 +19,7 @@ from .control import Switchboard
 from .environment import DEFAULT_PATH, expand
 from .folder import WorkloadFolder
 from .polling import NEVER
+from .procfs import retitle
 from .protocol import Workload
 from .provisions import container_environment, provide_files
 from .runtime import StartFailed, explaining, pause_unless_told, quote, wait_unless_told
@@ -65,6 +66,7 @@ def prepare_in_image(
     workload: Workload, account: Account | None, folder: WorkloadFolder, switchboard: Switchboard
 ) -> dict[str, str]:
     """Take on the job's working folder, put its code in place, and return its environment."""
+    retitle(b"dstackd")  # The job can see its supervisor, and would end itself with `pkill python`.
     with explaining("Cannot read the image's environment"):
         entries = (_OWN / "environ").read_bytes().decode(errors="replace").split("\0")
         image_cwd = (_OWN / "cwd").read_text(encoding="utf-8").rstrip("\n")

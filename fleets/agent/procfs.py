@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Iterable, NamedTuple
 
@@ -29,6 +31,15 @@ def read_process(pid: int) -> Process | None:
     # A process whose first thread has ended shows as a zombie while the others run.
     is_dead = state in b"ZX" and int(threads) <= 1
     return Process(pid, int(parent), int(group), int(start_ticks), is_dead)
+
+
+def retitle(title: bytes) -> None:
+    """Replace this process's name and its whole command line, as far as the kernel tells where that is."""
+    with suppress(OSError, ValueError):
+        Path("/proc/self/comm").write_bytes(title)
+        start, end = map(int, Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[45:47])
+        if start and end - start > len(title):  # Python has its own copy of the arguments.
+            ctypes.memmove(start, title.ljust(end - start, b"\0"), end - start)
 
 
 def list_processes() -> list[Process]:

@@ -1,6 +1,8 @@
 import os
 import pwd
 import resource
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -140,3 +142,12 @@ def test_a_disk_that_refuses_the_start_does_not_take_the_agent_down(link: Link) 
     assert "File too large" in ended["message"]
     resource.prlimit(link.process.pid, resource.RLIMIT_FSIZE, limits)
     assert link.run()[0]["ending"] == "exited"
+
+
+def test_a_retitled_process_is_no_python_to_pkill_and_keeps_its_arguments() -> None:
+    source = (
+        "import os, sys; from fleets.agent.procfs import retitle; retitle(b'other');"
+        "print(open('/proc/self/comm').read(), open('/proc/self/cmdline').read(), sys.argv, os.environ['A'])"
+    )
+    told = subprocess.check_output([sys.executable, "-c", source, "own"], env={"A": "b"}, text=True)
+    assert told.replace("\0", "").split() == ["other", "other", "['-c',", "'own']", "b"]
