@@ -16,6 +16,7 @@ _FORMERLY_SHARED_FIELDS = ("availability_zone", "size", "volume_id")
 
 class BaseVolumeConfiguration(ShorthandSpec):
     ID_FIELD: ClassVar[str] = "volume_id"
+    USER_NAMES_REGIONS: ClassVar[bool] = False  # So one may have any name.
 
     type: Literal["volume"] = "volume"
     name: str | None = None
@@ -64,6 +65,7 @@ class KubernetesVolumeConfiguration(BaseVolumeConfiguration):
     """A persistent volume claim: a new one of `size`, or the existing one with `claim_name`."""
 
     ID_FIELD = "claim_name"
+    USER_NAMES_REGIONS = True
 
     backend: Literal[BackendType.KUBERNETES] = BackendType.KUBERNETES
     region: str = ""

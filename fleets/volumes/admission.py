@@ -12,12 +12,7 @@ from dstackd.core.errors import AlreadyExists, Refused
 from dstackd.core.models import Project
 from dstackd.core.names import RESOURCE_NAME
 from dstackd.core.text import quoted
-from fleets.specs.volume import (
-    ElasticVolumeConfiguration,
-    KubernetesVolumeConfiguration,
-    RegionalVolumeConfiguration,
-    VolumeConfiguration,
-)
+from fleets.specs.volume import ElasticVolumeConfiguration, RegionalVolumeConfiguration, VolumeConfiguration
 from fleets.statuses import VolumeStatus
 
 MAX_SIZE_GB = 64 * 1024  # No provider makes a larger disk.
@@ -59,9 +54,9 @@ def admit_volume(
 
 def _check_place(configuration: RegionalVolumeConfiguration) -> None:
     region, zone = configuration.region, configuration.availability_zone
-    if isinstance(configuration, KubernetesVolumeConfiguration):  # A context may have any name.
+    if configuration.USER_NAMES_REGIONS:
         if len(region) > MAX_REGION_LENGTH or not region.isprintable():
-            raise Refused(f"{region[:80]!r} cannot be a volume's `region`. Give the name of a context.")
+            raise Refused(f"{region[:80]!r} cannot be a volume's `region`. Give one of its backend's.")
         return
     for field, place in (("region", region), ("availability_zone", zone)):
         if place is not None and not _PLACE.fullmatch(place):
