@@ -26,6 +26,7 @@ from runs.models import DEFAULT_REPO_NAME
 from runs.services.deployments import check_service
 from runs.services.groups import parts_of
 from runs.specs.code import VirtualRepoData
+from runs.specs.extras import PREEMPTIBLE, cloud_tags, read_extras
 from runs.specs.run import RunSpec
 from runs.specs.service import ServiceConfiguration
 from runs.specs.task import TaskConfiguration
@@ -70,7 +71,17 @@ def _check_jobs(spec: RunSpec, project: Project) -> None:
     _check_secrets_and_env(task, job, project)
     _check_utilization_policy(job)
     _check_volumes(spec, project)
-    admit_provisioning(spec.merged_profile, project)
+    _check_preemptible(spec, job)
+    profile = spec.merged_profile
+    admit_provisioning(profile.model_copy(update={"tags": cloud_tags(profile.tags)}), project)
+
+
+def _check_preemptible(spec: RunSpec, job: JobSpec) -> None:
+    if read_extras(spec.merged_profile.tags).is_preemptible:
+        if isinstance(spec.configuration, ServiceConfiguration):
+            raise Refused(f"A service cannot have the tag `{PREEMPTIBLE}`: it would drop requests.")
+        if job.stop_duration is None:
+            raise Refused(f"A run with the tag `{PREEMPTIBLE}` needs a `stop_duration` that is not `off`.")
 
 
 def with_defaults(spec: RunSpec, user: User) -> RunSpec:

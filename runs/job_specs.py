@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from datetime import timedelta
 
 from django.conf import settings
 
@@ -83,6 +84,13 @@ class JobSpec(Spec):
     service_port: int | None = None
     probes: list[ProbeSpec] = []
     starts_late: bool = False  # Once the other kind of node runs: by `startup_order`.
+
+    @property
+    def time_limit(self) -> timedelta | None:
+        """For how long it can keep its blocks once it has started."""
+        if self.max_duration is None or self.stop_duration is None:
+            return None
+        return timedelta(seconds=self.max_duration + self.stop_duration)
 
     @property
     def container_commands(self) -> list[str]:

@@ -1,15 +1,16 @@
 """Steps in a job's life, shared by the actions, the scheduler and the run loop."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from dstackd.core.changes import Changes
 from dstackd.core.nudges import Task
 from dstackd.core.text import storable
 from runs.decisions.demand import Demand
-from runs.decisions.retry import decide_wait_until
+from runs.decisions.retry import WITHOUT_END, decide_wait_until
 from runs.job_specs import JobSpec, build_demand, build_job_specs
 from runs.models import Job, Run
+from runs.specs.extras import read_extras
 from runs.statuses import JobReason, JobStatus
 
 
@@ -38,9 +39,13 @@ def submit_job(
     now: datetime,
     **fields: object,
 ) -> Job:
+    wait_until = max(
+        decide_wait_until(spec.retry, window_from=window_from),
+        window_from + (run.project.queue_duration or timedelta()),
+    )
     usual = {
         "deployment_num": run.deployment_num,
-        "wait_until": decide_wait_until(spec.retry, window_from=window_from),
+        "wait_until": now + WITHOUT_END if before and before.is_requeued else wait_until,
     }
     job = Job(
         project_id=run.project_id,
@@ -53,6 +58,8 @@ def submit_job(
         demand=demand.model_dump(mode="json"),
         shape=demand.shape,
         has_volumes=bool(demand.volumes),
+        time_limit=spec.time_limit,
+        is_preemptible=read_extras(run.run_spec.merged_profile.tags).is_preemptible,
         retry_window_from=window_from,
         earlier_cost=before.total_cost(now) if before else 0,
         submitted_at=now,

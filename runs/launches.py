@@ -21,6 +21,7 @@ from runs.decisions.retry import pause_before
 from runs.decisions.seats import SOON_WITHIN, Launching, NoRoom, Outlook, Placed, Seat, Waiting
 from runs.models import Job
 from runs.seating import Provisions, fail_replica, failing_if_unbuilt, note_seat, seat_replica
+from runs.specs.extras import cloud_tags
 from runs.statuses import JobReason, JobStatus
 from runs.workloads import load_secrets
 
@@ -95,7 +96,7 @@ def _keep_volumes(changes: Changes, master: Job, now: datetime) -> None:
 def _as_hold(jobs: Sequence[Job], launching: Launching, secrets: Mapping[str, str]) -> Hold:
     run = jobs[0].run
     profile = run.run_spec.merged_profile
-    extras = {"tags": profile.tags or {}, "idle_duration": profile.idle_duration}
+    extras = {"tags": cloud_tags(profile.tags), "idle_duration": profile.idle_duration}
     rents = launching.requisition.why_no_containers is None
     return Hold(
         run,

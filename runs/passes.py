@@ -110,6 +110,8 @@ class Pass(ABC):
     def outcome(self, job: Job) -> Outcome:
         if job.status in UNDER_WAY:
             return UNDER_WAY[JobStatus(job.status)]
+        if job.is_requeued:
+            return Outcome.TO_RETRY
         window_from = job.next_window_from(self.now)
         return decide_outcome(
             JobReason(job.reason), job.job_spec.retry, window_from=window_from, now=self.now

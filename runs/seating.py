@@ -70,6 +70,7 @@ def note_seat(changes: Changes, job: Job, seat: Seat, workload: Workload | None,
     """From now on the job costs money."""
     placement = describe_placement(seat, workload)
     changes.update(job, placement=placement, price=seat.price, on_spot=seat.host.offer.spot)
+    changes.update(job, gpu_count=len(seat.gpus), gpu_name=seat.host.gpu_name)
     if job.status == JobStatus.SUBMITTED:
         changes.transition(job, JobStatus.PROVISIONING, why=f"on {seat.host.name}", placed_at=now)
 

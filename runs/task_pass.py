@@ -62,6 +62,9 @@ class TaskPass(Pass):
             )
 
     def _wait_to_retry(self, failed: Job) -> None:
+        if failed.is_requeued:
+            self.wait(self.now, why="back in the queue", retry_count=max(self.run.retry_count, 1))
+            return
         ran_for = self.now - (failed.started_at or self.now) if failed.allocation_id else None
         count = decide_retry_count(self.run.retry_count, JobReason(failed.reason), ran_for=ran_for)
         self.wait(self.now + pause_before(count), why=f"retry {count}", retry_count=count)

@@ -35,6 +35,12 @@ class Host:
     def layout(self) -> Layout:
         return Layout(self.offer.hardware, self.total_blocks)
 
+    @cached_property
+    def gpu_name(self) -> str:
+        """As a quota names it."""
+        gpus = self.offer.hardware.gpus
+        return gpus[0].name.lower() if gpus else ""
+
     def price_of(self, blocks: Blocks) -> float:
         return self.offer.price * len(blocks) / self.total_blocks
 
@@ -63,6 +69,7 @@ class FleetCapacity:
     env: Mapping[str, str] = field(default_factory=dict)  # For every job on it.
     growth: Growth | None = None
     is_autocreated: bool = False  # Others may use its idle instances, but it launches none for them.
+    lender: str | None = None  # The project that it belongs to, if that is another.
 
     def runs_in_container(self, host: Host, *, needs_container: bool) -> bool:
         """The local fleet is for a quick start, which a pull of the default image would spoil."""

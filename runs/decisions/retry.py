@@ -9,6 +9,7 @@ from runs.statuses import JobReason
 
 DEFAULT_RETRY_SECONDS = 3600
 LADDER = tuple(timedelta(seconds=seconds) for seconds in (15, 30, 60, 120, 300, 600))
+WITHOUT_END = timedelta(days=36500)
 STEADY_AFTER = timedelta(minutes=5)  # A job that fails sooner than this after its start is crashing.
 
 

@@ -130,8 +130,16 @@ class Job(Stateful):
     shape = models.CharField(max_length=32, help_text="A digest of the demand.")
     retry_window_from = models.DateTimeField()
     wait_until = models.DateTimeField(help_text="From then on, finding no room fails it.")
-    # Only an explanation, so the scheduler writes it to a whole queue at once, apart from the version.
+    # The scheduler writes these two to a whole queue at once, apart from the version.
     waits_for = models.TextField(blank=True)
+    is_reserving = models.BooleanField(db_default=False, default=False, help_text="Room is held for it.")
+    time_limit = models.DurationField(null=True, help_text="Its `max_duration`, and the time to stop it.")
+    is_preemptible = models.BooleanField(db_default=False, default=False)
+    is_requeued = models.BooleanField(db_default=False, default=False, help_text="Its room was taken away.")
+    gpu_count = models.PositiveSmallIntegerField(
+        db_default=0, default=0, help_text="Held, or being launched."
+    )
+    gpu_name = models.CharField(max_length=200, blank=True, db_default="", default="")
 
     failed_launches = models.PositiveIntegerField(default=0, help_text="It sets the next pause.")
     launch_after = models.DateTimeField(null=True, help_text="Until then it takes only existing instances.")

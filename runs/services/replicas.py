@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import count
 
 from pydantic import TypeAdapter
 
 from dstackd.core.changes import Changes
+from runs.decisions.retry import WITHOUT_END
 from runs.decisions.scaling import Count
 from runs.jobs import submit_job, terminate_job
 from runs.models import Job, Run, Service
 from runs.services.groups import Group
 from runs.statuses import JOB_PROGRESS, JobReason
-
-WITHOUT_END = timedelta(days=36500)
 
 _COUNTS = TypeAdapter(dict[str, Count])
 

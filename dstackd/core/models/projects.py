@@ -26,6 +26,9 @@ class Project(Subject):
 
     owner = models.ForeignKey(User, models.PROTECT, related_name="owned_projects")
     is_public = models.BooleanField("public", default=False, help_text="Any user may see it and join it.")
+    queue_duration = models.DurationField(
+        null=True, editable=False, help_text="How long a run may wait for room without `retry`."
+    )
     # The names of those that a plan asks for offers. It is here so that other projects pay no query for it.
     live_backends = models.JSONField(default=list, editable=False)
     created_at = models.DateTimeField(default=timezone.now, editable=False)
