@@ -49,10 +49,11 @@ def start_launches(
     for jobs, launching in replicas:
         with failing_if_unbuilt(changes, jobs, now=now):
             holds.append(_as_hold(jobs, launching, secrets))
-            holders.append(jobs)
-    for jobs, instances in zip(holders, hold_instances(changes, holds, now=now), strict=True):
+            holders.append((jobs, launching))
+    for (jobs, launching), instances in zip(holders, hold_instances(changes, holds, now=now), strict=True):
         for job, instance in zip(jobs, instances, strict=True):
             changes.update(job, awaited_id=instance.id, waits_for=f"Instance {instance} is being launched")
+            changes.update(job, gpu_name=launching.gpu_name, gpu_count=launching.gpu_count)
         _keep_volumes(changes, jobs[0], now)
         changes.update(
             jobs[0].run, fleet_id=instances[0].fleet_id, due_at=now + LAUNCH_CHECK_INTERVAL, processed_at=now

@@ -1,102 +1,125 @@
-"""A project's queue: the replicas that wait for room."""
+"""A domain's queue: the replicas that wait for room."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
-from django.db import connection, transaction
+from django.db import connection
+from django.db.models import F, Window
+from django.db.models.functions import RowNumber
 
-from dstackd.core.models import GlobalRole
 from runs.decisions.demand import Asker
 from runs.decisions.seats import Shape
+from runs.decisions.standing import Owner, Rank
 from runs.models import Job
+from runs.statuses import RUN_PROGRESS, JobStatus
 
-MAX_HEAD = 200  # Of each shape in one pass. It bounds the pass's transaction.
+MAX_HEAD = 200  # Of each lane in one pass. It bounds the pass's transaction.
 
 # Plain SQL, the same on both databases: the ORM takes longer to compile a filter on a window than to run it.
+# Those who reserve do not count towards the head, so that one more can make room in each pass.
 _HEAD = """
-SELECT id, run_id, shape, demand, project_name, by_admin, run_fleet, wait_until, is_paused FROM (
-    SELECT job.id, job.run_id, job.shape, job.demand, job.replica_num, job.wait_until,
-        run.priority, run.triggered_at, run.fleet_id AS run_fleet,
-        project.name AS project_name,
-        owner.global_role = 'admin' AS by_admin,
-        job.wait_until <= %(now)s AS is_last_chance,
-        COALESCE(job.launch_after > %(now)s, FALSE) AS is_paused,
-        ROW_NUMBER() OVER (
-            PARTITION BY job.shape, run.fleet_id, owner.global_role, job.wait_until <= %(now)s,
-                COALESCE(job.launch_after > %(now)s, FALSE)
-            ORDER BY run.priority DESC, run.triggered_at, job.run_id, job.replica_num
-        ) AS place
+SELECT job.id, job.run_id, job.project_id, job.shape, job.wait_until, job.waits_for, job.time_limit,
+    job.is_preemptible, job.is_reserving, CASE WHEN place = 1 THEN job.demand END AS demand,
+    run_name, run_user, run_fleet, priority, is_paused, place, lane_size, untold,
+    project.name AS project_name, owner.global_role = 'admin' AS by_admin
+FROM (
+    SELECT job.id, run.name AS run_name, run.user_id AS run_user, run.fleet_id AS run_fleet,
+        run.priority, run.triggered_at, job.is_reserving,
+        job.wait_until <= %s AS is_last_chance,
+        COALESCE(job.launch_after > %s, FALSE) AS is_paused,
+        ROW_NUMBER() OVER lane AS place,
+        COUNT(*) OVER lane AS lane_size,
+        SUM(CASE WHEN job.is_reserving THEN 1 ELSE 0 END) OVER lane AS reserving,
+        SUM(CASE WHEN job.waits_for = '' THEN 1 ELSE 0 END) OVER lane AS untold
     FROM runs_job job
     JOIN runs_run run ON run.id = job.run_id
-    JOIN core_user owner ON owner.id = run.user_id
-    JOIN core_project project ON project.id = job.project_id
-    WHERE job.status = 'submitted' AND job.project_id = %(project)s AND job.job_num = 0
+    WHERE job.status = 'submitted' AND job.project_id IN ({projects}) AND job.job_num = 0
         AND job.awaited_id IS NULL AND run.status IN ('submitted', 'provisioning', 'running')
+    WINDOW lane AS (
+        PARTITION BY run.user_id, job.project_id, job.shape, run.fleet_id, job.time_limit, job.is_preemptible,
+            job.wait_until <= %s, COALESCE(job.launch_after > %s, FALSE)
+        ORDER BY run.priority DESC, job.is_reserving DESC, run.triggered_at, job.run_id, job.replica_num
+        ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING
+    )
 ) queue
-WHERE place <= CASE WHEN is_last_chance THEN %(most)s ELSE %(enough)s END
-ORDER BY priority DESC, triggered_at, run_id, replica_num
+JOIN runs_job job ON job.id = queue.id
+JOIN core_user owner ON owner.id = run_user
+JOIN core_project project ON project.id = job.project_id
+WHERE queue.is_reserving OR place <= CASE WHEN is_last_chance THEN %s ELSE %s + reserving END
+ORDER BY priority DESC, triggered_at, job.run_id, job.replica_num
 """
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Entry:
-    """A waiting replica, named by its master job."""
+    """A waiting replica, named by its master job. Those of one lane are alike but for priority and age."""
 
     job_id: UUID
     run_id: UUID
+    run_name: str
+    owner: Owner
+    rank: Rank
     shape: Shape
-    demand: object
+    demand: object  # Only the first of each lane has it.
+    time_limit: timedelta | None
     wait_until: datetime
     is_paused: bool
+    is_reserving: bool
+    waits_for: str
+    place: int  # In its lane.
+    lane_size: int
+    lane_has_untold: bool
 
 
 def waiting_project_ids() -> list[UUID]:
     return list(Job.objects.waiting().values_list("project_id", flat=True).distinct())
 
 
-def load_head(project_id: UUID, *, room: int, now: datetime) -> list[Entry]:
-    """The front of the queue, in order: of each shape one more than can be placed, and those out of time."""
-    parameters = {
-        "project": project_id.hex,
-        "now": connection.ops.adapt_datetimefield_value(now),
-        "enough": min(room + 1, MAX_HEAD),
-        "most": MAX_HEAD,
-    }
-    rows: Iterable[Any] = Job.objects.raw(_HEAD, parameters)
+def load_head(*project_ids: UUID, room: int, now: datetime) -> list[Entry]:
+    """The front of the queue, in order: of each lane one more than can be placed, and those out of time."""
+    moments = [connection.ops.adapt_datetimefield_value(now)] * 2
+    parameters = [*moments, *(it.hex for it in project_ids), *moments, MAX_HEAD, min(room + 1, MAX_HEAD)]
+    rows: Iterable[Any] = Job.objects.raw(
+        _HEAD.format(projects=", ".join(["%s"] * len(project_ids))), parameters
+    )
     return [
         Entry(
             row.id,
             row.run_id,
-            (
-                row.shape,
-                Asker(row.project_name, bool(row.by_admin), row.run_fleet and UUID(str(row.run_fleet))),
-            ),
+            row.run_name,
+            Owner(row.project_id, _as_id(row.run_user)),
+            Rank(row.priority, is_firm=not row.is_preemptible),
+            (row.shape, Asker(row.project_name, bool(row.by_admin), _as_id(row.run_fleet))),
             row.demand,
+            row.time_limit,
             row.wait_until,
             bool(row.is_paused),
+            row.is_reserving,
+            row.waits_for,
+            row.place,
+            row.lane_size,
+            row.untold > 0,
         )
         for row in rows
     ]
 
 
-def explain_waits(project_id: UUID, reasons: Mapping[Shape, str], *, now: datetime) -> None:
-    """Tell every job of these shapes what it waits for. One whose launch has just failed says that."""
-    shapes: defaultdict[tuple[str, Asker], list[str]] = defaultdict(list)
-    for (shape, asker), why in reasons.items():
-        shapes[why, asker].append(shape)
-    for (why, asker), digests in shapes.items():
-        role = GlobalRole.ADMIN if asker.may_use_local else GlobalRole.USER
-        jobs = (
-            Job.objects.waiting()
-            .filter(project_id=project_id, shape__in=digests)
-            .exclude(launch_after__gt=now)
-        )
-        jobs = jobs.filter(run__user__global_role=role, run__fleet=asker.fleet_id)
-        # A row that is locked is about to stop waiting, and waiting for it could deadlock.
-        untold = jobs.exclude(waits_for=why).select_for_update(no_key=True, skip_locked=True, of=["self"])
-        with transaction.atomic():
-            Job.objects.filter(id__in=untold.values("id")).update(waits_for=why)
+def load_places(jobs: Iterable[Job]) -> dict[UUID, int]:
+    """By job: the place in its project's queue, by rank and age. No query unless one of them waits."""
+    project_ids = {
+        job.project_id
+        for job in jobs
+        if job.status == JobStatus.SUBMITTED and job.waits_for and not job.awaited_id
+    }
+    order = [F("run__priority").desc(), "is_preemptible", F("is_reserving").desc(), "run__triggered_at"]
+    place = Window(RowNumber(), partition_by="project", order_by=[*order, "run", "replica_num"])
+    queues = Job.objects.waiting().filter(project__in=project_ids, job_num=0, run__status__in=RUN_PROGRESS)
+    return dict(queues.annotate(place=place).values_list("id", "place")) if project_ids else {}
+
+
+def _as_id(value: UUID | str | None) -> UUID | None:
+    """SQLite has none of its own."""
+    return UUID(value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""One scheduling pass for a project: load a snapshot, decide in memory, write in bulk."""
+"""One scheduling pass for a domain: load a snapshot, decide in memory, write in bulk."""
 
 import logging
 from collections import defaultdict
@@ -13,18 +13,23 @@ from backends.searches import keep_searching
 from dstackd.core.changes import Changes, Conflict, atomic_changes
 from dstackd.core.nudges import Task
 from fleets.allocations import allocate
-from fleets.capacity import load_capacity
+from fleets.capacity import load_capacities
 from fleets.decisions.capacity import FleetCapacity
+from fleets.sharing import domain_of
 from runs.decisions.candidates import Supply, wishes_of
 from runs.decisions.demand import Demand
-from runs.decisions.placement import decide_placements
+from runs.decisions.rounds import by_project, decide_round
 from runs.decisions.seats import SOON_WITHIN, Decision, Launching, NoRoom, Outlook, Placed, Waiting
+from runs.decisions.standing import Standing
 from runs.launches import start_launches
 from runs.models import Job
-from runs.queue import MAX_HEAD, Entry, explain_waits, load_head
+from runs.queue import MAX_HEAD, Entry, load_head
+from runs.requeuing import requeue_runs
 from runs.seating import UNREADABLE, Provisions, fail_replica, seat_replica
+from runs.standing import load_limits, load_standing
 from runs.statuses import RUN_PROGRESS, JobReason
 from runs.supply import load_supply
+from runs.waits import explain_waits
 
 SEARCH_AWAITED_FOR = timedelta(seconds=30)  # Even by a replica that may not wait for room.
 _UNREADABLE = NoRoom(UNREADABLE, Outlook.HOPELESS, JobReason.EXECUTOR_ERROR)
@@ -33,26 +38,55 @@ logger = logging.getLogger(__name__)
 
 
 def schedule_project(project_id: UUID, *, now: datetime) -> None:
-    fleets = load_capacity(project_id)
-    head = load_head(project_id, room=_most_replicas(fleets), now=now)
+    """With all projects that share a fleet with it."""
+    schedule_domain(domain_of(project_id), now=now)
+
+
+def schedule_domain(project_ids: Sequence[UUID], *, now: datetime) -> None:
+    fleets = load_capacities(project_ids)
+    room = max(map(_most_replicas, fleets.values()))
+    head = load_head(*project_ids, room=room, now=now)
     if not head:
         return
-    queue = _readable(head)
-    supply = load_supply(project_id, fleets, {it.shape: it.demand for it in queue}.values(), now=now)
-    decisions = decide_placements(queue, supply)
-    patience = SEARCH_AWAITED_FOR if _keep_searching(queue, decisions, supply, now) else timedelta()
+    queue = _readable(head, now)
+    queues = by_project(queue)
+    supplies = {
+        project_id: load_supply(
+            project_id, fleets[project_id], {it.shape: it.demand for it in own}.values(), now=now
+        )
+        for project_id, own in queues.items()
+    }
+    decisions = _decide(project_ids, queue, supplies, room, now)
+    searching = {it for it, own in queues.items() if _keep_searching(own, decisions, supplies[it], now)}
 
     settled: dict[Entry, Decision] = {}
-    waits = {}
+    waits: dict[Entry, NoRoom] = {}
     for entry in head:
         decision = decisions.get(entry.job_id, _UNREADABLE)
+        patience = SEARCH_AWAITED_FOR if entry.owner.project_id in searching else timedelta()
         if not isinstance(decision, NoRoom) or _must_fail(entry, decision, now, patience):
             settled[entry] = decision
-        elif not entry.is_paused:
-            waits[entry.shape] = decision.why
-    if settled:
-        _settle(project_id, settled, now)
-    explain_waits(project_id, waits, now=now)
+        else:
+            waits[entry] = decision
+    if settled or any(refusal.victims for refusal in waits.values()):
+        _settle(project_ids[0], settled, waits, now)
+    explain_waits(waits, now=now)
+
+
+def _decide(
+    project_ids: Sequence[UUID],
+    queue: Sequence[Waiting],
+    supplies: Mapping[UUID, Supply],
+    room: int,
+    now: datetime,
+) -> dict[UUID, Decision]:
+    """With no policy and room for all, it does not matter who holds the rest, so that is not loaded."""
+    limits = load_limits(project_ids, now=now)
+    if not limits and len(project_ids) == 1 and len(queue) <= room:
+        decisions = decide_round(queue, supplies, Standing(now))
+        if not any(isinstance(it, NoRoom) and it.outlook is Outlook.BUSY for it in decisions.values()):
+            return decisions
+    return decide_round(queue, supplies, load_standing(project_ids, limits, now=now))
 
 
 def _most_replicas(fleets: Sequence[FleetCapacity]) -> int:
@@ -80,45 +114,72 @@ def _must_fail(entry: Entry, decision: NoRoom, now: datetime, patience: timedelt
     return entry.wait_until <= now - (SOON_WITHIN if decision.outlook is Outlook.SOON else patience)
 
 
-def _readable(head: Sequence[Entry]) -> list[Waiting]:
+def _readable(head: Sequence[Entry], now: datetime) -> list[Waiting]:
     demands = {}
-    for shape, entry in {entry.shape: entry for entry in head}.items():
+    for digest, entry in {entry.shape[0]: entry for entry in head if entry.place == 1}.items():
         try:
-            demands[shape] = Demand.model_validate(entry.demand)
+            demands[digest] = Demand.model_validate(entry.demand)
         except ValidationError:
             logger.exception("The demand of job %s is unreadable", entry.job_id)
     return [
-        Waiting(entry.job_id, entry.shape, demands[entry.shape], entry.is_paused, entry.run_id)
-        for entry in head
-        if entry.shape in demands
+        Waiting(
+            *(it.job_id, it.shape, demands[it.shape[0]], it.is_paused, it.run_id, it.run_name),
+            *(it.owner, it.rank, it.time_limit, it.wait_until > now, it.is_reserving),
+        )
+        for it in head
+        if it.shape[0] in demands
     ]
 
 
-def _settle(project_id: UUID, decisions: Mapping[Entry, Decision], now: datetime) -> None:
+def _settle(
+    domain_id: UUID, decisions: Mapping[Entry, Decision], waits: Mapping[Entry, NoRoom], now: datetime
+) -> None:
     """Take replicas off the queue: onto their seats, to wait for new instances, or to their end."""
     by_master = _load_replicas(decisions)
     replicas = [(by_master[entry.job_id], decision) for entry, decision in decisions.items()]
-    placed = [(jobs, decision) for jobs, decision in replicas if isinstance(decision, Placed)]
-    launching = [(jobs, decision) for jobs, decision in replicas if isinstance(decision, Launching)]
-    provisions = Provisions.load(project_id, [(jobs[0], decision) for jobs, decision in placed])
+    placed: defaultdict[UUID, list[tuple[list[Job], Placed]]] = defaultdict(list)
+    launching: defaultdict[UUID, list[tuple[list[Job], Launching]]] = defaultdict(list)
+    for jobs, decision in replicas:
+        if isinstance(decision, Placed):
+            placed[jobs[0].project_id].append((jobs, decision))
+        elif isinstance(decision, Launching):
+            launching[jobs[0].project_id].append((jobs, decision))
+    provisions = {
+        it: Provisions.load(it, [(jobs[0], seats) for jobs, seats in own]) for it, own in placed.items()
+    }
     with atomic_changes() as changes:
         # First, as fleets are locked before instances.
-        all_hold = start_launches(changes, launching, now=now)
-        seated = [seat_replica(changes, jobs, decision, provisions, now=now) for jobs, decision in placed]
+        holds = [start_launches(changes, launching[it], now=now) for it in sorted(launching)]
+        seated = [
+            seat_replica(changes, jobs, decision, provisions[project_id], now=now)
+            for project_id, own in placed.items()
+            for jobs, decision in own
+        ]
         allocate(changes, [claim for claims in seated for claim in claims])
+        has_preempted = _preempt(changes, waits, now)
         # Then those who found no room deserve another pass.
-        has_unused_seats = not (all_hold and all(seated))
+        has_unused_seats = not (all(holds) and all(seated))
         for jobs, decision in replicas:
             if isinstance(decision, NoRoom) and (
                 decision.outlook is Outlook.HOPELESS or not has_unused_seats
             ):
                 _fail(changes, jobs, decision, now)
-        if has_unused_seats or len(decisions) >= MAX_HEAD:
-            changes.nudge(Task.PROCESS_DOMAIN, project_id)
+        if has_unused_seats or has_preempted or len(decisions) >= MAX_HEAD:
+            changes.nudge(Task.PROCESS_DOMAIN, domain_id)
+
+
+def _preempt(changes: Changes, waits: Mapping[Entry, NoRoom], now: datetime) -> bool:
+    """The message names no run, since that may be of another project."""
+    whys = {
+        run_id: f"Preempted for a run of priority {entry.rank.priority}."
+        for entry, refusal in waits.items()
+        for run_id in refusal.victims
+    }
+    return bool(whys and requeue_runs(changes, whys, now=now))
 
 
 def _fail(changes: Changes, jobs: Sequence[Job], decision: NoRoom, now: datetime) -> None:
-    master, why = jobs[0], decision.why
+    master, why = jobs[0], decision.message
     if decision.outlook is Outlook.BUSY and master.wait_until == master.retry_window_from:
         why += ". Set `retry` to wait for room."
     elif master.launch_after is not None and master.launch_after > now:

@@ -1,9 +1,12 @@
+from uuid import UUID
+
 from celery import shared_task
 from django.utils import timezone
 
 from dstackd.core.locks import exclusively
 from dstackd.core.loops import answer_nudge, fan_out
-from dstackd.core.nudges import Task
+from dstackd.core.nudges import Task, accept_nudge
+from fleets.sharing import domain_of
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids, reconcile_run
 from runs.repos import prune_logins
@@ -28,8 +31,13 @@ def process_submitted_jobs() -> None:
 
 @shared_task(name=Task.PROCESS_DOMAIN.value)
 def process_domain(project_id: str) -> None:
-    """A scheduling domain is one project, as no fleet is shared."""
-    answer_nudge(Task.PROCESS_DOMAIN, project_id, schedule_project)
+    """A domain goes by its first project, so that it has one lock."""
+    domain = domain_of(UUID(project_id))
+    if project_id == str(domain[0]):
+        answer_nudge(Task.PROCESS_DOMAIN, project_id, schedule_project)
+    else:
+        accept_nudge(Task.PROCESS_DOMAIN, UUID(project_id))
+        fan_out(Task.PROCESS_DOMAIN, domain[:1])
 
 
 @shared_task(name="prune_code")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from uuid import UUID
 
 from backends.offers import Offer, Place
@@ -34,6 +34,12 @@ class Host:
     @cached_property
     def layout(self) -> Layout:
         return Layout(self.offer.hardware, self.total_blocks)
+
+    @cached_property
+    def kind(self) -> object:
+        """Equal for hosts that differ at most in their free disk, and quick to hash."""
+        offer = replace(self.offer, hardware=replace(self.offer.hardware, disk_mib=0))
+        return _kind_of(offer, self.total_blocks, self.runs_images)
 
     @cached_property
     def gpu_name(self) -> str:
@@ -78,6 +84,11 @@ class FleetCapacity:
     @property
     def is_imagined(self) -> bool:
         return self.id == _IMAGINED
+
+
+@lru_cache(maxsize=4096)
+def _kind_of(*_: object) -> object:
+    return object()
 
 
 @cache

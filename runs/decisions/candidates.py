@@ -7,7 +7,7 @@ from functools import cached_property
 from uuid import UUID
 
 from backends.market import Market, Match, Matches, Wish
-from backends.matching import hardware_mismatch, offer_mismatch
+from backends.matching import MIB_PER_GB, hardware_mismatch, offer_mismatch
 from backends.offers import Place
 from backends.resources import DEFAULT_CPU_COUNT, DEFAULT_DISK, DEFAULT_MEMORY, Range, ResourcesSpec
 from dstackd.core.specs.references import EntityReference
@@ -17,6 +17,7 @@ from fleets.decisions.requisitions import Requisition
 from fleets.specs.profile import InstanceByHostname, InstanceByName, InstanceSelector
 from runs.decisions.demand import Asker, Demand
 from runs.decisions.mounts import Volumes
+from runs.decisions.seats import Seat
 
 MAX_REASONS_SHOWN = 5
 
@@ -42,11 +43,20 @@ class Candidate:
     market: Market
     places: list[list[Place]]  # Of its volumes.
     disk_kinds: list[list[str]]
+    # A large fleet has few kinds of host, so each is judged once.
+    _mismatches: dict[object, str | None] = field(default_factory=dict, init=False, compare=False)
+    _fits: dict[object, Blocks | None] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def hosts(self) -> list[Host]:
         """Those that would do if they were empty."""
         return self._verdicts[None]
+
+    @cached_property
+    def sample_seats(self) -> list[Seat]:
+        """What it would take of an empty host of each kind."""
+        samples = {host.kind: host for host in self.hosts}.values()
+        return [Seat(host, self.blocks_on(host, host.layout.all_blocks) or ()) for host in samples]
 
     @cached_property
     def offers(self) -> Matches | None:
@@ -66,15 +76,31 @@ class Candidate:
     def blocks_on(self, host: Host, free: Sequence[int]) -> Blocks | None:
         if self.demand.nodes > 1:
             return tuple(free) if len(free) == host.total_blocks else None
-        return host.layout.fewest_blocks(self._resources, free)
+        if (key := (self._alike(host), tuple(free))) not in self._fits:
+            self._fits[key] = host.layout.fewest_blocks(self._resources, free)
+        return self._fits[key]
 
     def runs_in_container(self, host: Host) -> bool:
         return self.fleet.runs_in_container(host, needs_container=bool(self.demand.container_fields))
 
     def mismatch(self, host: Host) -> str | None:
-        demand, layout = self.demand, host.layout
-        if demand.instances and not any(self._selects(selector, host) for selector in demand.instances):
+        selectors = self.demand.instances
+        if selectors and not any(self._selects(selector, host) for selector in selectors):
             return "is ruled out by `instances`"
+        if (key := self._alike(host)) not in self._mismatches:
+            self._mismatches[key] = self._mismatch_of_its_kind(host)
+        return self._mismatches[key]
+
+    def _alike(self, host: Host) -> object:
+        return host.kind if host.offer.hardware.disk_mib >= self._least_disk_mib else host.offer
+
+    @cached_property
+    def _least_disk_mib(self) -> float:
+        disk = self._resources.disk
+        return (disk.size.min or 0) * MIB_PER_GB if disk else 0
+
+    def _mismatch_of_its_kind(self, host: Host) -> str | None:
+        demand, layout = self.demand, host.layout
         if any(host.offer.place not in places for places in self.places):
             return "is not in the zone of the `volumes`"
         if not all(any(map(host.offer.takes_disk, kinds)) for kinds in self.disk_kinds):
@@ -100,7 +126,7 @@ class Candidate:
             reasons = [f"fleet {fleet.name} has only {matching} of the {nodes} matching instances needed"]
         else:
             unfit = ((why, hosts) for why, hosts in self._verdicts.items() if why)
-            reasons = [f"{first.name}{_and_others(len(others))} {why}" for why, (first, *others) in unfit]
+            reasons = [f"{first.name}{and_others(len(others))} {why}" for why, (first, *others) in unfit]
         reasons = [*reasons[:MAX_REASONS_SHOWN], *filter(None, [self._why_no_offers()])]
         return "; ".join(reasons) or f"fleet {fleet.name} has no instance that is set up"
 
@@ -206,5 +232,5 @@ def _without_default_minimums(resources: ResourcesSpec) -> ResourcesSpec:
     return resources.model_copy(update=relaxed)
 
 
-def _and_others(count: int) -> str:
+def and_others(count: int) -> str:
     return f" (and {count} more)" if count else ""

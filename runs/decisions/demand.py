@@ -1,8 +1,8 @@
 """What a replica asks for."""
 
 import hashlib
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 from uuid import UUID
 
 from backends.matching import OfferFilter
@@ -65,8 +65,7 @@ class Demand(OfferFilter):
         return None
 
 
-@dataclass(frozen=True)
-class Asker:
+class Asker(NamedTuple):
     project_name: str
     may_use_local: bool
     fleet_id: UUID | None = None  # Where the run's other replicas are.

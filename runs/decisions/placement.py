@@ -1,25 +1,36 @@
-"""The scheduling pass: from a queue and a snapshot of the fleets to who goes where."""
+"""Finds room for one project's replicas: on its hosts, on those that are starting, or by a launch."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from uuid import UUID
 
+from backends.offers import Offer
+from backends.resources import DEFAULT_GPU, Range
 from fleets.decisions.blocks import decide_total_blocks
 from fleets.decisions.capacity import FleetCapacity, Host, imagined_fleet
+from fleets.decisions.requisitions import Requisition
 from fleets.decisions.volumes import VolumeFacts
+from runs.decisions.advice import way_past
 from runs.decisions.candidates import Candidate, Candidates, Supply, find_candidates
 from runs.decisions.demand import PORT_VARIABLE, Demand
+from runs.decisions.floor import Floor, Reservation, without
+from runs.decisions.quotas import Quotas, Take
+from runs.decisions.reservations import Options
 from runs.decisions.seats import Decision, Launching, NoRoom, Outlook, Placed, Seat, Shape, Waiting
+from runs.decisions.standing import Standing
 from runs.statuses import JobReason
+
+MAX_OFFERS_WEIGHED = 100  # Against a quota.
 
 _NO_PORT = 0
 
 
 def decide_placements(queue: Sequence[Waiting], supply: Supply) -> dict[UUID, Decision]:
-    """Go through `queue` in order. A replica gets all of its seats or none."""
-    board = _Board(supply, queue)
-    return {waiting.job_id: board.place(waiting) for waiting in queue}
+    """Go through `queue` in order, with no policy. A replica gets all of its seats or none."""
+    board = Board(supply, queue, Floor(Standing()), Quotas(Standing()))
+    return {waiting.job_id: board.place(board.in_its_fleet(waiting)) for waiting in queue}
 
 
 def decide_rented_seats(fleet: FleetCapacity, host_ids: Sequence[UUID], demand: Demand) -> Decision:
@@ -30,37 +41,68 @@ def decide_rented_seats(fleet: FleetCapacity, host_ids: Sequence[UUID], demand: 
     return Placed(fleet, tuple(Seat(host, host.free_blocks, demand.port) for host in hosts))
 
 
-class _Board:
-    """What is left of the supply as the pass goes on."""
+@dataclass
+class _Attempt:
+    """One replica's look for room, and what has kept it from some that is free."""
 
-    def __init__(self, supply: Supply, queue: Sequence[Waiting]) -> None:
-        self._supply = supply
-        self._replicas: defaultdict[UUID, list[Waiting]] = defaultdict(list)  # By run.
+    waiting: Waiting
+    over_quota: str | None = None
+    reservation: Reservation | None = None
+
+
+class Board:
+    """What is left of a project's supply as the pass goes on."""
+
+    def __init__(self, supply: Supply, queue: Sequence[Waiting], floor: Floor, quotas: Quotas) -> None:
+        self._supply, self._floor, self._quotas = supply, floor, quotas
+        self._replicas: defaultdict[UUID, list[Waiting]] = defaultdict(list)  # Of services, by run.
         for waiting in queue:
-            self._replicas[waiting.run_id or waiting.job_id].append(waiting)
-        self._fleet_ids: dict[UUID | None, UUID] = {}  # By run, once this pass has picked one.
-        self._ports = defaultdict(set, {known: set(ports) for known, ports in supply.taken_ports.items()})
+            if waiting.demand.port is not None:
+                self._replicas[waiting.run_id or waiting.job_id].append(waiting)
+        self._fleet_ids: dict[UUID | None, UUID] = {}  # By service, once this pass has picked one.
         self._volumes = dict(supply.volumes)
         growths = {fleet.id: fleet.growth for fleet in supply.fleets if fleet.growth}
         self._room = {known: growth.room for known, growth in growths.items()}
         self._coming = defaultdict(list, {known: list(growth.coming) for known, growth in growths.items()})
-        hosts = [host for fleet in supply.fleets for host in (*fleet.hosts, *self._coming[fleet.id])]
-        self._free = {host.id: host.free_blocks for host in hosts}
+        floor.add(
+            (it for fleet in supply.fleets for it in (*fleet.hosts, *self._coming[fleet.id])),
+            supply.taken_ports,
+        )
+        self._free = floor.free
         self._candidates: dict[Shape, Candidates] = {}
+        self._open: dict[tuple[Shape, UUID], list[Host]] = {}  # By fleet, the hosts that it may still fit.
         self._blocked: dict[tuple[Shape, bool], NoRoom] = {}  # One refusal stands for all that are alike.
+        self._whys: dict[tuple[Shape, bool], NoRoom] = {}
+
+    def in_its_fleet(self, waiting: Waiting) -> Waiting:
+        if self._fleet_ids and (fleet_id := self._fleet_ids.get(waiting.run_id)):
+            return replace(waiting, shape=(waiting.shape[0], waiting.shape[1]._replace(fleet_id=fleet_id)))
+        return waiting
 
     def place(self, waiting: Waiting) -> Decision:
-        if fleet_id := self._fleet_ids.get(waiting.run_id):
-            if fleet_id == imagined_fleet().id:
-                return NoRoom("Its fleet is being created", Outlook.SOON)
-            waiting = replace(waiting, shape=(waiting.shape[0], replace(waiting.shape[1], fleet_id=fleet_id)))
-        alike = (waiting.shape, waiting.is_paused)
-        decision = self._blocked.get(alike) or self._check_volumes(waiting.demand) or self._find_room(waiting)
-        if isinstance(decision, NoRoom) and decision.outlook is not Outlook.STARTING:
+        if waiting.shape[1].fleet_id == imagined_fleet().id:
+            return NoRoom("Its fleet is being created", Outlook.SOON)
+        alike, attempt = (waiting.shape, waiting.is_paused), _Attempt(waiting)
+        decision = self._blocked.get(alike) or self._check_volumes(waiting.demand) or self._find_room(attempt)
+        if not isinstance(decision, NoRoom):
+            if waiting.run_id in self._replicas:
+                self._fleet_ids[waiting.run_id] = decision.fleet.id
+        elif decision.outlook is Outlook.STARTING:
+            pass
+        elif attempt.over_quota:
+            return NoRoom(attempt.over_quota, Outlook.BUSY, is_over_quota=True)
+        elif attempt.reservation:
+            return replace(decision, detail=way_past(attempt.reservation, waiting, self._floor.now))
+        else:
             self._blocked[alike] = decision
-        if waiting.run_id and not isinstance(decision, NoRoom):
-            self._fleet_ids[waiting.run_id] = decision.fleet.id
         return decision
+
+    def options(self, waiting: Waiting, kinds: Collection[object]) -> Options:
+        """The hosts of those kinds that could take it if their jobs were gone."""
+        return [
+            (it, [host for host in it.hosts if host.kind in kinds and self._could_seat(it, host)])
+            for it in self.candidates_of(waiting).fleets
+        ]
 
     def _check_volumes(self, demand: Demand) -> NoRoom | None:
         if why := demand.mounts.why_impossible(self._volumes):
@@ -68,7 +110,7 @@ class _Board:
         why = demand.mounts.why_not_ready(self._volumes)
         return NoRoom(why, Outlook.SOON) if why else None
 
-    def _candidates_of(self, waiting: Waiting) -> Candidates:
+    def candidates_of(self, waiting: Waiting) -> Candidates:
         if waiting.shape not in self._candidates:
             self._candidates[waiting.shape] = find_candidates(waiting.demand, waiting.shape[1], self._supply)
         return self._candidates[waiting.shape]
@@ -77,47 +119,75 @@ class _Board:
         """The first replica picks the fleet for the run's other groups too."""
         fleets = found.fleets
         for other in {each.shape: each for each in replicas if not self._check_volumes(each.demand)}.values():
-            ids = {candidate.fleet.id for candidate in self._candidates_of(other).fleets}
+            ids = {candidate.fleet.id for candidate in self.candidates_of(other).fleets}
             fleets = tuple(candidate for candidate in fleets if candidate.fleet.id in ids) or fleets
         return replace(found, fleets=fleets)
 
-    def _find_room(self, waiting: Waiting) -> Decision:
-        found, demand = self._candidates_of(waiting), waiting.demand
-        siblings = self._replicas[waiting.run_id or waiting.job_id]
+    def _find_room(self, attempt: _Attempt) -> Decision:
+        waiting = attempt.waiting
+        found, demand = self.candidates_of(waiting), waiting.demand
+        siblings = self._replicas.get(waiting.run_id or waiting.job_id, ())
         if len(siblings) > 1 and len(found.fleets) > 1:
             found = self._suiting_all(found, siblings)
         if not found.fleets:
             return NoRoom(found.why_none, Outlook.NOTHING_FITS)
-        ready = [(candidate, self._best_seats(candidate, candidate.hosts)) for candidate in found.fleets]
+        ready = [(it, self._best_seats(attempt, it, self._open_hosts(waiting, it))) for it in found.fleets]
         replicas = len(siblings)
         roomy = [option for option in ready if replicas > 1 and self._count_room(*option) >= replicas]
         if best := self._best_whole(roomy or ready, demand):
             return Placed(best[0].fleet, best[1], self._take(best[1], demand))
-        soon = [(candidate, seats + self._coming_seats(candidate)) for candidate, seats in ready]
+        soon = [(candidate, seats + self._coming_seats(attempt, candidate)) for candidate, seats in ready]
         if best := self._best_whole(soon, demand):
             self._take(best[1], demand)
             return NoRoom("An instance that fits is starting", Outlook.STARTING)
-        possible = [(option[0], launching) for option in soon if (launching := self._launch_in(*option))]
+        possible = [(option[0], it) for option in soon if (it := self._launch_in(attempt, *option))]
         if possible and not waiting.is_paused:
             return self._commit(*min(possible, key=lambda pair: (not pair[1].seats, pair[1].expected.price)))
-        return self._why_none_now(found.fleets, waiting)
+        if (alike := (waiting.shape, waiting.is_paused)) not in self._whys:
+            self._whys[alike] = self._why_none_now(found.fleets, waiting)
+        return self._whys[alike]
 
-    def _best_seats(self, candidate: Candidate, hosts: Iterable[Host]) -> tuple[Seat, ...]:
-        mounts = candidate.demand.mounts
-        seats = [
-            Seat(host, blocks, port)
-            for host in hosts
-            if host.trouble is None
-            and (blocks := candidate.blocks_on(host, self._free[host.id]))
-            and mounts.can_go_to(host.id, host.offer.place, self._volumes)
-            and (port := self._port_on(candidate, host)) != _NO_PORT
-        ]
-        return tuple(sorted(seats, key=self._preference))
+    def _open_hosts(self, waiting: Waiting, candidate: Candidate) -> list[Host]:
+        key, free = (waiting.shape, candidate.fleet.id), self._free
+        hosts = self._open.get(key, candidate.hosts)
+        self._open[key] = [it for it in hosts if free[it.id] and candidate.blocks_on(it, free[it.id])]
+        return self._open[key]
+
+    def _best_seats(self, attempt: _Attempt, candidate: Candidate, hosts: Iterable[Host]) -> tuple[Seat, ...]:
+        seats = (self._seat_on(attempt, candidate, it) for it in hosts if self._could_seat(candidate, it))
+        return tuple(sorted(filter(None, seats), key=self._preference))
+
+    def _could_seat(self, candidate: Candidate, host: Host) -> bool:
+        demand = candidate.demand
+        return (
+            host.trouble is None
+            and (not demand.volumes or demand.mounts.can_go_to(host.id, host.offer.place, self._volumes))
+            and self._port_on(candidate, host) != _NO_PORT
+        )
+
+    def _seat_on(self, attempt: _Attempt, candidate: Candidate, host: Host) -> Seat | None:
+        free, reservation = self._floor.free_for(attempt.waiting, host)
+        if not (blocks := candidate.blocks_on(host, free)):
+            attempt.reservation = attempt.reservation or reservation
+            return None
+        seat = Seat(host, blocks, self._port_on(candidate, host))
+        return (
+            seat
+            if not self._quotas.apply_to(attempt.waiting.owner) or self._allows(attempt, Take.of(seat))
+            else None
+        )
+
+    def _allows(self, attempt: _Attempt, take: Take) -> bool:
+        why = self._quotas.why_not(attempt.waiting, take)
+        attempt.over_quota = attempt.over_quota or why
+        return why is None
 
     def _port_on(self, candidate: Candidate, host: Host) -> int | None:
         """Processes share their host's ports. A container has its own, or the whole host."""
-        demand, taken = candidate.demand, self._ports[host.id]
-        if demand.port not in taken or candidate.runs_in_container(host):
+        demand = candidate.demand
+        if demand.port is None:
+            return None
+        if demand.port not in (taken := self._floor.ports[host.id]) or candidate.runs_in_container(host):
             return demand.port
         others = range(demand.port + 1, 2**16) if demand.takes_any_port else ()
         return next((port for port in others if port not in taken), _NO_PORT)
@@ -131,9 +201,11 @@ class _Board:
             for seat in seats
         )
 
-    def _coming_seats(self, candidate: Candidate) -> tuple[Seat, ...]:
+    def _coming_seats(self, attempt: _Attempt, candidate: Candidate) -> tuple[Seat, ...]:
         unclaimed = (host for host in self._coming[candidate.fleet.id] if self._free[host.id])
-        return self._best_seats(candidate, (host for host in unclaimed if candidate.mismatch(host) is None))
+        return self._best_seats(
+            attempt, candidate, (it for it in unclaimed if candidate.mismatch(it) is None)
+        )
 
     def _best_whole(
         self, options: Sequence[tuple[Candidate, tuple[Seat, ...]]], demand: Demand
@@ -149,50 +221,58 @@ class _Board:
 
     def _take(self, seats: Sequence[Seat], demand: Demand) -> Sequence[Sequence[VolumeFacts]]:
         for seat in seats:
-            free = self._free[seat.host.id]
-            self._free[seat.host.id] = tuple(block for block in free if block not in seat.blocks)
-            self._ports[seat.host.id] |= {seat.port} if seat.port else set()
+            self._floor.take(seat)
         mounted = demand.mounts.at(seats[0].host.offer.place, self._volumes) if seats else ()
         for seat, volumes in zip(seats, mounted, strict=False):
             self._volumes |= {volume.name: replace(volume, instance_id=seat.host.id) for volume in volumes}
         return mounted
 
-    def _launch_in(self, candidate: Candidate, seats: tuple[Seat, ...]) -> Launching | None:
-        demand, room = candidate.demand, self._room.get(candidate.fleet.id)
+    def _launch_in(
+        self, attempt: _Attempt, candidate: Candidate, seats: tuple[Seat, ...]
+    ) -> Launching | None:
+        demand, room, offers = candidate.demand, self._room.get(candidate.fleet.id), candidate.offers
         # It cannot hold a host that is another's, nor one that this pass has only just decided on.
         seats = tuple(seat for seat in seats if not seat.host.is_held)
-        if (room is not None and room < demand.nodes - len(seats)) or (
-            cheapest := candidate.cheapest
-        ) is None:
+        if (room is not None and room < demand.nodes - len(seats)) or candidate.cheapest is None:
             return None
         places = demand.mounts.places(self._volumes, only_free=True)
         requisition = demand.requisition(places, candidate.disk_kinds, has_hosts=bool(seats))
         if seats or places != candidate.places:
             offers = candidate.offers_for(requisition)
-            if offers is None or (cheapest := next(offers.available(), None)) is None:
-                return None
-        expected = replace(
-            cheapest.offer, availability_zone=cheapest.zones[0], reservation=demand.reservation
-        )
-        return Launching(candidate.fleet, seats, requisition, expected)
+        for match in islice(offers.available(), MAX_OFFERS_WEIGHED) if offers else ():
+            expected = replace(match.offer, availability_zone=match.zones[0], reservation=demand.reservation)
+            seat = _seat_on_new(candidate, expected, UUID(int=0))
+            take = Take(seat.host.gpu_name, len(seat.gpus), match.price)
+            if self._allows(attempt, take):
+                blocks = None if demand.nodes > 1 else len(seat.blocks)
+                bounded = self._within_quota(attempt.waiting, requisition, take)
+                return Launching(candidate.fleet, seats, bounded, expected, blocks, {}, *take[:2])
+        return None
+
+    def _within_quota(self, waiting: Waiting, requisition: Requisition, take: Take) -> Requisition:
+        """So that the offers to which a launch falls through cost no more than the pass has allowed."""
+        wanted, resources = requisition.wanted, waiting.demand.resources
+        if wanted is not None and (most := self._quotas.most_price(waiting)) is not None:
+            wanted = wanted.model_copy(update={"max_price": min(most, wanted.max_price or most)})
+        if self._quotas.count_gpus_of(waiting.owner):
+            gpu = resources.gpu or DEFAULT_GPU
+            count = Range[int](min=gpu.count.min, max=take.gpu_count)
+            gpu = gpu.model_copy(update={"count": count, "name": [take.gpu_name] if take.gpu_name else None})
+            resources = resources.model_copy(update={"gpu": gpu})
+        return requisition.model_copy(update={"wanted": wanted, "resources": resources})
 
     def _commit(self, candidate: Candidate, launching: Launching) -> Launching:
         """Later replicas may wait for the blocks that this one leaves on its new instance."""
         fleet, demand = candidate.fleet, candidate.demand
-        assert fleet.growth is not None
         if (room := self._room.get(fleet.id)) is not None:
             self._room[fleet.id] = room - (demand.nodes - len(launching.seats))
-        total = decide_total_blocks(launching.expected.hardware, fleet.growth.terms.blocks)
-        blocks = tuple(range(total))
-        stand_in = UUID(int=len(self._free))
-        host = Host(stand_in, "", -1, "", launching.expected, total, blocks, runs_images=True, is_held=True)
-        taken = candidate.blocks_on(host, blocks) or blocks
-        self._free[host.id] = tuple(block for block in blocks if block not in taken)
-        self._coming[fleet.id].append(host)
+        seat = _seat_on_new(candidate, launching.expected, UUID(int=len(self._free)))
+        self._free[seat.host.id] = without(seat.host.free_blocks, seat.blocks)
+        self._coming[fleet.id].append(seat.host)
         self._take(launching.seats, demand)
         mountable = demand.mounts.mountable(launching.requisition.places, self._volumes)
-        self._volumes |= demand.mounts.promised_to(host.id, self._volumes)
-        return replace(launching, blocks=None if demand.nodes > 1 else len(taken), mountable=mountable)
+        self._volumes |= demand.mounts.promised_to(seat.host.id, self._volumes)
+        return replace(launching, mountable=mountable)
 
     def _why_none_now(self, candidates: Sequence[Candidate], waiting: Waiting) -> NoRoom:
         demand = waiting.demand
@@ -202,9 +282,11 @@ class _Board:
             why = f"Volume '{in_use[0].name}' is in use, on an instance that has no room for this job"
             return NoRoom(why, Outlook.BUSY, JobReason.VOLUME_ERROR)
         reasons = [_why_full(candidates, demand.nodes)] if any(each.hosts for each in candidates) else []
-        if clashing := [
-            host for each in candidates for host in each.hosts if self._has_only_port_taken(each, host)
-        ]:
+        if demand.port and (
+            clashing := [
+                it for each in candidates for it in each.hosts if self._has_only_port_taken(each, it)
+            ]
+        ):
             reasons = [
                 f"Port {demand.port} is taken on {clashing[0].name}, which runs it without a container. "
                 f"Listen on ${PORT_VARIABLE} to share a host"
@@ -227,6 +309,13 @@ class _Board:
         return self._port_on(candidate, host) == _NO_PORT and bool(
             candidate.blocks_on(host, self._free[host.id])
         )
+
+
+def _seat_on_new(candidate: Candidate, offer: Offer, stand_in: UUID) -> Seat:
+    assert candidate.fleet.growth is not None
+    blocks = tuple(range(decide_total_blocks(offer.hardware, candidate.fleet.growth.terms.blocks)))
+    host = Host(stand_in, "", -1, "", offer, len(blocks), blocks, runs_images=True, is_held=True)
+    return Seat(host, candidate.blocks_on(host, blocks) or blocks)
 
 
 def _why_full(candidates: Sequence[Candidate], nodes: int) -> str:
