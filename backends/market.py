@@ -125,12 +125,14 @@ class Market:
     stalls: Sequence[Stall] = ()
     # Slots that have just been refused: to any account (None), or to one. No zone means the quota.
     shortages: Collection[tuple[UUID | None, Slot]] = frozenset()
+    shows_whole: bool = False  # What is divisible is not cut down to the wish. Only for listing.
 
     @property
     def troubles(self) -> list[str]:
         return [f"{stall.backend}: {stall.trouble}" for stall in self.stalls if stall.trouble]
 
     def search(self, wish: Wish) -> "Matches":
+        wish = replace(wish, resources=()) if self.shows_whole else wish
         return Matches([_Search(stall, wish, self.shortages) for stall in self.stalls])
 
 

@@ -82,7 +82,9 @@ class Plan:
     parts: Sequence[PartPlan]
 
 
-def plan_run(project: Project, spec: RunSpec, user: User, *, offers_only: bool = False) -> Plan:
+def plan_run(
+    project: Project, spec: RunSpec, user: User, *, offers_only: bool = False, whole_offers: bool = False
+) -> Plan:
     """With `offers_only`, no policy is asked, and a spec that names no fleet sees offers that none takes."""
     spec = (admit_as_given if offers_only else admit)(spec, project, user)
     current = project.runs.existing().filter(name=spec.run_name or "").with_names().first()
@@ -100,6 +102,7 @@ def plan_run(project: Project, spec: RunSpec, user: User, *, offers_only: bool =
     supply = load_supply(project.id, load_capacity(project.id), [demand for _, demand in parts], now=now)
     if offers_only and not supply.market.stalls:  # With a cloud fleet, it is loaded already.
         supply = replace(supply, market=load_market(project.id, now=now))
+    supply = replace(supply, market=replace(supply.market, shows_whole=whole_offers))
     asker = Asker(project.name, user.is_global_admin, current.fleet_id if current and is_update else None)
     return Plan(spec, current, is_update, [_plan_part(*part, asker, supply, offers_only) for part in parts])
 

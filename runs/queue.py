@@ -1,20 +1,18 @@
 """A domain's queue: the replicas that wait for room."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
 from django.db import connection
-from django.db.models import F, Window
-from django.db.models.functions import RowNumber
 
 from runs.decisions.demand import Asker
 from runs.decisions.seats import Shape
 from runs.decisions.standing import Owner, Rank
 from runs.models import Job
-from runs.statuses import RUN_PROGRESS, JobStatus
+from runs.statuses import JobStatus
 
 MAX_HEAD = 200  # Of each lane in one pass. It bounds the pass's transaction.
 
@@ -51,6 +49,22 @@ JOIN core_project project ON project.id = job.project_id
 WHERE queue.is_reserving OR place <= CASE WHEN is_last_chance THEN %s ELSE %s + reserving END
 ORDER BY priority DESC, triggered_at, job.run_id, job.replica_num
 """
+_PLACES = """
+SELECT id, place, size FROM (
+    SELECT job.id, ROW_NUMBER() OVER queue AS place, COUNT(*) OVER queue AS size
+    FROM runs_job job
+    JOIN runs_run run ON run.id = job.run_id
+    WHERE job.status = 'submitted' AND job.project_id IN ({projects}) AND job.job_num = 0
+        AND job.awaited_id IS NULL AND run.status IN ('submitted', 'provisioning', 'running')
+    WINDOW queue AS (
+        PARTITION BY job.project_id
+        ORDER BY run.priority DESC, job.is_preemptible, job.is_reserving DESC, run.triggered_at, job.run_id,
+            job.replica_num
+        ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING
+    )
+) places
+WHERE id IN ({jobs}) AND size > 1
+"""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -82,9 +96,7 @@ def load_head(*project_ids: UUID, room: int, now: datetime) -> list[Entry]:
     """The front of the queue, in order: of each lane one more than can be placed, and those out of time."""
     moments = [connection.ops.adapt_datetimefield_value(now)] * 2
     parameters = [*moments, *(it.hex for it in project_ids), *moments, MAX_HEAD, min(room + 1, MAX_HEAD)]
-    rows: Iterable[Any] = Job.objects.raw(
-        _HEAD.format(projects=", ".join(["%s"] * len(project_ids))), parameters
-    )
+    rows: Iterable[Any] = Job.objects.raw(_HEAD.format(projects=_marks(project_ids)), parameters)
     return [
         Entry(
             row.id,
@@ -107,17 +119,22 @@ def load_head(*project_ids: UUID, room: int, now: datetime) -> list[Entry]:
     ]
 
 
-def load_places(jobs: Iterable[Job]) -> dict[UUID, int]:
-    """By job: the place in its project's queue, by rank and age. No query unless one of them waits."""
-    project_ids = {
-        job.project_id
-        for job in jobs
-        if job.status == JobStatus.SUBMITTED and job.waits_for and not job.awaited_id
+def show_places(jobs: Iterable[Job]) -> None:
+    """Add its place to what each job waits for, in memory: stored, every start would rewrite the queue."""
+    waiting = {
+        it.id: it for it in jobs if it.status == JobStatus.SUBMITTED and it.waits_for and not it.awaited_id
     }
-    order = [F("run__priority").desc(), "is_preemptible", F("is_reserving").desc(), "run__triggered_at"]
-    place = Window(RowNumber(), partition_by="project", order_by=[*order, "run", "replica_num"])
-    queues = Job.objects.waiting().filter(project__in=project_ids, job_num=0, run__status__in=RUN_PROGRESS)
-    return dict(queues.annotate(place=place).values_list("id", "place")) if project_ids else {}
+    if not waiting:
+        return
+    project_ids = {job.project_id for job in waiting.values()}
+    sql = _PLACES.format(projects=_marks(project_ids), jobs=_marks(waiting))
+    rows: Iterable[Any] = Job.objects.raw(sql, [it.hex for it in (*project_ids, *waiting)])
+    for row in rows:
+        waiting[row.id].waits_for += f" (place {row.place} of {row.size} in the queue)"
+
+
+def _marks(values: Sized) -> str:
+    return ", ".join(["%s"] * len(values))
 
 
 def _as_id(value: UUID | str | None) -> UUID | None:

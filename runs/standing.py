@@ -70,7 +70,7 @@ def _load_tenants(project_ids: Collection[UUID], now: datetime, *, with_launches
             gpu_count,
             price,
             since=placed_at or now,
-            ends_by=time_limit and (started_at or now) + time_limit,
+            ends_by=None if time_limit is None else (started_at or now) + time_limit,
             is_service=bool(group),
             is_leaving=is_leaving,
             is_requeued=is_requeued,

@@ -2,15 +2,15 @@ from uuid import UUID
 
 from celery import shared_task
 from django.utils import timezone
+from fleets.sharing import domain_of
 
 from dstackd.core.locks import exclusively
 from dstackd.core.loops import answer_nudge, fan_out
 from dstackd.core.nudges import Task, accept_nudge
-from fleets.sharing import domain_of
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids, reconcile_run
 from runs.repos import prune_logins
-from runs.scheduler import schedule_project
+from runs.scheduler import schedule_domain
 from runs.uploads import prune_uploads
 
 
@@ -34,7 +34,7 @@ def process_domain(project_id: str) -> None:
     """A domain goes by its first project, so that it has one lock."""
     domain = domain_of(UUID(project_id))
     if project_id == str(domain[0]):
-        answer_nudge(Task.PROCESS_DOMAIN, project_id, schedule_project)
+        answer_nudge(Task.PROCESS_DOMAIN, project_id, lambda _, *, now: schedule_domain(domain, now=now))
     else:
         accept_nudge(Task.PROCESS_DOMAIN, UUID(project_id))
         fan_out(Task.PROCESS_DOMAIN, domain[:1])

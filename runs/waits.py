@@ -1,7 +1,7 @@
 """Tells waiting jobs what they wait for. Only what has changed is written."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from datetime import datetime
 from functools import reduce
 from operator import or_
@@ -48,8 +48,8 @@ def _tell_tails(told: Mapping[Entry, NoRoom], now: datetime) -> None:
             _write(_behind(owner, entries[start : start + _LANES_AT_ONCE], head_ids[owner]), now, why)
 
 
-def _lane_of(entry: Entry) -> object:
-    return entry.owner, entry.shape, entry.time_limit, entry.rank.is_firm, entry.lane_size
+def _lane_of(entry: Entry) -> Hashable:
+    return entry.owner, entry.shape, entry.time_limit, entry.rank.is_firm
 
 
 def _behind(owner: Owner, entries: Sequence[Entry], head_ids: Collection[UUID]) -> Q:

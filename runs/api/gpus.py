@@ -24,7 +24,7 @@ class ListGpusBody(Body):
     run_spec: RunSpec
     group_by: list[Literal["backend", "region", "count"]] | None = None
     reverse: bool = False
-    # As in a plan, these two change nothing.
+    # As in a plan.
     full_offers: bool = False
     unallocated_resources: bool = False
 

@@ -24,6 +24,7 @@ from runs.api.replies import (
 from runs.api.status_texts import job_error, job_status_message, printable, run_error, run_status_message
 from runs.attach.address import EndpointAddress, endpoint_address
 from runs.models import Job, Run, Service
+from runs.queue import show_places
 from runs.specs.older_clients import patch_run_spec
 from runs.statuses import JobStatus, RunStatus
 
@@ -51,6 +52,7 @@ def present_runs(runs: Sequence[Run], call: Call, *, submissions: int | None) ->
     current: defaultdict[UUID, list[Job]] = defaultdict(list)
     for job in Job.objects.current().filter(run__in=[run.id for run in runs]).defer(*unread):
         current[job.run_id].append(job)
+    show_places(jobs[0] for jobs in current.values())
     retried = {run_id for run_id, jobs in current.items() if any(job.submission_num for job in jobs)}
     earlier = _load_earlier(retried, (submissions or 1) - 1)
 

@@ -56,9 +56,8 @@ class PlanRunBody(Body):
     max_offers: Annotated[int, Field(ge=1, le=10_000)] | None = None
     reverse_offers: bool = False
     for_offers_only: bool = False
-    # These two are for backends that hand out parts of a node, and change nothing about whole machines.
-    full_offers: bool = False
-    unallocated_resources: bool = False
+    full_offers: bool = False  # All that a Kubernetes node has free, not the share that the run would get.
+    unallocated_resources: bool = False  # It changes nothing, as offers are always what is free.
 
     @property
     def is_for_offers(self) -> bool:
@@ -148,7 +147,13 @@ def get_run(call: ProjectCall, body: GetRunBody) -> RunReply:
 @routes.project("runs/get_plan")
 def get_plan(call: ProjectCall, body: PlanRunBody) -> RunPlanReply:
     """Show what applying a spec would do, and where it could run. Changes nothing."""
-    plan = plan_run(call.project, body.spec_to_plan(), call.user, offers_only=body.is_for_offers)
+    plan = plan_run(
+        call.project,
+        body.spec_to_plan(),
+        call.user,
+        offers_only=body.is_for_offers,
+        whole_offers=body.full_offers,
+    )
     first, version = plan.parts[0], call.client_version
     if body.is_for_offers and first.backend_problems and not first.offers:  # The CLI prints only refusals.
         raise Refused(f"No offer matches, but some may be missing. {' '.join(first.backend_problems)}")
