@@ -31,6 +31,7 @@ from runs.admin.plots import plots_of
 from runs.admin.timeline import timeline_of
 from runs.models import Deployment, Job, Run
 from runs.priorities import change_priority
+from runs.queue import show_places
 from runs.reruns import run_again
 from runs.specs.base import MAX_PRIORITY
 
@@ -79,6 +80,7 @@ class RunAdmin(LongListAdmin[Run]):
         return ("change_priority", *["roll_back"] * has_past, "stop", "abort")
 
     def facts(self, request: HttpRequest, row: Any) -> list[Section]:
+        show_places(row.current_jobs[:1])
         note = row.service.note if row.is_service and row.finished_at is None else ""
         deletion = "It has been deleted, or replaced by a run of the same name" if row.deleted_at else ""
         why = note or explain_run(row, row.current_jobs) or describe_progress(row.current_jobs)

@@ -78,7 +78,7 @@ def list_gpus(call: ProjectCall, body: ListGpusBody) -> GpusReply:
     if "region" in by and "backend" not in by:
         raise Refused("Grouping by 'region' needs 'backend' too. Add it to `--group-by`.")
     spec = PlanRunBody(run_spec=body.run_spec, for_offers_only=True).spec_to_plan()
-    plan = plan_run(call.project, spec, call.user, offers_only=True).parts[0]
+    plan = plan_run(call.project, spec, call.user, offers_only=True, whole_offers=body.full_offers).parts[0]
     gpu = spec.configuration.resources.gpu
     wants_cpus = gpu is not None and gpu.count.max == 0
     gpus = [] if wants_cpus else _in_order(_gpu_rows(plan.offers, by), reverse=body.reverse)

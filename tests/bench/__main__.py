@@ -6,13 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import attach, clouds, console, local_fleet, scale, services, ssh_hosts
+from tests.bench import attach, clouds, console, local_fleet, queue, scale, services, ssh_hosts
 
 SUITES = {
     "production": local_fleet.production,
     "embedded": local_fleet.embedded,
     "ssh": ssh_hosts.ssh,
     "scale": scale.scale,
+    "queue": queue.queue,
     "attach": attach.attach,
     "attach-embedded": attach.attach_embedded,
     "clouds": clouds.clouds,

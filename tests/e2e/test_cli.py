@@ -176,3 +176,28 @@ def test_events_are_filtered(server, client, name):
 def test_a_refusal_is_printed_in_the_servers_words(client):
     refusal = client.apply({"type": "service", "port": 8000, "commands": ["true"], "replicas": 0}, status=1)
     assert "The service could never have a replica. Raise `replicas`." in refusal
+
+
+def test_room_is_reserved_backfilled_and_taken_back_after_a_checkpoint(server, client, name, tmp_path):
+    api, saved = server.api, tmp_path / "checkpoint"
+    (host,) = api.post("/api/instances/list", {"only_active": True})
+    whole = {"cpu": f"{max(host['instance_type']['resources']['cpus'], host['total_blocks'])}.."}
+    blocker = api.wait(api.submit(FOREVER, max_duration="1h"), "running")
+    client.apply(
+        {"name": f"{name}-big", "commands": ["true"], "resources": whole, "retry": WAITS_FOR_CAPACITY}
+    )
+    small = api.submit(retry=WAITS_FOR_CAPACITY)
+    wait_until(lambda: "reserved" in api.get(small)["status_message"], what="the small run's reason")
+    table = client.cli("ps")
+    assert "Room is reserved for it on local-0, and should be free by" in row(table, f"{name}-big")
+    assert f"reserved for run {name}-big" in row(table, small["run_spec"]["run_name"])
+
+    work = f"[ -e {saved} ] && exit; trap 'echo step 7 > {saved}; exit' TERM; echo ready; {FOREVER} & wait"
+    client.apply({"name": name, "commands": [work], "tags": {"dstackd-preemptible": "true"}})
+    spare = get_run(server, name)
+    wait_until(lambda: b"ready" in api.logs(api.get(spare)), what="the preemptible run's start")
+    api.stop(blocker, abort=True)
+
+    assert api.wait(get_run(server, f"{name}-big"))["status"] == api.wait(spare)["status"] == "done"
+    first, _ = api.get(spare)["jobs"][0]["job_submissions"]
+    assert (first["termination_reason"], saved.read_text()) == ("interrupted_by_no_capacity", "step 7\n")

@@ -196,3 +196,13 @@ def test_a_volume_whose_creation_got_no_answer_is_made_once(sky, cloud):
     sky.api.post("volumes/delete", {"names": ["data"]})
     sky.work(seconds=10)
     assert list(cloud.disks()) == []
+
+
+@on_clouds("kubernetes")
+def test_offers_of_a_node_are_cut_down_to_the_run_unless_asked_for_whole(sky, api):
+    def most_gpus(**flags):
+        spec = task(":", resources={"cpu": "1..", "memory": "1GB..", "disk": "1GB.."})
+        plan = api.post("runs/get_plan", {"run_spec": spec, **flags})["job_plans"][0]
+        return max(len(offer["instance"]["resources"]["gpus"]) for offer in plan["offers"])
+
+    assert most_gpus() == 0 < most_gpus(full_offers=True)

@@ -1,0 +1,240 @@
+"""The pass on hosts of 8 GPUs, one for each block."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from uuid import uuid4
+
+import pytest
+
+from dstackd.core.specs.sharing import Discipline
+from runs.decisions.candidates import Supply
+from runs.decisions.rounds import decide_round
+from runs.decisions.seats import NoRoom
+from runs.decisions.standing import Limits, Owner, Rank, Standing, Tenant
+from tests.runs.decisions.test_placement import fleet, host, waiting
+
+NOW = datetime(2026, 3, 10, 12, tzinfo=UTC)
+HOUR = timedelta(hours=1)
+LAB, WEB = Owner(uuid4()), Owner(uuid4())
+ANN, BOB, CAT = LAB._replace(user_id=uuid4()), LAB._replace(user_id=uuid4()), WEB._replace(user_id=uuid4())
+
+
+class Rack:
+    def __init__(self, hosts=1, **traits):
+        self.hosts = [host(f"a-{n}", blocks=8, gpus=8, **traits) for n in range(hosts)]
+        self.tenants, self.queue, self.limits, self.gpu_hours, self.names = [], [], {}, {}, {}
+
+    def hold(self, gpus, *, on=0, name="", owner=ANN, hours_left=None, age=1, priority=0, firm=True, **flags):
+        it = self.hosts[on]
+        run_id = next((known for known, its in self.names.items() if name and its == name), uuid4())
+        self.names[run_id] = name
+        blocks, self.hosts[on] = it.free_blocks[:gpus], replace(it, free_blocks=it.free_blocks[gpus:])
+        ends_by = None if hours_left is None else NOW + hours_left * HOUR
+        held = (it.id, blocks, "h100", gpus, it.price_of(blocks), NOW - age * HOUR, ends_by)
+        self.tenants.append(Tenant(run_id, owner, Rank(priority, firm), *held, **flags))
+        return self
+
+    def ask(self, name, gpus, *, owner=ANN, hours=None, priority=0, firm=True, nodes=1, only=None, **flags):
+        bare = waiting(resources={"gpu": gpus}, nodes=nodes, instances=only)
+        fields = {"owner": owner, "rank": Rank(priority, firm), "time_limit": hours and hours * HOUR}
+        self.queue.append(replace(bare, name=name, run_id=uuid4(), **fields, **{"may_wait": True} | flags))
+        return self
+
+    def limit(self, owner, **limits):
+        self.limits[owner] = Limits("them", **limits)
+        return self
+
+    def decide(self):
+        supply = Supply([fleet(*self.hosts, is_cluster=True)])
+        standing = Standing(NOW, self.limits, self.tenants, self.gpu_hours)
+        decisions = decide_round(self.queue, {LAB.project_id: supply, WEB.project_id: supply}, standing)
+        names = {it.job_id: it.name for it in self.queue}
+        return {names[job_id]: decision for job_id, decision in decisions.items()}
+
+    def placed(self):
+        return " ".join(name for name, it in self.decide().items() if not isinstance(it, NoRoom))
+
+    def victims(self):
+        refusals = (it for it in self.decide().values() if isinstance(it, NoRoom))
+        return " ".join(sorted(self.names[run_id] for it in refusals for run_id in it.victims))
+
+
+def behind_big(hours_left=2, **big):
+    return Rack().hold(4, hours_left=hours_left).ask("big", 8, **big)
+
+
+def contest(**second):
+    """Room for four, and two who each want it all."""
+    rack = Rack().hold(4, owner=Owner(uuid4()))
+    for name, fields in ("a", {}), ("b", second):
+        for _ in range(4):
+            rack.ask(name + str(len(rack.queue)), 1, **fields)
+    return rack
+
+
+def used(rack, hours):
+    rack.gpu_hours = hours
+    return rack
+
+
+PLACED = {
+    "no limit could delay the first": (behind_big().ask("small", 1), ""),
+    "nor too long a limit": (behind_big().ask("long", 1, hours=3).ask("short", 1, hours=2), "short"),
+    "no end is known, so none is in time": (behind_big(None).ask("short", 1, hours=1), ""),
+    "what can be preempted backfills": (behind_big(None).ask("spare", 1, firm=False), "spare"),
+    "unless the first could not preempt it": (behind_big(firm=False).ask("spare", 1, firm=False), ""),
+    "blocks that the first will not need": (
+        Rack().hold(3, hours_left=1).hold(2, hours_left=9).ask("big", 5).ask("a", 1).ask("b", 1),
+        "a",
+    ),
+    "one that cannot wait reserves nothing": (behind_big(may_wait=False).ask("small", 1), "small"),
+    "nor one that a service is in the way of": (
+        Rack().hold(1, is_service=True).ask("big", 8).ask("a", 1),
+        "a",
+    ),
+    "greedy": (behind_big().ask("small", 1).limit(LAB, discipline=Discipline.GREEDY), "small"),
+    "strict": (behind_big().ask("short", 1, hours=1).limit(LAB, discipline=Discipline.STRICT), ""),
+    "a higher priority passes the reservation": (behind_big().ask("urgent", 1, priority=1), "urgent"),
+    "only the host that is free first is reserved": (
+        Rack(2).hold(1, hours_left=9).hold(7, on=1, hours_left=1).ask("big", 8).ask("a", 7).ask("b", 1),
+        "a",
+    ),
+    "who wants other hosts reserves too": (
+        Rack(2).hold(4).hold(4, on=1).ask("x", 8, only=["a-0"]).ask("y", 8, only=["a-1"]).ask("small", 1),
+        "",
+    ),
+    "nodes are reserved together": (Rack(2).hold(1, hours_left=1).ask("big", 8, nodes=2).ask("a", 8), ""),
+    "users go by age unless the project shares fairly": (contest(owner=BOB), "a0 a1 a2 a3"),
+    "then they take turns": (contest(owner=BOB).limit(LAB, shares_fairly=True), "a0 b4 a1 b5"),
+    "projects always do": (contest(owner=CAT), "a0 b4 a1 b5"),
+    "by weight": (contest(owner=CAT).limit(WEB, weight=3), "a0 b4 b5 b6"),
+    "and by past use": (used(contest(owner=CAT), {BOB: 2.5}), "b4 b5 b6 a0"),
+    "priority comes before shares": (used(contest(owner=CAT, priority=1), {CAT: 99}), "b4 b5 b6 b7"),
+    "a reservation outlasts a change of shares": (
+        used(behind_big(is_reserving=True).ask("small", 1, owner=CAT), {ANN: 99}),
+        "",
+    ),
+    "a user's GPUs": (contest(owner=BOB).limit(ANN, max_gpus={"h100": 1}), "a0 b4 b5 b6"),
+    "a project's GPUs of any type": (contest(owner=BOB).limit(LAB, max_gpus={"any": 2}), "a0 a1"),
+    "a quota of another type": (contest().limit(LAB, max_gpus={"a100": 0}), "a0 a1 a2 a3"),
+    "a quota counts all nodes": (Rack(2).ask("big", 8, nodes=2).limit(LAB, max_gpus={"any": 15}), ""),
+    "active runs": (Rack().hold(1).ask("a", 1).ask("b", 1).limit(ANN, max_active_runs=2), "a"),
+    "instances": (Rack(2).hold(7).ask("a", 2).ask("b", 1).limit(LAB, max_instances=1), "b"),
+    "who is over quota reserves nothing": (
+        behind_big().ask("small", 1, owner=BOB).limit(ANN, max_gpus={"any": 8}),
+        "small",
+    ),
+    "a budget counts what running jobs will yet cost": (
+        Rack(price=8)
+        .hold(1, hours_left=6)
+        .ask("a", 1, hours=5)
+        .ask("b", 1, hours=3)
+        .ask("c", 1, hours=2)
+        .limit(LAB, money_left=10),
+        "b",
+    ),
+    "a free host needs no budget": (Rack().ask("a", 1).limit(LAB, money_left=0), "a"),
+}
+
+
+@pytest.mark.parametrize(("rack", "expected"), PLACED.values(), ids=PLACED)
+def test_who_starts(rack, expected):
+    assert rack.placed() == expected
+
+
+def lending(*, may_borrow=True):
+    return Rack().limit(LAB, max_gpus={"any": 2}, may_borrow=may_borrow).limit(WEB, max_gpus={"any": 4})
+
+
+BORROWED = {
+    "idle quota, and no more": (lending().ask("a", 6, firm=False).ask("b", 1, firm=False), "a"),
+    "not without leave": (lending(may_borrow=False).ask("a", 3, firm=False), ""),
+    "not by a firm run": (lending().ask("a", 3), ""),
+    "not what its owner wants": (lending().ask("a", 3, firm=False, priority=9).ask("b", 4, owner=CAT), "b"),
+    "never a user's quota": (lending().limit(ANN, max_gpus={"any": 2}).ask("a", 3, firm=False), ""),
+    "and it keeps no firm run from its own": (lending().hold(6, firm=False).ask("a", 2), "a"),
+}
+
+
+@pytest.mark.parametrize(("rack", "expected"), BORROWED.values(), ids=BORROWED)
+def test_what_is_borrowed(rack, expected):
+    assert rack.placed() == expected
+
+
+def spares(*sizes, **fields):
+    rack = Rack(2).hold(8, on=1)
+    for name, gpus, age in sizes:
+        rack.hold(gpus, name=name, age=age, firm=False, **fields)
+    return rack
+
+
+VICTIMS = {
+    "the least work lost": (spares(("old", 4, 9), ("new", 4, 1)).ask("x", 4), "new"),
+    "two small for one large": (spares(("big", 4, 9), ("a", 2, 1), ("b", 2, 2)).ask("x", 3), "a b"),
+    "not the cheapest first": (spares(("tiny", 1, 1), ("mid", 3, 2), ("big", 4, 9)).ask("x", 3), "mid"),
+    "free blocks count": (spares(("a", 2, 1), ("b", 4, 1)).ask("x", 4), "a"),
+    "nobody, if that makes no room": (spares(("a", 7, 1)).hold(1).ask("x", 8), ""),
+    "nor for an equal": (spares(("a", 8, 1)).ask("x", 1, firm=False), ""),
+    "nor for a lower priority": (spares(("a", 8, 1), priority=1).ask("x", 1), ""),
+    "but for a higher": (spares(("a", 8, 1)).ask("x", 1, firm=False, priority=1), "a"),
+    "nobody for one over quota": (
+        spares(("a", 8, 1)).ask("x", 1, owner=BOB).limit(BOB, max_active_runs=0),
+        "",
+    ),
+    "nobody more while one is leaving": (
+        spares(("a", 4, 1)).hold(4, firm=False, is_leaving=True, is_requeued=True).ask("x", 4),
+        "",
+    ),
+    "one victim serves two": (spares(("a", 4, 1), ("b", 4, 9)).ask("x", 2).ask("y", 2), "a"),
+    "and each that needs more gets its own": (
+        spares(("a", 4, 1), ("b", 4, 9)).ask("x", 4).ask("y", 4),
+        "a b",
+    ),
+    "a run on two hosts is paid for once": (
+        Rack(3)
+        .hold(8, name="pair", firm=False, age=2)
+        .hold(8, on=1, name="pair", firm=False, age=2)
+        .hold(8, on=2, name="one", firm=False, age=5)
+        .ask("x", 8, nodes=2),
+        "pair",
+    ),
+    "an owner takes back what was borrowed, whatever its priority": (
+        lending()
+        .hold(2, name="own", firm=False, priority=9, age=2)
+        .hold(4, name="lent", firm=False, priority=9, age=1)
+        .ask("x", 4, owner=CAT),
+        "lent",
+    ),
+}
+
+
+@pytest.mark.parametrize(("rack", "expected"), VICTIMS.values(), ids=VICTIMS)
+def test_who_is_preempted(rack, expected):
+    assert rack.victims() == expected
+
+
+TOLD = {
+    "the first, when it starts": (behind_big(), "on a-0, and should be free by 2026-03-10 14:00 UTC"),
+    "or why nobody knows": (behind_big(None), "on a-0, where a job has no `max_duration`"),
+    "the next, how to backfill": (
+        behind_big().ask("small", 1),
+        "reserved for run big. It could start now with `max_duration` and `stop_duration` that end by "
+        "2026-03-10 14:00 UTC, or with the tag `dstackd-preemptible`",
+    ),
+    "no other project's names": (
+        behind_big(is_reserving=True).ask("x", 1, owner=CAT),
+        "for another project.",
+    ),
+    "fewer GPUs": (Rack().hold(5).ask("x", 4, may_wait=False), "busy. There is room now for `gpu: 3`"),
+    "fewer nodes": (Rack(2).hold(1).ask("x", 8, nodes=2, may_wait=False), "room now for `nodes: 1`"),
+    "the quota, also when busy": (
+        Rack().hold(8).ask("x", 1).limit(ANN, max_gpus={"h100": 8}),
+        "The quota of them for H100 GPUs, 8, has too few left",
+    ),
+    "the budget": (Rack(price=8).ask("x", 1).limit(LAB, money_left=0.5), "monthly budget of them"),
+}
+
+
+@pytest.mark.parametrize(("rack", "expected"), TOLD.values(), ids=TOLD)
+def test_what_the_last_in_the_queue_is_told(rack, expected):
+    assert expected in rack.decide()[rack.queue[-1].name].message

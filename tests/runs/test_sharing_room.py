@@ -1,0 +1,163 @@
+"""Reservations, preemption, quotas and shares, from the API to the hosts."""
+
+from datetime import timedelta
+
+import pytest
+
+from dstackd.core.models import Allowance, Consumption, Project, User
+from runs.models import Job, Run
+from runs.scheduler import schedule_project
+from tests.runs.test_scheduler import QUEUED, placed_names
+from tests.support.api import latest
+
+SPARE = {"tags": {"dstackd-preemptible": "true"}}
+
+
+def submit(api, name, gpus=1, **fields):
+    return api.submit(name=name, resources={"gpu": gpus}, **{"retry": QUEUED} | fields)
+
+
+def said(api, run):
+    return api.get(run)["status_message"]
+
+
+def test_a_large_run_starts_although_small_ones_keep_arriving(api, estate):
+    estate.add_host(blocks=4, gpus=4)
+    estate.add_host("cpus")
+    first = [submit(api, f"first-{n}") for n in range(4)]
+    big = submit(api, "big", 4)
+    for number, run in enumerate(first):
+        small = submit(api, f"small-{number}")
+        estate.end(run)
+        if number == 0:
+            assert "reserved for it on rack-0" in said(api, big)
+            assert "reserved for run big" in said(api, small)
+            assert said(api, small).endswith("(place 2 of 2 in the queue)")
+            submit(api, "other", 0)
+    assert sorted(placed_names()) == ["big", "other"]
+
+
+def test_a_short_run_backfills_and_counts_its_time_to_stop(api, estate):
+    estate.add_host(blocks=4, gpus=4)
+    estate.start(submit(api, "first", max_duration="1h", stop_duration=0))
+    submit(api, "big", 4)
+    submit(api, "slow-to-stop", max_duration="50m", stop_duration="20m")
+    submit(api, "short", max_duration="50m")
+    estate.settle()
+    assert placed_names() == ["short"]
+
+
+def test_a_preempted_run_is_stopped_gently_and_keeps_its_place(api, estate):
+    estate.add_host(gpus=1)
+    spare = submit(api, "spare", retry=None, **SPARE)
+    estate.start(spare)
+    submit(api, "later", **SPARE)
+    urgent = submit(api, "urgent", retry=None)
+    estate.settle()
+    assert estate.allocation(spare).desired == "stop"
+    assert said(api, urgent).startswith("waiting: preemptible runs are making room")
+
+    estate.end(spare)  # It has saved its work, and exits with 0.
+    assert placed_names() == ["urgent"]
+    estate.skip(days=9)
+    estate.end(urgent)
+    assert placed_names() == ["spare"]
+    attempts = api.get(spare)["jobs"][0]["job_submissions"]
+    assert attempts[0]["termination_reason_message"] == "Preempted for a run of priority 0."
+
+    estate.end(spare)
+    assert (api.get(spare)["status"], len(attempts)) == ("done", 2)
+
+
+def test_each_waiting_run_makes_its_own_room_and_no_more(api, estate):
+    estate.add_host(blocks=4, gpus=4)
+    for number in range(4):
+        estate.start(submit(api, f"spare-{number}", **SPARE))
+    for number in range(3):
+        submit(api, f"firm-{number}")
+    for _ in range(5):
+        schedule_project(estate.project.id, now=estate.now)
+    assert sorted(Job.objects.filter(is_requeued=True).values_list("run__name", flat=True)) == [
+        f"spare-{number}" for number in (1, 2, 3)
+    ]
+
+
+def test_a_run_that_is_stopped_while_it_is_preempted_stays_stopped(api, estate):
+    estate.add_host(gpus=1)
+    estate.start(spare := submit(api, "spare", **SPARE))
+    submit(api, "urgent")
+    estate.settle()
+    api.stop(spare)
+    estate.end(spare)
+    assert (api.get(spare)["status"], placed_names()) == ("terminated", ["urgent"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"tags": {"dstackd-preemptible": "maybe"}}, "'true' or 'false'"),
+        (SPARE | {"stop_duration": "off"}, "needs a `stop_duration`"),
+        (SPARE | {"type": "service", "port": 80}, "would drop requests"),
+    ],
+)
+def test_what_cannot_be_preemptible_is_refused(api, fields, cause):
+    with pytest.raises(AssertionError, match=cause):
+        api.submit(**fields)
+
+
+def test_a_project_can_queue_every_run(api, estate):
+    Project.objects.update(queue_duration=timedelta(hours=1))
+    run = api.submit()
+    estate.skip(minutes=59)
+    assert api.get(run)["status"] == "submitted"
+    estate.skip(minutes=2)
+    assert latest(api.get(run))["termination_reason"] == "failed_to_start_due_to_no_capacity"
+
+
+def test_a_users_quota_holds_up_nobody_else_and_the_whole_lane_is_told(api, api_as, estate):
+    estate.add_host(blocks=2, gpus=2)
+    ann = api_as("ann", "user")
+    Allowance.objects.create(project=estate.project, user=User.objects.get(name="ann"), max_gpus={"h100": 1})
+    runs = [submit(ann, f"ann-{number}") for number in range(6)]
+    submit(api, "other")
+    estate.settle()
+    assert sorted(placed_names()) == ["ann-0", "other"]
+    assert all("quota of user ann for H100 GPUs, 1," in said(api, run) for run in runs[1:])
+
+
+def test_whoever_has_used_less_lately_goes_first(api, api_as, estate):
+    Allowance.objects.create(project=estate.project, shares_fairly=True)
+    for name, gpu_hours, days_ago in ("ann", 10, 0), ("bob", 100, 7):
+        submit(api_as(name, "user"), name)
+        then = estate.now - timedelta(days=days_ago)
+        user = User.objects.get(name=name)
+        Consumption.objects.create(project=estate.project, user=user, gpu_hours=gpu_hours, counted_until=then)
+    estate.add_host(gpus=1)
+    estate.settle()
+    assert placed_names() == ["bob"]
+
+
+def test_launches_count_against_a_quota_and_cannot_fall_through_past_it(sky, api):
+    sky.apply(nodes="0..")
+    Allowance.objects.create(project=sky.project, max_gpus={"any": 1})
+    first, second = (submit(api, name, "1..", **SPARE) for name in ("first", "second"))
+    sky.settle()
+    schedule_project(sky.project.id, now=sky.now)
+
+    (instance,) = sky.instances()
+    assert (instance.requested.resources.gpu.count.max, instance.requested.tags) == (1, {})
+    assert Run.objects.get(id=first["id"]).fleet_id == instance.fleet_id
+    assert "quota of project main" in said(api, second)
+
+
+def test_no_machine_is_launched_past_the_budget(sky, api):
+    sky.apply(nodes="0..")
+    Allowance.objects.create(project=sky.project, monthly_budget=1)
+    dear = submit(api, "dear", max_duration="9d", stop_duration=0)
+    sky.settle()
+    assert (sky.instances(), "monthly budget of project main" in said(api, dear)) == ([], True)
+
+    submit(api, "brief", max_duration="10m", stop_duration=0)
+    sky.settle()
+    (instance,) = sky.instances()
+    assert instance.requested.wanted.max_price >= instance.offer.price
