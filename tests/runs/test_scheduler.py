@@ -52,13 +52,15 @@ def test_each_freed_block_goes_to_the_oldest_run_of_the_highest_priority(api, es
 def test_a_run_that_waits_a_week_keeps_one_submission_and_shows_why(api, estate):
     runs = [api.submit(retry=QUEUED) for _ in range(3)]
     estate.skip(days=7)
-    assert {api.get(run)["status_message"] for run in runs} == {"waiting: the project has no fleet"}
+    assert [api.get(run)["status_message"] for run in runs] == [
+        f"waiting: the project has no fleet (place {place} of 3 in the queue)" for place in (1, 2, 3)
+    ]
 
     estate.add_host()
     estate.settle()
     assert [api.get(run)["status_message"] for run in runs] == ["provisioning"] + [
-        "waiting: all matching instances are busy"
-    ] * 2
+        f"waiting: all matching instances are busy (place {place} of 2 in the queue)" for place in (1, 2)
+    ]
     assert Job.objects.count() == 3
 
 

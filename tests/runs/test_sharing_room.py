@@ -95,7 +95,7 @@ def test_a_run_that_is_stopped_while_it_is_preempted_stays_stopped(api, estate):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"tags": {"dstackd-preemptible": "maybe"}}, "'true' or 'false'"),
+        ({"tags": {"dstackd-preemptible": "maybe"}}, "maybe"),
         (SPARE | {"stop_duration": "off"}, "needs a `stop_duration`"),
         (SPARE | {"type": "service", "port": 80}, "would drop requests"),
     ],

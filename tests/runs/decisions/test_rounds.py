@@ -147,7 +147,7 @@ def lending(*, may_borrow=True):
 
 
 BORROWED = {
-    "idle quota, and no more": (lending().ask("a", 6, firm=False).ask("b", 1, firm=False), "a"),
+    "idle quota, and no more": (lending().ask("a", 4, firm=False).ask("b", 3, firm=False), "a"),
     "not without leave": (lending(may_borrow=False).ask("a", 3, firm=False), ""),
     "not by a firm run": (lending().ask("a", 3), ""),
     "not what its owner wants": (lending().ask("a", 3, firm=False, priority=9).ask("b", 4, owner=CAT), "b"),
