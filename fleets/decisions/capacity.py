@@ -81,6 +81,14 @@ class FleetCapacity:
         """The local fleet is for a quick start, which a pull of the default image would spoil."""
         return host.runs_images and (needs_container or not self.is_local)
 
+    @cached_property
+    def kinds(self) -> list[list[Host]]:
+        """Its hosts by their kind, the smallest disk first."""
+        kinds: dict[object, list[Host]] = {}
+        for host in self.hosts:
+            kinds.setdefault(host.kind, []).append(host)
+        return [sorted(alike, key=lambda host: host.offer.hardware.disk_mib) for alike in kinds.values()]
+
     @property
     def is_imagined(self) -> bool:
         return self.id == _IMAGINED

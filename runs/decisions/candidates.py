@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from uuid import UUID
 
 from backends.market import Market, Match, Matches, Wish
@@ -159,8 +160,14 @@ class Candidate:
     @cached_property
     def _verdicts(self) -> defaultdict[str | None, list[Host]]:
         hosts: defaultdict[str | None, list[Host]] = defaultdict(list)
-        for host in self.fleet.hosts:
-            hosts[self.mismatch(host)].append(host)
+        for alike in self.fleet.kinds:
+            if self.demand.instances or alike[0].offer.hardware.disk_mib < self._least_disk_mib:
+                for host in alike:
+                    hosts[self.mismatch(host)].append(host)
+            else:
+                hosts[self.mismatch(alike[0])] += alike
+        for same_verdict in hosts.values():
+            same_verdict.sort(key=attrgetter("number"))
         return hosts
 
     def _selects(self, selector: InstanceSelector, host: Host) -> bool:

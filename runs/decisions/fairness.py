@@ -39,9 +39,11 @@ class Shares:
 
     def _by_shares(self, equals: Sequence[Waiting]) -> Iterator[Waiting]:
         projects: defaultdict[UUID, _Lines] = defaultdict(lambda: defaultdict(deque))
-        lines = {owner: self._line_of(owner) for owner in {waiting.owner for waiting in equals}}
+        lines: _Lines = {}  # By user, though several may share one.
         for position, waiting in enumerate(equals):
-            projects[waiting.owner.project_id][lines[waiting.owner]].append((position, waiting))
+            if (line := lines.get(waiting.owner)) is None:
+                line = lines[waiting.owner] = projects[waiting.owner.project_id][self._line_of(waiting.owner)]
+            line.append((position, waiting))
         while projects:
             users = min(projects.values(), key=self._project_key)
             owner = min(users, key=lambda owner: (self._used_share(owner), users[owner][0][0]))

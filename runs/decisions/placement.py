@@ -1,7 +1,7 @@
 """Finds room for one project's replicas: on its hosts, on those that are starting, or by a launch."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from uuid import UUID
@@ -72,6 +72,7 @@ class Board:
         self._candidates: dict[Shape, Candidates] = {}
         self._open: dict[tuple[Shape, UUID], list[Host]] = {}  # By fleet, the hosts that it may still fit.
         self._blocked: dict[tuple[Shape, bool], NoRoom] = {}  # One refusal stands for all that are alike.
+        self._options: dict[tuple[Shape, frozenset[object]], Options] = {}
         self._whys: dict[tuple[Shape, bool], NoRoom] = {}
 
     def in_its_fleet(self, waiting: Waiting) -> Waiting:
@@ -97,12 +98,15 @@ class Board:
             self._blocked[alike] = decision
         return decision
 
-    def options(self, waiting: Waiting, kinds: Collection[object]) -> Options:
+    def options(self, waiting: Waiting, kinds: frozenset[object]) -> Options:
         """The hosts of those kinds that could take it if their jobs were gone."""
-        return [
-            (it, [host for host in it.hosts if host.kind in kinds and self._could_seat(it, host)])
-            for it in self.candidates_of(waiting).fleets
-        ]
+        key = waiting.shape, kinds
+        if key not in self._options or waiting.demand.volumes or waiting.demand.port:
+            self._options[key] = [
+                (it, [host for host in it.hosts if host.kind in kinds and self._could_seat(it, host)])
+                for it in self.candidates_of(waiting).fleets
+            ]
+        return self._options[key]
 
     def _check_volumes(self, demand: Demand) -> NoRoom | None:
         if why := demand.mounts.why_impossible(self._volumes):

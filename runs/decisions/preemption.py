@@ -32,6 +32,8 @@ class Preemptions:
             if not tenant.rank.is_firm and not tenant.is_leaving:
                 held_for = standing.now - tenant.since + RESTART_COST
                 self._costs[tenant.run_id] += held_for / timedelta(hours=1) * max(tenant.gpu_count, 1)
+        # Only on these can blocks be freed.
+        self._host_ids = {it.host_id for it in standing.tenants if it.is_leaving or not it.rank.is_firm}
         self.are_possible = bool(self._costs) or any(tenant.is_requeued for tenant in standing.tenants)
         self._stopped_ids: set[UUID] = set()
 
@@ -53,6 +55,7 @@ class Preemptions:
     ) -> Clearing | None:
         """Host by host, the cheapest first. A run that one of them stops costs nothing on the others."""
         paid_ids, whole = set(self._stopped_ids), Clearing()
+        hosts = [it for it in hosts if it.id in self._host_ids or (nodes > 1 and self._floor.free[it.id])]
         left = {host.id: it for host in hosts if (it := self._on_host(candidate, host, may_evict, paid_ids))}
         if len(left) < nodes:
             return None

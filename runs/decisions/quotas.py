@@ -66,7 +66,8 @@ class Quotas:
         return any(account.limits.max_instances is not None for _, account in self._accounts_of(owner))
 
     def is_active(self, waiting: Waiting) -> bool:
-        return bool(self._accounts) and waiting.run_id in self._run_ids
+        """Only a service can both hold room and wait for some."""
+        return waiting.demand.port is not None and waiting.run_id in self._run_ids
 
     def charge(self, tenant: Tenant) -> None:
         self._run_ids.add(tenant.run_id)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from uuid import UUID
 
 from dstackd.core.specs.sharing import Discipline
+from fleets.decisions.blocks import Blocks
 from runs.decisions import advice
 from runs.decisions.candidates import Supply
 from runs.decisions.fairness import Shares
@@ -172,12 +173,21 @@ class _Round:
             if has_them:
                 self._floor.tenants[seat.host.id].append(tenant)
 
-    def _add_tenant(self, waiting: Waiting, take: Take, blocks: tuple[int, ...]) -> Tenant:
+    def _add_tenant(self, waiting: Waiting, take: Take, blocks: Blocks) -> Tenant:
         assert take.host_id is not None
         now, is_service = self._floor.now, waiting.demand.port is not None
         tenant = Tenant(
-            *(waiting.run_id or waiting.job_id, waiting.owner, waiting.rank, take.host_id, blocks),
-            *(take.gpu_name, take.gpu_count, take.price, now, waiting.ends_by(now), is_service),
+            waiting.run_id or waiting.job_id,
+            waiting.owner,
+            waiting.rank,
+            take.host_id,
+            blocks,
+            take.gpu_name,
+            take.gpu_count,
+            take.price,
+            since=now,
+            ends_by=waiting.ends_by(now),
+            is_service=is_service,
         )
         self._quotas.charge(tenant)
         self._shares.charge(tenant)

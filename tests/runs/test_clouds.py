@@ -98,13 +98,13 @@ def test_the_maximum_is_never_passed_and_a_queued_run_takes_the_instance_that_co
 def test_a_pass_that_another_overtook_launches_nothing(sky, api, monkeypatch):
     sky.apply(nodes="0..1")
     api.submit()
-    decide = scheduler.decide_placements
+    decide = scheduler.decide_round
 
     def overtaken(*arguments):
         sky.apply(nodes={"min": 0, "target": 1, "max": 1})
         return decide(*arguments)
 
-    monkeypatch.setattr(scheduler, "decide_placements", overtaken)
+    monkeypatch.setattr(scheduler, "decide_round", overtaken)
     with pytest.raises(Conflict):
         schedule_project(sky.project.id, now=sky.now)
     assert Instance.objects.count() == 1
