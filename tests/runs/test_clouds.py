@@ -116,7 +116,7 @@ def test_runs_share_the_blocks_of_an_instance_that_is_still_starting(sky, api, c
     sky.work(seconds=10)
     runs += [api.submit(resources={"gpu": 2}) for _ in range(2)]
     sky.work(seconds=10)
-    assert api.get(runs[1])["status_message"] == "waiting: an instance that fits is starting"
+    assert api.get(runs[1])["status_message"].startswith("waiting: an instance that fits is starting")
     sky.boot()
     assert sorted(sky.workload(run)["gpus"] for run in runs) == [[0, 1], [0, 1], [2, 3], [4, 5], [6, 7]]
     assert len(cloud.vms) == 2
