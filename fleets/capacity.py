@@ -1,4 +1,4 @@
-"""Loads a project's machines as the plain values that placement decides on."""
+"""Loads projects' machines as the plain values that placement decides on."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -13,33 +13,30 @@ from fleets.decisions.capacity import FleetCapacity, Growth, Host
 from fleets.instances import is_container
 from fleets.models import Allocation, BlockClaim, Fleet, FleetKind, Instance
 from fleets.models.gateways import Upstream
+from fleets.sharing import load_loans
 from fleets.statuses import READY_STATUSES, FleetStatus, InstanceStatus
 from fleets.volumes.claims import detaching_instance_ids
 
 
 def load_capacity(project_id: UUID) -> list[FleetCapacity]:
-    taken = taken_blocks(BlockClaim.objects.filter(instance__project_id=project_id))
-    fleets = list(
-        Fleet.objects.listed().filter(project_id=project_id, status=FleetStatus.ACTIVE).order_by("name")
-    )
-    cloud_ids = [fleet.id for fleet in fleets if fleet.kind == FleetKind.CLOUD]
-    detaching = detaching_instance_ids(project_id) if cloud_ids else set()
-    matter = Instance.objects.existing().filter(Q(status__in=READY_STATUSES) | Q(fleet__in=cloud_ids))
-    instances: defaultdict[UUID, list[Instance]] = defaultdict(list)
-    for instance in _without_keys(matter.filter(project_id=project_id)):
-        instances[instance.fleet_id].append(instance)
-    capacities = []
-    for fleet in fleets:
-        members = instances[fleet.id]
-        hosts = [
-            _as_host(row, taken[row.id], is_detaching=row.id in detaching)
-            for row in members
-            if row.status in READY_STATUSES and row.held_for is None and not is_container(row)
-        ]
-        capacities.append(
-            _as_capacity(fleet, hosts, _growth(fleet, members) if fleet.id in cloud_ids else None)
-        )
-    return capacities
+    return load_capacities([project_id])[project_id]
+
+
+def load_capacities(project_ids: Collection[UUID]) -> dict[UUID, list[FleetCapacity]]:
+    """Each project's own fleets, then those that it imports. All who share a fleet get the same `hosts`."""
+    loans = [loan for loan in load_loans() if any(map(loan.is_to, project_ids))]
+    owned = _load_fleets(project_ids, {loan.fleet_id for loan in loans})
+    capacities: dict[UUID, dict[UUID, FleetCapacity]] = {project_id: {} for project_id in project_ids}
+    for owner_id, fleet in owned:
+        if owner_id in capacities:
+            capacities[owner_id][fleet.id] = fleet
+    by_id = {fleet.id: fleet for _, fleet in owned}
+    lasting = (loan for loan in loans if loan.fleet_id in by_id)  # A fleet may have been deleted since.
+    for loan in sorted(lasting, key=lambda loan: (loan.lender_name, by_id[loan.fleet_id].name)):
+        lent = _as_lent(by_id[loan.fleet_id], loan.lender_name)
+        for project_id in filter(loan.is_to, project_ids):
+            capacities[project_id][lent.id] = lent
+    return {project_id: list(fleets.values()) for project_id, fleets in capacities.items()}
 
 
 def load_held(fleet: Fleet, instance_ids: Collection[UUID]) -> FleetCapacity:
@@ -62,17 +59,55 @@ def taken_blocks(claims: QuerySet[BlockClaim]) -> defaultdict[UUID, set[int]]:
     return taken
 
 
-def load_taken_ports(project_id: UUID) -> dict[UUID, set[int]]:
+def load_taken_ports(*project_ids: UUID) -> dict[UUID, set[int]]:
     """By instance: those of the services that share its network, and those that a gateway may still reach."""
-    own = Allocation.objects.filter(
-        instance__project_id=project_id, is_on_host_network=True, port__isnull=False
+    imported_ids = {loan.fleet_id for loan in load_loans() if any(map(loan.is_to, project_ids))}
+    serving = Allocation.objects.filter(
+        Q(instance__project__in=project_ids) | Q(instance__fleet__in=imported_ids),
+        is_on_host_network=True,
+        port__isnull=False,
     )
-    held = own.filter(released_at=None).values_list("instance_id", "port")
-    reachable = own.filter(id__in=Upstream.objects.values("pk")).values_list("instance_id", "port")
+    held = serving.filter(released_at=None).values_list("instance_id", "port")
+    reachable = serving.filter(id__in=Upstream.objects.values("pk")).values_list("instance_id", "port")
     taken: defaultdict[UUID, set[int]] = defaultdict(set)
     for instance_id, port in held.union(reachable):
         taken[instance_id].add(cast(int, port))
     return taken
+
+
+def _load_fleets(
+    project_ids: Collection[UUID], imported_ids: Collection[UUID]
+) -> list[tuple[UUID, FleetCapacity]]:
+    """As their owners see them, each after its owner's id."""
+    claims = BlockClaim.objects.filter(
+        Q(instance__project__in=project_ids) | Q(instance__fleet__in=imported_ids)
+    )
+    taken = taken_blocks(claims)
+    active = Fleet.objects.listed().filter(status=FleetStatus.ACTIVE).order_by("name")
+    fleets = list(active.filter(Q(project__in=project_ids) | Q(id__in=imported_ids)))
+    cloud_ids = {fleet.id for fleet in fleets if fleet.kind == FleetKind.CLOUD}
+    detaching = detaching_instance_ids(*project_ids) if cloud_ids else set()
+    matter = Instance.objects.existing().filter(Q(status__in=READY_STATUSES) | Q(fleet__in=cloud_ids))
+    instances: defaultdict[UUID, list[Instance]] = defaultdict(list)
+    for instance in _without_keys(matter.filter(Q(project__in=project_ids) | Q(fleet__in=imported_ids))):
+        instances[instance.fleet_id].append(instance)
+    capacities = []
+    for fleet in fleets:
+        members = instances[fleet.id]
+        hosts = [
+            _as_host(row, taken[row.id], is_detaching=row.id in detaching)
+            for row in members
+            if row.status in READY_STATUSES and row.held_for is None and not is_container(row)
+        ]
+        growth = _growth(fleet, members) if fleet.id in cloud_ids else None
+        capacities.append((fleet.project_id, _as_capacity(fleet, hosts, growth)))
+    return capacities
+
+
+def _as_lent(fleet: FleetCapacity, lender: str) -> FleetCapacity:
+    """The lender's secrets are not the borrower's to see, nor the borrower's the lender's to ask for."""
+    env = {name: value for name, value in fleet.env.items() if "${{" not in value}
+    return replace(fleet, lender=lender, env=env)
 
 
 def _without_keys(instances: QuerySet[Instance]) -> QuerySet[Instance]:

@@ -2,7 +2,7 @@ from itertools import islice
 from typing import Annotated
 from uuid import UUID
 
-from django.db.models import Prefetch, QuerySet
+from django.db.models import Prefetch, Q, QuerySet
 from django.utils import timezone
 from pydantic import ConfigDict, Field
 
@@ -13,15 +13,18 @@ from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes
 from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Names
 from dstackd.core.concealing import as_listed_to
 from dstackd.core.errors import AlreadyExists, NotFound, Refused
+from dstackd.core.models import ProjectRole
 from dstackd.core.specs.scalars import Count
 from fleets import actions, hosts
 from fleets.admission import AdmittedFleet
-from fleets.api.presentation import current_spec, present_fleet, present_spec
+from fleets.api.guests import members_and_importers, within_reach
+from fleets.api.presentation import current_spec, present_fleet, present_imported_fleet, present_spec
 from fleets.api.replies import FleetOffers, FleetPlanReply, FleetReply
 from fleets.cloud.clusters import load_cluster
 from fleets.cloud.market import load_market
 from fleets.decisions.requisitions import Terms
 from fleets.models import Fleet, FleetKind, Instance
+from fleets.sharing import imported_fleet_ids
 from fleets.specs.fleet import FleetSpec
 from fleets.specs.sizes import MAX_NODES
 from fleets.specs.ssh import HostOrHostname
@@ -31,7 +34,7 @@ routes = Routes()
 
 
 class ListProjectFleetsBody(Body):
-    include_imported: bool = False  # No fleet is shared between projects, so it changes nothing.
+    include_imported: bool = False
 
 
 class ListFleetsBody(ListProjectFleetsBody, PageByCreation):
@@ -86,27 +89,33 @@ def list_fleets(call: Call, body: ListFleetsBody) -> list[FleetReply]:
     """List a page of fleets in the caller's projects, the latest first."""
     projects = visible_projects(call.user, [body.project_name] if body.project_name else None)
     fleets = Fleet.objects.existing() if body.only_active else Fleet.objects.all()
-    page = body.of(_whole(fleets.listed().filter(project__in=projects)), body.limit)
-    return as_listed_to(call.user, [present_fleet(fleet, call.client_version) for fleet in page])
+    imported = Q(id__in=imported_fleet_ids(projects) if body.include_imported else ())
+    page = body.of(_whole(fleets.listed().filter(Q(project__in=projects) | imported)), body.limit)
+    own_ids = set(visible_projects(call.user).values_list("id", flat=True))
+    return as_listed_to(call.user, [_present(call, it, is_own=it.project_id in own_ids) for it in page])
 
 
 @routes.project("fleets/list", READERS)
 def list_project_fleets(call: ProjectCall, body: ListProjectFleetsBody) -> list[FleetReply]:
-    """List the project's fleets."""
+    """List the project's fleets, and with `include_imported` those that others share with it."""
+    imported = Q(id__in=imported_fleet_ids([call.project.id]) if body.include_imported else ())
+    fleets = Fleet.objects.listed().existing().filter(Q(project=call.project) | imported)
     return [
-        present_fleet(fleet, call.client_version)
-        for fleet in _whole(call.project.fleets.listed().existing().order_by("created_at"))
+        _present(call, fleet, is_own=fleet.project_id == call.project.id)
+        for fleet in _whole(fleets.order_by("created_at"))
     ]
 
 
-@routes.project("fleets/get", READERS)
+@routes.project("fleets/get", members_and_importers)
 def get_fleet(call: ProjectCall, body: GetFleetBody) -> FleetReply:
-    """Get a fleet with its instances, by `name` or `id`."""
+    """Get a fleet with its instances, by `name` or `id`. An `id` also finds one that the project imports."""
     if body.id is None and body.name is None:
         raise Refused("Give the fleet's `name` or `id`.")
-    fleets = call.project.fleets.listed()
-    for fleet in _whole(fleets.filter(id=body.id) if body.id else fleets.existing().filter(name=body.name)):
-        return present_fleet(fleet, call.client_version)
+    fleets = Fleet.objects.listed().filter(within_reach(call.access, "id"))
+    named = fleets.existing().filter(project=call.project, name=body.name)
+    for fleet in _whole(fleets.filter(id=body.id) if body.id else named):
+        is_own = fleet.project_id == call.project.id and call.access.has(ProjectRole.VIEWER)
+        return _present(call, fleet, is_own=is_own)
     raise NotFound(f"Fleet '{body.id or body.name}' does not exist in project '{call.project}'.")
 
 
@@ -183,6 +192,10 @@ def delete_fleets(call: ProjectCall, body: DeleteFleetsBody) -> None:
 def delete_instances(call: ProjectCall, body: DeleteInstancesBody) -> None:
     """Delete some of a fleet's instances."""
     actions.delete_instances(call.project, body.name, body.instance_nums, actor=call.user)
+
+
+def _present(call: Call, fleet: Fleet, *, is_own: bool) -> FleetReply:
+    return (present_fleet if is_own else present_imported_fleet)(fleet, call.client_version)
 
 
 def _present_afresh(call: ProjectCall, fleet: Fleet) -> FleetReply:

@@ -1,7 +1,7 @@
 from typing import Annotated
 from uuid import UUID
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from pydantic import Field
 
 from dstackd.core.access import visible_projects
@@ -10,9 +10,11 @@ from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes
 from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Names
 from dstackd.core.errors import NotFound
 from dstackd.core.specs.scalars import Count
+from fleets.api.guests import members_and_importers, within_reach
 from fleets.api.presentation import present_instance
 from fleets.api.replies import HealthChecksReply, HealthEventReply, InstanceReply
 from fleets.models import Instance
+from fleets.sharing import imported_fleet_ids
 
 routes = Routes()
 
@@ -40,7 +42,9 @@ class HealthChecksBody(Body):
 @routes.server("instances/list")
 def list_instances(call: Call, body: ListInstancesBody) -> list[InstanceReply]:
     """List a page of instances in the caller's projects, the latest first."""
-    instances = Instance.objects.listed().filter(project__in=visible_projects(call.user, body.project_names))
+    projects = visible_projects(call.user, body.project_names)
+    imported = Q(fleet__in=imported_fleet_ids(projects) if body.include_imported else ())
+    instances = Instance.objects.listed().filter(Q(project__in=projects) | imported)
     if body.only_active:
         instances = instances.existing()
     if body.fleet_ids is not None:
@@ -48,10 +52,10 @@ def list_instances(call: Call, body: ListInstancesBody) -> list[InstanceReply]:
     return [present_instance(instance) for instance in body.of(_whole(instances), body.limit)]
 
 
-@routes.project("instances/get", READERS)
+@routes.project("instances/get", members_and_importers)
 def get_instance(call: ProjectCall, body: GetInstanceBody) -> InstanceReply:
-    """Get an instance."""
-    for instance in _whole(call.project.instances.listed().filter(id=body.id)):
+    """Get an instance of the project, or of a fleet that it imports."""
+    for instance in _whole(Instance.objects.listed().filter(within_reach(call.access, "fleet"), id=body.id)):
         return present_instance(instance)
     raise NotFound(f"Instance '{body.id}' does not exist in project '{call.project}'.")
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 from backends.types import BackendType
 from backends.wire import present_instance_type
 from dstackd.core.api.wire import ClientVersion, Json
+from dstackd.core.concealing import conceal
 from dstackd.core.text import without_markup
 from fleets.api.replies import FleetReply, InstanceReply
 from fleets.decisions.blocks import Layout
 from fleets.models import Fleet, Instance
 from fleets.specs.fleet import FleetSpec
+from fleets.specs.ssh import SshConfig
 from fleets.ssh.hosts import address_of
 from fleets.statuses import Health, InstanceStatus
 
@@ -26,6 +28,18 @@ def present_fleet(fleet: Fleet, version: ClientVersion) -> FleetReply:
         "status_message": None,
         "instances": [present_instance(instance) for instance in fleet.instances.all()],
     }
+
+
+def present_imported_fleet(fleet: Fleet, version: ClientVersion) -> FleetReply:
+    """Without the values of its `env`, and without how the server signs in to its hosts."""
+    reply = present_fleet(fleet, version)
+    spec = conceal(reply["spec"])
+    hosts = [
+        host if isinstance(host, str) else host["hostname"]
+        for host in spec["configuration"]["ssh_config"]["hosts"]
+    ]
+    spec["configuration"]["ssh_config"] = SshConfig(hosts=hosts).model_dump(mode="json")
+    return {**reply, "spec": spec | {"configuration_path": None}}
 
 
 def current_spec(fleet: Fleet) -> FleetSpec:

@@ -45,16 +45,9 @@ def test_the_clients_other_calls_work(server, tmp_path):
 
 
 @embedded_only
-def test_the_cli_says_why_sharing_and_presets_are_left_out(server, tmp_path):
+def test_the_cli_says_why_presets_are_left_out(server, tmp_path):
     client = Client("0.22.5", tmp_path).sign_in(server.url, server.api.token)
 
-    assert client.cli("export", "list").split()[0] == client.cli("import", "list").split()[0] == "NAME"
-    for words, arguments in {
-        "Export 'gpus' cannot be created": ("export", "create", "gpus", "--fleet", "local"),
-        "Export 'gpus' does not exist": ("export", "update", "gpus", "--add-fleet", "local"),
-        "Import 'lab/gpus' does not exist": ("import", "delete", "lab/gpus", "-y"),
-    }.items():
-        assert f"{words}: this server does not share fleets" in client.cli(*arguments, status=1)
     assert "does not support the preset registry" in client.cli("preset", "pull", "main/chat", status=1)
 
 

@@ -1,0 +1,52 @@
+"""A fleet shared by `dstack export`, and used by somebody who has no role in its project."""
+
+import re
+from uuid import uuid4
+
+from tests.hosts.marks import patient
+from tests.hosts.test_attach import add_member
+from tests.support.attachments import Attachment
+from tests.support.clients import Client
+from tests.support.fleets import SMALL
+from tests.support.proxied import Proxied
+
+pytestmark = patient
+
+HOLD = "echo $KEY $IFACE $(cat note) held; until [ -e release ]; do sleep 0.05; done"
+
+
+def test_an_importer_runs_attaches_and_serves_on_a_borrowed_host(server, api, fleet, lab, tmp_path):
+    fleet.start(lab.host(), blocks=2, env={"IFACE": "ib0"})
+    importer = api.using(project=f"p-{uuid4().hex[:8]}")
+    api.post("/api/projects/create", {"project_name": importer.project})
+    importer.post("secrets/create_or_update", {"name": "key", "value": "own"})
+    _, ann = add_member(importer, "admin")
+    owner, guest = (
+        Client("0.22.5", tmp_path / it.project).sign_in(server.url, it.token, it.project) for it in (api, ann)
+    )
+    rack, export = f"{api.project}/rack", f"{api.project}/gpus"
+    there = {"fleets": [rack], "resources": SMALL}
+
+    printed = owner.cli("export", "create", "gpus", "--fleet", "rack", "--importer", ann.project)
+    assert re.search(rf"gpus +rack +- +{ann.project}", printed)
+    assert re.search(rf"{export} +rack", guest.cli("import"))
+    assert rack in guest.cli("fleet")
+    assert '"(hidden)"' in guest.cli("fleet", "get", rack, "--json")
+
+    (guest.home / "note").write_text("uploaded")
+    task = {"name": "fit", "commands": [HOLD], "env": {"KEY": "${{ secrets.key }}"}, "files": ["note:note"]}
+    guest.apply(task | there)
+    run = ann.post("runs/get", {"run_name": "fit"})
+    ann.wait_for_output(run, b"held")
+    service = Proxied(server.url, ann, **there).ready()
+
+    guest.cli("import", "delete", export, "-y")
+    assert ann.post("fleets/list", {"include_imported": True}) == []
+    assert service.call().status == 200
+    service.end()
+    with Attachment(ann, run) as job:
+        job.attempt("touch release")
+    assert (ann.wait(run)["status"], ann.logs(run).split()) == (
+        "done",
+        [b"own", b"ib0", b"uploaded", b"held"],
+    )
