@@ -21,6 +21,8 @@ _GROUPS = {
     "Machines": [
         ("Fleets", "grid_view", "fleets.Fleet"),
         ("Instances", "dns", "fleets.Instance"),
+        ("Exports", "share", "fleets.Export"),
+        ("Imported fleets", "input", "fleets.ImportedFleet"),
         ("Volumes", "hard_drive", "fleets.Volume"),
         ("Gateways", "lan", "fleets.Gateway"),
         ("Offers", "sell", "offers"),

@@ -1,3 +1,3 @@
-from fleets.admin import audit, gateways, machines, volumes
+from fleets.admin import audit, gateways, machines, sharing, volumes
 
-__all__ = ["audit", "gateways", "machines", "volumes"]
+__all__ = ["audit", "gateways", "machines", "sharing", "volumes"]

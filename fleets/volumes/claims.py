@@ -26,8 +26,8 @@ def load_volumes(project_id: UUID, names: Collection[str]) -> dict[str, VolumeFa
     return {volume.name: _as_facts(volume, mountings.get(volume.id)) for volume in rows}
 
 
-def detaching_instance_ids(project_id: UUID) -> set[UUID]:
-    detaching = Attachment.objects.filter(volume__project_id=project_id, status=AttachmentStatus.DETACHING)
+def detaching_instance_ids(*project_ids: UUID) -> set[UUID]:
+    detaching = Attachment.objects.filter(volume__project__in=project_ids, status=AttachmentStatus.DETACHING)
     return set(detaching.values_list("instance_id", flat=True))
 
 

@@ -17,10 +17,11 @@ from django.utils.text import Truncator
 
 from dstackd.core.admin.base import ProjectFilter, actor_of
 from dstackd.core.admin.cells import dollars, duration
-from dstackd.core.admin.sections import Facts, Section, page_url, spec_section
+from dstackd.core.admin.sections import Facts, Section, link, page_url, spec_section
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project
 from dstackd.core.text import as_sentences
+from fleets.models import Fleet, ImportedFleet
 from runs.actions import stop_runs
 from runs.admin.deployments import ask_and_roll_back
 from runs.admin.explanations import EXPLAINING_COLUMNS, describe_progress, explain_run, most_telling
@@ -63,7 +64,7 @@ class RunAdmin(LongListAdmin[Run]):
     list_filter = ("status", ("project", ProjectFilter), "submitted_at", "reason")
     search_help_text = "Name, project or user"
     actions = ("change_priority", "roll_back", "run_again", "stop", "abort")
-    fields = ("project", "user", "fleet", "priority", "cost", "age", "submitted_at", "finished_at")
+    fields = ("project", "user", "on_fleet", "priority", "cost", "age", "submitted_at", "finished_at")
     big_columns = ("spec", "given_spec")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
@@ -102,6 +103,14 @@ class RunAdmin(LongListAdmin[Run]):
             *super().sections(request, row),
             spec_section(row.spec),
         ]
+
+    @admin.display(description="fleet")
+    def on_fleet(self, run: Run) -> str:
+        if (fleet := run.fleet) is None:
+            return "-"
+        if fleet.project_id == run.project_id:
+            return link(Fleet, fleet.id, fleet)
+        return link(ImportedFleet, fleet.id, f"{fleet.project}/{fleet}")
 
     def why(self, run: Any) -> str:
         return Truncator(explain_run(run, run.current_jobs)).chars(LISTED_EXPLANATION_LENGTH) or "-"

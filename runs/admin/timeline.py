@@ -8,7 +8,7 @@ from typing import ClassVar
 from dstackd.core.admin.cells import Tone, badge, duration, moment, tone_of
 from dstackd.core.admin.sections import link, list_url
 from dstackd.core.models import EventTarget
-from fleets.models import Instance
+from fleets.models import ImportedFleet, Instance
 from runs.admin.explanations import explain_job
 from runs.models import Job, Run
 
@@ -78,7 +78,9 @@ def timeline_of(run: Run, jobs: Sequence[Job], now: datetime) -> Timeline:
 def instance_link(job: Job) -> str:
     if job.allocation is None:
         return "-"
-    return link(Instance, job.allocation.instance_id, job.allocation.instance)
+    host = job.allocation.instance
+    is_own = host.project_id == job.project_id
+    return link(Instance, host.id, host) if is_own else link(ImportedFleet, host.fleet_id, host)
 
 
 def _lane(job: Job, axis: _Axis) -> Lane:

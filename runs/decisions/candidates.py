@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
 from uuid import UUID
@@ -187,6 +187,8 @@ class Candidates:
 def find_candidates(demand: Demand, asker: Asker, supply: Supply) -> Candidates:
     """Busy and unreachable hosts count, and offers that are sold out: they are worth waiting for."""
     places, disk_kinds = demand.mounts.places(supply.volumes), demand.mounts.disk_kinds(supply.volumes)
+    if asker.fleet_id and all(fleet.id != asker.fleet_id for fleet in supply.fleets):
+        asker = replace(asker, fleet_id=None)  # Its other replicas are on a fleet that is no longer shared.
 
     def judge(fleet: FleetCapacity) -> tuple[Candidate, str | None]:
         candidate = Candidate(fleet, demand, asker, supply.market, places, disk_kinds)
@@ -221,8 +223,9 @@ def wishes_of(demand: Demand, fleets: Sequence[FleetCapacity]) -> list[Wish]:
 
 
 def _is_named(references: Sequence[EntityReference] | None, fleet: FleetCapacity, asker: Asker) -> bool:
+    owner = fleet.lender or asker.project_name
     return not references or any(
-        reference.name == fleet.name and reference.project in (None, asker.project_name)
+        (reference.project or asker.project_name, reference.name) == (owner, fleet.name)
         for reference in references
     )
 

@@ -56,16 +56,18 @@ PAGES = _rules(
         core.Project/changelist,add core.Token/changelist,add core.Member/changelist core.Event/changelist
         runs.Run/changelist runs.Job/changelist runs.Deployment/changelist fleets.Fleet/changelist
         fleets.Instance/changelist fleets.Launch/changelist fleets.Volume/changelist fleets.Gateway/changelist
+        fleets.Export/changelist fleets.ImportedFleet/changelist
     """,
     viewer="""
         runs_job_log runs_job_search runs_job_download core.Project/change core.Member/change
         core.Event/change runs.Run/change runs.Job/change runs.Deployment/change fleets.Fleet/change
         fleets.Instance/change fleets.Launch/change fleets.Volume/change fleets.Gateway/change
+        fleets.Export/change fleets.ImportedFleet/change
     """,
     user="apply",
     admin="""
         core.Secret/changelist,add,change backends.Account/changelist,add,change
-        fleets.AuditedAccount/changelist,change fleets.Orphan/changelist,change
+        fleets.AuditedAccount/changelist,change fleets.Orphan/changelist,change fleets.Export/add
         webhooks.Webhook/changelist,add,change webhooks.Delivery/changelist,change
     """,
     global_="""
@@ -85,6 +87,7 @@ ACTIONS = _rules(
         fleets.Fleet/set_price fleets.Instance/set_price fleets.Gateway/make_default,delete
         fleets.AuditedAccount/audit_now fleets.Orphan/keep,remove_now webhooks.Delivery/send_again
         webhooks.Webhook/send_test,edit,switch_on,switch_off,new_secret,delete
+        fleets.Export/edit,delete fleets.ImportedFleet/stop_importing
     """,
     global_="""
         core.User/refresh_token,unlink,delete core.Token/revoke

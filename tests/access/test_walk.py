@@ -18,11 +18,14 @@ from dstackd.core.actions.users import add_token, create_user
 from dstackd.core.models import Event, GlobalRole, Member, Project, Token, User
 from dstackd.schedule import add_missing_sweeps
 from dstackd.webhooks.actions import create_webhook, send_test
+from fleets.exports import create_export
+from fleets.models import Export, Fleet, ImportedFleet
 from fleets.models.audit import Orphan
 from runs.models import Job
 from tests.access.rules import ACTIONS, PAGES, ROUTES, STANDINGS, allows
 from tests.support.api import Api
 from tests.support.browser import Console, list_url
+from tests.support.estate import BARE_FLEET
 from tests.support.gateways import gateway_file
 
 PRIVATE = "hush"  # In the name of all that is inside the project.
@@ -104,6 +107,13 @@ def row_of(admin, project, api, sky, settings):
     add_missing_sweeps()
     chosen = {Project: project, User: admin, Token: admin.tokens.get(), Member: project.members.get()}
     chosen[Event] = Event.objects.filter(targets__name=f"{PRIVATE}-run").first()
+    lender = create_project("lender", owner=admin, actor=None)
+    chosen[ImportedFleet] = ImportedFleet.objects.create(
+        project=lender, name="lent", kind="ssh", spec=BARE_FLEET
+    )
+    create_export(lender, "loan", fleets=["lent"], importers=[project.name], actor=admin)
+    chosen[Export] = create_export(project, f"{PRIVATE}-export", fleets=[], importers=[], actor=admin)
+    chosen[Fleet] = project.fleets.first()
     return lambda model: chosen.get(model) or model.objects.first()
 
 

@@ -32,7 +32,8 @@ def furnish(sky, settings, monkeypatch):
     house = Gatehouse(sky)
     monkeypatch.setattr("fleets.gateways.reconciler.call_keeper", house.answer)
     house.start()
-    return _machines(sky) | _runs(sky) | _clouds(sky) | _people(sky.api) | _webhooks(sky.api)
+    bodies = _machines(sky) | _runs(sky) | _clouds(sky) | _people(sky.api) | _webhooks(sky.api)
+    return bodies | _sharing(sky.api)
 
 
 def _machines(sky):
@@ -162,6 +163,24 @@ def _people(api):
         "secrets/create_or_update": {"name": "key", "value": "new"},
         "secrets/delete": {"secrets_names": ["key"]},
         "auth/get_next_redirect": {"code": "code", "state": "state"},
+    }
+
+
+def _sharing(api):
+    api.post("/api/projects/create", {"project_name": "lender"})
+    lender = api.using(project="lender")
+    lender.post("fleets/create", {"spec": fleet_spec("lent", ["lent.test"], ssh_config=LOGIN)})
+    lender.post(
+        "exports/create", {"name": "loan", "exported_fleets": ["lent"], "importer_projects": ["main"]}
+    )
+    export = {"name": "gpus", "exported_fleets": ["rack"], "importer_projects": ["lender"]}
+    api.post("exports/create", export)
+    return {
+        "fleets/list": {"include_imported": True},
+        "exports/create": export | {"name": "more"},
+        "exports/update": {"name": "gpus", "set_global": True},
+        "exports/delete": {"name": "gpus"},
+        "imports/delete": {"export_project_name": "lender", "export_name": "loan"},
     }
 
 

@@ -41,8 +41,8 @@ TAGS = {
     "projects": "Projects and their members.",
     "users": "Users, with their tokens and keys.",
     "auth": "Single sign-on, as `dstack login` uses it.",
-    "exports": "For dstack's clients. This server shares nothing between projects.",
-    "imports": "As with exports.",
+    "exports": "SSH fleets that a project shares with others.",
+    "imports": "The exports that others share with a project.",
     "server": "The server's version, health and metrics.",
 }
 
