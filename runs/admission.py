@@ -17,6 +17,7 @@ from fleets.capacity import load_capacity
 from fleets.cloud.admission import admit_provisioning
 from fleets.specs.mounts import VolumeMount
 from fleets.volumes.claims import load_volumes
+from runs.ceilings import check_ceilings
 from runs.code import EMPTY_HASHES, check_code
 from runs.containers import registry_login
 from runs.decisions.candidates import wishes_of
@@ -36,11 +37,13 @@ from runs.workloads import load_secrets
 def admit(spec: RunSpec, project: Project, user: User) -> RunSpec:
     """Return the effective spec. It asks the policies and the providers: hold no transaction."""
     with under_policies("run", spec, project, user) as ruled:
-        return admit_as_given(ruled, project, user)
+        admitted = admit_as_given(ruled, project, user)
+        check_ceilings(admitted, project, user)
+        return admitted
 
 
 def admit_as_given(spec: RunSpec, project: Project, user: User) -> RunSpec:
-    """Without the policies. Admitting the result again changes nothing."""
+    """Without the policies and the quotas. Admitting the result again changes nothing."""
     if spec.run_name is not None:
         RESOURCE_NAME.check("run", spec.run_name)
     check_code(spec, project)

@@ -9,6 +9,7 @@ from dstackd.core.models import Project, User
 from dstackd.core.nudges import Task
 from dstackd.core.policies.rulings import under_policies
 from runs.actions import get_run
+from runs.ceilings import check_priority
 from runs.models import Run
 from runs.specs.base import MAX_PRIORITY
 from runs.specs.run import RunSpec
@@ -24,6 +25,7 @@ def change_priority(
     wanted = RunSpec.model_validate(_with_priority(seen.spec, priority))
     with under_policies("run", wanted, project, actor, edited=["priority"]) as ruled:
         granted = ruled.configuration.priority or 0
+        check_priority(granted, project, seen.user_id)
     with atomic_changes(actor) as changes:
         run = _active(Run.objects.locked().get(id=seen.id))
         if run.priority != granted:

@@ -13,6 +13,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest
 from django.urls import reverse
 from django.utils import timezone
 
+import dstackd.usage.allowances.admin  # noqa: F401  # Django looks only here for this app's pages.
 from dstackd.core.access import visible_projects
 from dstackd.core.admin.cells import dollars, moment
 from dstackd.core.admin.pages import actor_of, page, render

@@ -1,13 +1,16 @@
-"""Adds each moment to the ledger exactly once: the entries and the mark change in one transaction."""
+"""Adds each moment to the ledger exactly once: the mark and all that it counts change together."""
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 
 from django.db import transaction
 
+from dstackd.core.models import Allowance
 from dstackd.usage.assets import first_cost_at, survey_assets
+from dstackd.usage.consumption import add_consumption
 from dstackd.usage.metering import Amounts, Key, Kind, Span, decide_entries, next_midnight
 from dstackd.usage.models import Entry, Mark
+from dstackd.usage.spending import count_spending
 
 SETTLING_TIME = timedelta(minutes=1)  # A loop takes the time first, and commits what it did with it later.
 
@@ -26,10 +29,17 @@ def catch_up(*, now: datetime) -> None:
             if not unmoved.update(recorded_until=mark.recorded_until, unbilled_ids=mark.unbilled_ids):
                 return  # Another sweep has recorded this time, and goes on from there.
             _add(entries)
+            add_consumption(survey.assets, until=window.end)
+            count_spending(list(Allowance.objects.budgeted()), until=window.end)
 
 
 def recorded_until() -> datetime | None:
     return Mark.objects.values_list("recorded_until", flat=True).first()
+
+
+def hold_mark() -> datetime | None:
+    """As `recorded_until`, and no sweep adds to the ledger before this transaction ends."""
+    return Mark.objects.select_for_update().values_list("recorded_until", flat=True).first()
 
 
 def _first_mark(until: datetime) -> Mark:

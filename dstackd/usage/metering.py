@@ -1,5 +1,6 @@
 """Splits what a machine or volume cost among those who held it. No ORM, clock or I/O."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from enum import StrEnum
 from itertools import pairwise
 from typing import Any, NamedTuple
 from uuid import UUID
+
+from dstackd.core.specs.sharing import HALF_LIFE, decayed
 
 UNUSED_BELOW_PERCENT = 5
 SAMPLE_REACH = 1.5  # In intervals. The next sample may be a little late without leaving a gap.
@@ -96,6 +99,18 @@ def decide_entries(assets: Iterable[Asset]) -> dict[Key, Amounts]:
                 if any(amounts):
                     entries[key] = entries[key].plus(amounts)
     return dict(entries)
+
+
+def decide_consumption(assets: Iterable[Asset], *, until: datetime) -> dict[tuple[UUID, UUID], float]:
+    """GPU-hours by project and user, each moment aged by itself. So it is the same however time is cut up."""
+    mean_life_hours = HALF_LIFE / timedelta(hours=1) / math.log(2)
+    gpu_hours: defaultdict[tuple[UUID, UUID], float] = defaultdict(float)
+    for asset in assets:
+        for each in asset.tenancies:
+            if each.gpus and (held := each.span.within(asset.span)).hours:
+                at_start, at_end = (decayed(each.gpus, age=until - moment) for moment in held)
+                gpu_hours[each.project_id, each.user_id] += (at_end - at_start) * mean_life_hours
+    return dict(gpu_hours)
 
 
 def decide_stretches(

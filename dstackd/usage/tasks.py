@@ -3,6 +3,7 @@ from django.utils import timezone
 
 from dstackd.core.locks import exclusively
 from dstackd.core.models import Project
+from dstackd.usage.budgets import enforce_budgets
 from dstackd.usage.ledger import catch_up
 from dstackd.usage.readings import add_look
 from dstackd.usage.standing import load_standing
@@ -11,4 +12,9 @@ from dstackd.usage.standing import load_standing
 @shared_task(name="record_usage")
 def record_usage() -> None:
     add_look(load_standing(Project.objects.existing()).by_project, now=timezone.now())
-    exclusively([("usage", "ledger")], lambda: catch_up(now=timezone.now()))
+    exclusively([("usage", "ledger")], _keep_books)
+
+
+def _keep_books() -> None:
+    catch_up(now=timezone.now())
+    enforce_budgets(now=timezone.now())

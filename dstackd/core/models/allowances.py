@@ -1,12 +1,19 @@
 """What a project or one of its users may take of the machines, and what each has taken lately."""
 
+from datetime import datetime
+
 from django.db import models
 from django.db.models import Q
 
-from dstackd.core.models.base import choices_of
+from dstackd.core.models.base import Subject, choices_of
 from dstackd.core.models.projects import Project
 from dstackd.core.models.users import User
-from dstackd.core.specs.sharing import Discipline
+from dstackd.core.specs.sharing import DEFAULT_WARNING_PERCENT, Discipline, month_of
+
+
+class AllowanceQuerySet(models.QuerySet["Allowance"]):
+    def budgeted(self) -> "AllowanceQuerySet":
+        return self.filter(monthly_budget__isnull=False, project__deleted_at=None)
 
 
 class Allowance(models.Model):
@@ -21,6 +28,8 @@ class Allowance(models.Model):
     max_active_runs = models.PositiveIntegerField(null=True, blank=True, help_text="Others wait.")
     max_priority = models.PositiveSmallIntegerField(null=True, blank=True)
     monthly_budget = models.FloatField(null=True, blank=True, help_text="In dollars.")
+    warn_at_percent = models.PositiveSmallIntegerField(default=DEFAULT_WARNING_PERCENT)
+    stops_at_budget = models.BooleanField(default=False, help_text="Its running cloud work.")
 
     # Only a project's count.
     discipline = models.CharField(
@@ -32,6 +41,11 @@ class Allowance(models.Model):
     # The ledger keeps these two, where there is a budget.
     spent = models.FloatField(default=0, editable=False, help_text="In the month of `spent_until`.")
     spent_until = models.DateTimeField(null=True, editable=False)
+    # The month whose event is recorded, for as long as its cause lasts.
+    warned_in = models.DateField(null=True, editable=False)
+    exhausted_in = models.DateField(null=True, editable=False)
+
+    objects = AllowanceQuerySet.as_manager()
 
     class Meta:
         constraints = [
@@ -43,6 +57,25 @@ class Allowance(models.Model):
 
     def __str__(self) -> str:
         return f"user {self.user} in project {self.project}" if self.user_id else f"project {self.project}"
+
+    @property
+    def subjects(self) -> list[Subject]:
+        """What its events are about."""
+        return [self.project, self.user] if self.user else [self.project]
+
+    def spent_in_month(self, now: datetime) -> float:
+        """In the UTC month of `now`. The ledger is a minute or two behind."""
+        return self.spent if self.spent_until and month_of(self.spent_until) == month_of(now) else 0.0
+
+    def money_left(self, now: datetime) -> float | None:
+        """None without a budget, and never below zero."""
+        if self.monthly_budget is None:
+            return None
+        return max(self.monthly_budget - self.spent_in_month(now), 0.0)
+
+    def has_spent(self, percent: int, now: datetime) -> bool:
+        budget = self.monthly_budget
+        return budget is not None and self.spent_in_month(now) >= budget * (percent / 100)
 
 
 class Consumption(models.Model):
