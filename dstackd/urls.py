@@ -8,6 +8,7 @@ from dstackd.core.api.errors import unknown_route
 from dstackd.core.api.openapi.views import description_urls
 from dstackd.monitoring import api as monitoring
 from dstackd.usage import api as usage
+from dstackd.usage.allowances import api as allowances
 from dstackd.webhooks import api as webhooks
 from fleets.api import audit, fleets, gateways, instances, sharing, volumes
 from runs.api import files, gpus, logs, metrics, repos, runs, waiting
@@ -16,7 +17,7 @@ _API = (
     *(runs, waiting, logs, metrics, repos, files, gpus),
     *(fleets, instances, volumes, gateways, sharing, audit, backends),
     *(secrets, events, projects, users, tokens, auth),
-    *(usage, webhooks),
+    *(usage, allowances, webhooks),
 )
 
 ROUTES = [route for module in _API for route in module.routes.records]

@@ -15,6 +15,7 @@ from dstackd.core.nudges import Task
 from dstackd.core.text import quoted
 from fleets.models import FleetKind
 from runs.admission import admit, with_defaults
+from runs.ceilings import check_ceilings
 from runs.code import check_login
 from runs.decisions.updates import changed_fields, changes_to_what_runs, frozen_changes
 from runs.jobs import submit_jobs
@@ -70,6 +71,7 @@ def roll_back(project: Project, name: str, deployment_num: int | None = None, *,
     with atomic_changes(actor) as changes:
         for run in project.runs.existing().filter(name=name).locked():
             earlier = find_rollback(run, deployment_num)
+            check_ceilings(earlier.run_spec, project, actor)
             changes.record(f"Rolling back to the spec of {earlier}", run)
             changes.update(run, given_spec=earlier.given_spec)
             return _deploy(changes, run, earlier.run_spec, actor, timezone.now())

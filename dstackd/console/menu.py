@@ -32,6 +32,7 @@ _GROUPS = {
     ],
     "Settings": [
         ("Projects", "folder", "core.Project"),
+        ("Allowances", "balance", "core.Allowance"),
         ("Users", "group", "core.User"),
         ("Tokens", "key", "core.Token"),
         ("Secrets", "lock", "core.Secret"),

@@ -38,7 +38,10 @@ class FleetAdmin(LiveAdmin[Fleet]):
     ordering = ("-created_at", "-id")
     actions = ("add_hosts", "remove_hosts", "set_price", "delete")
     action_roles = {"set_price": ProjectRole.ADMIN}
-    fields = ("project", "status_badge", "kind", "is_cluster", "is_autocreated", "created_at", "id")
+    fields = (
+        *("project", "status_badge", "status_message"),
+        *("kind", "is_cluster", "is_autocreated", "created_at", "id"),
+    )
     big_columns = ("spec",)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Fleet]:

@@ -25,7 +25,7 @@ def present_fleet(fleet: Fleet, version: ClientVersion) -> FleetReply:
         "spec": present_spec(current_spec(fleet), version),
         "created_at": fleet.created_at,
         "status": fleet.status,
-        "status_message": None,
+        "status_message": fleet.status_message or None,
         "instances": [present_instance(instance) for instance in fleet.instances.all()],
     }
 

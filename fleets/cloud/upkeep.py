@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
+from backends.offers import Offer
 from dstackd.core.changes import Changes
+from fleets.cloud.budgets import may_grow
 from fleets.cloud.clusters import load_cluster
 from fleets.cloud.market import load_market
 from fleets.cloud.steps import add_cloud_instances
@@ -25,6 +27,7 @@ def follow_terms(changes: Changes, fleet: Fleet, *, now: datetime) -> None:
             changes.update(instance, requested_blocks=fleet.terms.blocks)
             follow_requested_blocks(changes, instance)
     _retire(changes, fleet, instances, now)
+    changes.update(fleet, withheld_size=None)
     _grow(changes, fleet, instances, fleet.terms.nodes.target, now)
     changes.update(fleet, top_up_count=0, top_up_at=None, is_autocreated=False, due_at=now)
 
@@ -36,8 +39,10 @@ def keep_up(changes: Changes, fleet: Fleet, *, now: datetime) -> datetime | None
         changes.transition(fleet, FleetStatus.TERMINATING, why="auto-created, and empty")
         return now
     retires_at = _retire(changes, fleet, instances, now)
-    _top_up(changes, fleet, instances, now)
-    due = [retires_at, fleet.top_up_at, now + SAFETY_INTERVAL if instances or fleet.terms.nodes.min else None]
+    is_watched = instances or fleet.terms.nodes.min or fleet.withheld_size
+    if not (fleet.withheld_size and _grow(changes, fleet, instances, fleet.withheld_size, now)):
+        _top_up(changes, fleet, instances, now)
+    due = [retires_at, fleet.top_up_at, now + SAFETY_INTERVAL if is_watched else None]
     return min((moment for moment in due if moment and moment > now), default=None)
 
 
@@ -67,13 +72,17 @@ def _top_up(changes: Changes, fleet: Fleet, instances: Sequence[Instance], now: 
 def _grow(changes: Changes, fleet: Fleet, instances: Sequence[Instance], size: int, now: datetime) -> bool:
     leaving = sum(bool(instance.termination_reason) for instance in instances)
     missing = decide_missing(size, fleet.terms.nodes, in_service=len(instances) - leaving, leaving=leaving)
-    if missing:
-        wish = fleet.terms.wish(Requisition(), near=load_cluster(fleet).place)
-        cheapest = next(load_market(fleet.project_id, now=now).search(wish).available(), None)
-        add_cloud_instances(
-            changes, fleet, [(Requisition(), cheapest.offer if cheapest else None)] * missing, now=now
-        )
-    return missing > 0
+    offer = _cheapest_offer(fleet, now) if missing else None
+    if not may_grow(changes, fleet, size, missing, offer, now=now) or not missing:
+        return False
+    add_cloud_instances(changes, fleet, [(Requisition(), offer)] * missing, now=now)
+    return True
+
+
+def _cheapest_offer(fleet: Fleet, now: datetime) -> Offer | None:
+    wish = fleet.terms.wish(Requisition(), near=load_cluster(fleet).place)
+    cheapest = next(load_market(fleet.project_id, now=now).search(wish).available(), None)
+    return cheapest.offer if cheapest else None
 
 
 def _as_member(terms: Terms, instance: Instance) -> Member:

@@ -90,6 +90,10 @@ class FleetCapacity:
         return [sorted(alike, key=lambda host: host.offer.hardware.disk_mib) for alike in kinds.values()]
 
     @property
+    def label(self) -> str:
+        return f"{self.lender}/{self.name}" if self.lender else self.name
+
+    @property
     def is_imagined(self) -> bool:
         return self.id == _IMAGINED
 

@@ -2,7 +2,7 @@ from enum import StrEnum
 
 
 class Termination(StrEnum):
-    """Why an instance ends. The last three are not among dstack's, but its clients take any."""
+    """Why an instance ends. The last four are not among dstack's, but its clients take any."""
 
     BY_USER = "terminated_by_user"
     ERROR = "error"
@@ -17,6 +17,7 @@ class Termination(StrEnum):
     INTERRUPTED = "interrupted"
     VANISHED = "vanished"
     BAD_IMAGE = "bad_image"
+    OVER_BUDGET = "over_budget"
 
 
 # A fleet shows an instance that ended so until it is applied again, or adds another.

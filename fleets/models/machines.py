@@ -66,6 +66,10 @@ class Fleet(Stateful):
         default=0, help_text="Top-ups in a row. It sets the next pause."
     )
     top_up_at = models.DateTimeField(null=True)
+    withheld_size = models.PositiveIntegerField(null=True, help_text="It grows to it once the budget allows.")
+    status_message = models.TextField(
+        blank=True, db_default="", default="", help_text="Why it does not grow."
+    )
 
     objects = FleetQuerySet.as_manager()
 

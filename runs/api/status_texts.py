@@ -35,7 +35,8 @@ def job_status_message(job: Job) -> str:
 
 
 def job_error(job: Job) -> str | None:
-    if job.reason in _SELF_EXPLANATORY and not (job.is_dismissed and job.message):
+    is_by_server = job.is_dismissed or job.reason == JobReason.TERMINATED_BY_SERVER
+    if job.reason in _SELF_EXPLANATORY and not (is_by_server and job.message):
         return None
     return without_markup(job.message) or job.reason.replace("_", " ")
 

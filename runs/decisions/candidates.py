@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from uuid import UUID
@@ -115,21 +115,21 @@ class Candidate:
         """Why the fleet could not hold the replica even if it were empty."""
         fleet, nodes = self.fleet, self.demand.nodes
         if fleet.is_local and not self.asker.may_use_local:
-            return f"fleet {fleet.name} is only for global admins"
+            return f"fleet {fleet.label} is only for global admins"
         if nodes > 1 and not fleet.is_cluster:
-            return f"fleet {fleet.name} lacks `placement: cluster`, which {nodes} nodes need"
+            return f"fleet {fleet.label} lacks `placement: cluster`, which {nodes} nodes need"
         coming = fleet.growth.coming if fleet.growth else ()
         if len(self.hosts) >= nodes or self.offers:
             return None
         if (matching := len(self.hosts) + sum(self.mismatch(host) is None for host in coming)) >= nodes:
             return None
         if matching:
-            reasons = [f"fleet {fleet.name} has only {matching} of the {nodes} matching instances needed"]
+            reasons = [f"fleet {fleet.label} has only {matching} of the {nodes} matching instances needed"]
         else:
             unfit = ((why, hosts) for why, hosts in self._verdicts.items() if why)
             reasons = [f"{first.name}{and_others(len(others))} {why}" for why, (first, *others) in unfit]
         reasons = [*reasons[:MAX_REASONS_SHOWN], *filter(None, [self._why_no_offers()])]
-        return "; ".join(reasons) or f"fleet {fleet.name} has no instance that is set up"
+        return "; ".join(reasons) or f"fleet {fleet.label} has no instance that is set up"
 
     def _why_no_offers(self) -> str | None:
         if self.fleet.growth is None or self._is_anothers:
@@ -188,7 +188,7 @@ def find_candidates(demand: Demand, asker: Asker, supply: Supply) -> Candidates:
     """Busy and unreachable hosts count, and offers that are sold out: they are worth waiting for."""
     places, disk_kinds = demand.mounts.places(supply.volumes), demand.mounts.disk_kinds(supply.volumes)
     if asker.fleet_id and all(fleet.id != asker.fleet_id for fleet in supply.fleets):
-        asker = replace(asker, fleet_id=None)  # Its other replicas are on a fleet that is no longer shared.
+        asker = asker._replace(fleet_id=None)  # Its other replicas are on a fleet that is no longer shared.
 
     def judge(fleet: FleetCapacity) -> tuple[Candidate, str | None]:
         candidate = Candidate(fleet, demand, asker, supply.market, places, disk_kinds)

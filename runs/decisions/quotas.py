@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, time, timedelta
 from typing import NamedTuple
 from uuid import UUID
 
-from dstackd.core.specs.sharing import ANY_GPU
+from dstackd.core.specs.sharing import ANY_GPU, month_of
 from runs.decisions.seats import Seat, Waiting
 from runs.decisions.standing import Limits, Owner, Standing, Tenant
 
@@ -46,9 +46,7 @@ class _Account:
 class Quotas:
     def __init__(self, standing: Standing) -> None:
         self._now = standing.now
-        self._month_ends_at = (standing.now.replace(day=28) + timedelta(days=4)).replace(
-            day=1, hour=0, minute=0, second=0, microsecond=0
-        )
+        self._month_ends_at = datetime.combine((month_of(standing.now) + timedelta(31)).replace(day=1), time(), UTC)
         self._accounts = {owner: _Account(it) for owner, it in standing.limits.items() if it.has_quota}
         self._run_ids: set[UUID] = set()
         self.borrowing_run_ids: set[UUID] = set()  # Those beyond their project's quota: the newest.

@@ -67,7 +67,7 @@ class Tenant(NamedTuple):
 
 
 _NO_LIMITS = Limits()
-_ANY_TIME = datetime.min.replace(tzinfo=UTC)
+_ANY_TIME = datetime.fromtimestamp(0, UTC)
 
 
 @dataclass(frozen=True)

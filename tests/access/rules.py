@@ -29,7 +29,7 @@ ROUTES = _rules(
     """,
     viewer="""
         P/runs/get,wait,list_deployments P/logs/poll P/metrics/job/NAME P/gpus/list P/fleets/list,get
-        P/instances/get,get_instance_health_checks P/volumes/list,get P/gateways/list,get
+        P/instances/get,get_instance_health_checks P/volumes/list,get P/gateways/list,get P/allowances/list
         P/exports/list P/imports/list api/projects/NAME/get,add_members,remove_members
     """,
     user="""
@@ -43,7 +43,7 @@ ROUTES = _rules(
         P/exports/create,update,delete P/imports/delete P/audit/get,start P/orphans/list,keep,remove
         P/backends/create,update,create_yaml,update_yaml,delete P/backends/NAME/config_info,get_yaml
         P/secrets/list,get,create_or_update,delete P/instances/set_price P/{_WEBHOOKS}
-        api/projects/NAME/update
+        api/projects/NAME/update P/allowances/set,delete
     """,
     global_=f"metrics api/users/create,update,delete api/{_WEBHOOKS}",
 )
@@ -54,12 +54,14 @@ PAGES = _rules(
     outsider="""
         index usage usage_csv offers jsi18n
         core.Project/changelist,add core.Token/changelist,add core.Member/changelist core.Event/changelist
+        core.Allowance/changelist
         runs.Run/changelist runs.Job/changelist runs.Deployment/changelist fleets.Fleet/changelist
         fleets.Instance/changelist fleets.Launch/changelist fleets.Volume/changelist fleets.Gateway/changelist
         fleets.Export/changelist fleets.ImportedFleet/changelist
     """,
     viewer="""
         runs_job_log runs_job_search runs_job_download core.Project/change core.Member/change
+        core.Allowance/change
         core.Event/change runs.Run/change runs.Job/change runs.Deployment/change fleets.Fleet/change
         fleets.Instance/change fleets.Launch/change fleets.Volume/change fleets.Gateway/change
         fleets.Export/change fleets.ImportedFleet/change
@@ -68,7 +70,7 @@ PAGES = _rules(
     admin="""
         core.Secret/changelist,add,change backends.Account/changelist,add,change
         fleets.AuditedAccount/changelist,change fleets.Orphan/changelist,change fleets.Export/add
-        webhooks.Webhook/changelist,add,change webhooks.Delivery/changelist,change
+        webhooks.Webhook/changelist,add,change webhooks.Delivery/changelist,change core.Allowance/add
     """,
     global_="""
         core.User/changelist,add,change core.Token/change django_celery_beat.PeriodicTask/changelist,change
@@ -87,7 +89,7 @@ ACTIONS = _rules(
         fleets.Fleet/set_price fleets.Instance/set_price fleets.Gateway/make_default,delete
         fleets.AuditedAccount/audit_now fleets.Orphan/keep,remove_now webhooks.Delivery/send_again
         webhooks.Webhook/send_test,edit,switch_on,switch_off,new_secret,delete
-        fleets.Export/edit,delete fleets.ImportedFleet/stop_importing
+        fleets.Export/edit,delete fleets.ImportedFleet/stop_importing core.Allowance/edit,delete
     """,
     global_="""
         core.User/refresh_token,unlink,delete core.Token/revoke

@@ -100,6 +100,7 @@ def row_of(admin, project, api, sky, settings):
     api.post("volumes/create", {"configuration": {"name": f"{PRIVATE}-disk", "size": "10GB", **place}})
     api.post("gateways/create", {"configuration": gateway_file(sky.cloud, f"{PRIVATE}-gate")})
     api.post("secrets/create_or_update", {"name": f"{PRIVATE}_key", "value": SECRET})
+    api.post("allowances/set", {"username": "admin", "max_active_runs": 9})
     create_webhook(project, f"{PRIVATE}-hook", f"http://127.0.0.1:1/{SECRET}", actor=admin)
     send_test(project, f"{PRIVATE}-hook", actor=admin)
     found = {"created_at": sky.now, "seen_at": sky.now, "provider_id": sky.account.provider_id, **place}

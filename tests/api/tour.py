@@ -143,6 +143,7 @@ def _people(api):
     api.post("/api/projects/main/add_members", member)
     api.post("/api/projects/create", {"project_name": "empty"})
     api.post("secrets/create_or_update", {"name": "key", "value": "hush"})
+    api.post("allowances/set", ann | {"max_gpus": {"H100": 8}, "monthly_budget": 100})
     token = api.post("/api/users/tokens/create", {"name": "ci"})
     key = api.post("/api/users/public_keys/add", {"key": generate_key_pair("laptop").public})
     return {
@@ -159,6 +160,8 @@ def _people(api):
         "projects/create": {"project_name": "lab"},
         "projects/delete": {"projects_names": ["empty"]},
         "remove_members": {"usernames": ["ann"]},
+        "allowances/set": {"weight": 2, "monthly_budget": 5000, "queue_duration": "12h"},
+        "allowances/delete": ann,
         "secrets/get": {"name": "key"},
         "secrets/create_or_update": {"name": "key", "value": "new"},
         "secrets/delete": {"secrets_names": ["key"]},

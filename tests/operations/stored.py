@@ -13,6 +13,7 @@ from tests.support.keys import Key
 
 SECRET = "hunter2 \N{SNOWMAN}\n'quoted'"
 OUTPUT = b"caf\xc3\xa9 \x00\xff\n"
+ALLOWANCE = {"max_gpus": {"h100": 8}, "monthly_budget": 99.5, "queue_duration": 3600}
 FERNET_TOKEN = re.compile(r"gAAAAA[A-Za-z0-9_=-]{90,}")
 
 
@@ -29,11 +30,13 @@ def fill(api, folder, closed_port):
     api.post(
         "webhooks/create", {"name": "chat", "url": f"http://127.0.0.1:{closed_port}/", "kinds": ["volume"]}
     )
+    api.post("allowances/set", ALLOWANCE)
     return run
 
 
 def check_filled(api, run):
     assert api.post("secrets/get", {"name": "hub"})["value"] == SECRET
+    assert api.post("allowances/list")[0].items() >= ALLOWANCE.items()
     assert api.logs(run) == OUTPUT
     assert api.get(run)["run_spec"] == run["run_spec"]
 

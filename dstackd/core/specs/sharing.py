@@ -1,10 +1,11 @@
 """The terms on which people share machines."""
 
-from datetime import timedelta
+from datetime import UTC, date, datetime, timedelta
 from enum import StrEnum
 
 ANY_GPU = "any"  # In a quota, all types together.
 HALF_LIFE = timedelta(days=1)
+DEFAULT_WARNING_PERCENT = 80  # Of a budget.
 
 
 class Discipline(StrEnum):
@@ -13,6 +14,11 @@ class Discipline(StrEnum):
     BACKFILL = "backfill"  # It reserves room, which they may use if that cannot delay it.
     GREEDY = "greedy"  # Nothing.
     STRICT = "strict"  # They get none of the hosts that it could use.
+
+
+def month_of(moment: datetime) -> date:
+    """The first day of its month in UTC, which is what a budget is for."""
+    return moment.astimezone(UTC).date().replace(day=1)
 
 
 def decayed(gpu_hours: float, *, age: timedelta) -> float:

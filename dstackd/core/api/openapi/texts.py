@@ -37,6 +37,7 @@ TAGS = {
     "secrets": "Values for `${{ secrets.name }}` in a run's spec.",
     "events": "Who did what, and when.",
     "usage": "GPU-hours and cost.",
+    "allowances": "Weights, quotas and budgets of a project and its users.",
     "webhooks": "Events, sent to other systems.",
     "projects": "Projects and their members.",
     "users": "Users, with their tokens and keys.",
