@@ -46,7 +46,9 @@ class _Account:
 class Quotas:
     def __init__(self, standing: Standing) -> None:
         self._now = standing.now
-        self._month_ends_at = datetime.combine((month_of(standing.now) + timedelta(31)).replace(day=1), time(), UTC)
+        self._month_ends_at = datetime.combine(
+            (month_of(standing.now) + timedelta(31)).replace(day=1), time(), UTC
+        )
         self._accounts = {owner: _Account(it) for owner, it in standing.limits.items() if it.has_quota}
         self._run_ids: set[UUID] = set()
         self.borrowing_run_ids: set[UUID] = set()  # Those beyond their project's quota: the newest.

@@ -200,3 +200,31 @@ def test_neither_fleet_nor_project_is_deleted_under_an_importers_job(infra, main
     party("infra").estate.add_host()
     assert main.fleets() == main.api.post("imports/list") == []
     assert main.api.get(run)["status"] == "done"
+
+
+def test_one_pass_shares_a_fleet_fairly_and_its_owner_takes_back_what_was_borrowed(infra, main):
+    def submit(party, name, **fields):
+        return party.api.submit(name=name, retry=True, resources={"gpu": 1}, **fields)
+
+    def holders():
+        return sorted(Run.objects.filter(status="provisioning").values_list("name", flat=True))
+
+    infra.export(main)
+    early, late = [submit(main, f"main-{n}") for n in range(2)], submit(infra, "infra-0")
+    main.estate.settle()
+    assert holders() == ["infra-0", "main-0"]
+    for run in early[0], late, early[1]:
+        main.estate.end(run)
+
+    main.api.post("allowances/set", {"max_gpus": {"any": 0}, "may_borrow": True})
+    infra.api.post("allowances/set", {"max_gpus": {"any": 2}})
+    spares = [submit(main, f"spare-{n}", priority=9, tags={"dstackd-preemptible": "true"}) for n in range(2)]
+    main.estate.settle()
+    assert holders() == ["spare-0", "spare-1"]
+
+    submit(infra, "infra-1")
+    main.estate.settle()
+    (victim,) = [run for run in spares if main.estate.allocation(run).desired == "stop"]
+    main.estate.end(victim)
+    assert "infra-1" in holders()
+    assert "quota of project main" in main.api.get(victim)["status_message"]
