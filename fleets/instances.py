@@ -14,7 +14,7 @@ from fleets.decisions.blocks import decide_total_blocks
 from fleets.decisions.silence import CHECK_INTERVAL
 from fleets.decisions.terminations import SET_UP_FAILURES, Termination
 from fleets.models import Fleet, Instance
-from fleets.statuses import Ending, InstanceStatus
+from fleets.statuses import CordonState, Ending, InstanceStatus
 
 
 def is_container(instance: Instance) -> bool:
@@ -68,10 +68,17 @@ def follow_requested_blocks(changes: Changes, instance: Instance) -> None:
 
 
 def become_idle(changes: Changes, instance: Instance, *, now: datetime) -> None:
+    was_draining = instance.cordon_state is CordonState.DRAINING
     changes.transition(instance, InstanceStatus.IDLE, idle_since=now)
+    if was_draining:
+        note_drained(changes, instance)
     if instance.is_cloud:
         changes.nudge(Task.PROCESS_FLEET, instance.fleet_id)
         wake_holder(changes, instance)
+
+
+def note_drained(changes: Changes, instance: Instance) -> None:
+    changes.record("Instance is drained: no job is left on it", instance)
 
 
 def ask_provider(changes: Changes, instance: Instance, *, now: datetime) -> None:

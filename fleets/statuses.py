@@ -55,6 +55,19 @@ class Desired(StrEnum):
     KILL = "kill"
 
 
+class Drain(StrEnum):
+    """What has to leave a host that is drained."""
+
+    MOVABLE = "movable"  # What loses no work by it.
+    ALL = "all"
+
+
+class CordonState(StrEnum):
+    CORDONED = "cordoned"
+    DRAINING = "draining"
+    DRAINED = "drained"
+
+
 class Ending(StrEnum):
     """How a workload ended. The agent reports all but the last."""
 

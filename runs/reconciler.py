@@ -10,6 +10,8 @@ from django.db.models import Q
 from dstackd.core.changes import Conflict, atomic_changes
 from dstackd.core.nudges import Task
 from fleets.models import Allocation
+from runs.maintenance.drains import TO_REQUEUE, follow_drain
+from runs.maintenance.suspects import judge_hosts
 from runs.models import Run
 from runs.passes import NATURAL_ENDS
 from runs.services.reconciler import ServicePass
@@ -28,7 +30,9 @@ def due_run_ids(now: datetime) -> set[UUID]:
         | Q(started_at__isnull=False, job__status__in=[JobStatus.PROVISIONING, JobStatus.PULLING])
         | Q(pulling_at__isnull=False, job__status=JobStatus.PROVISIONING)
     )
-    reported = Allocation.objects.filter(unseen, released_at=None).values_list("owner_id", flat=True)
+    reported = Allocation.objects.filter(unseen | TO_REQUEUE, released_at=None).values_list(
+        "owner_id", flat=True
+    )
     return set(Run.objects.filter(due_at__lte=now).values_list("id", flat=True).union(reported))
 
 
@@ -41,8 +45,9 @@ def reconcile_run(run_id: UUID, *, now: datetime) -> None:
             with atomic_changes() as changes:
                 if hasattr(run, "service"):
                     ServicePass(changes, run, jobs, now, run.service).take()
-                else:
+                elif not follow_drain(changes, jobs, now=now):
                     TaskPass(changes, run, jobs, now).take()
+            judge_hosts(jobs, now=now)
     except (Conflict, OperationalError, InterfaceError):
         raise
     except Exception:

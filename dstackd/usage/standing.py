@@ -23,6 +23,7 @@ UNKNOWN_GPU = "unknown"
 _READ = (
     *("name", "project_id", "status", "offer_data", "total_blocks"),
     *("unreachable", "health", "problems", "had_gpus", "requested_blocks"),
+    *("cordoned_at", "cordon_reason", "has_drain", "termination_reason"),
 )
 
 
@@ -35,6 +36,7 @@ class Level(NamedTuple):
     down: float = 0
     queued: float = 0  # Runs.
     spend: float = 0  # In dollars an hour.
+    cordoned: float = 0  # They would be idle otherwise.
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Standing:
     )
     gpus_by_type: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     down_hosts: list[Instance] = field(default_factory=list)
+    cordoned_hosts: list[Instance] = field(default_factory=list)  # Unless they are down too.
 
     @property
     def by_project(self) -> dict[UUID, Level]:
@@ -91,6 +94,8 @@ def _count_machine(standing: Standing, instance: Instance, taken: Collection[int
         standing.gpus_by_type[kind][state] += count
     if _is_down(instance):
         standing.down_hosts.append(instance)
+    elif instance.cordon_state:
+        standing.cordoned_hosts.append(instance)
 
 
 def _gpu_states(instance: Instance, gpus: int, taken: Collection[int]) -> Counter[str]:
@@ -99,7 +104,7 @@ def _gpu_states(instance: Instance, gpus: int, taken: Collection[int]) -> Counte
         return +Counter(changing=gpus)
     busy = 0 if instance.unreachable else _gpus_in(instance, gpus, taken)
     states = Counter(busy=busy, down=max(instance.had_gpus - gpus, 0))
-    states["down" if _is_down(instance) else "idle"] += gpus - busy
+    states["down" if _is_down(instance) else "cordoned" if instance.cordon_state else "idle"] += gpus - busy
     return +states
 
 

@@ -8,9 +8,11 @@ from dstackd.core.errors import Refused
 from dstackd.core.models import User
 from dstackd.core.specs.problems import describe_error
 from fleets.admin.keys import PrivateKeyField
+from fleets.maintenance import MAX_REASON_LENGTH
 from fleets.models import Instance
 from fleets.prices import MAX_HOURLY_PRICE
 from fleets.specs.ssh import SshHost
+from fleets.statuses import Drain
 
 _AS_THE_FLEET = "Empty: as in the fleet's spec."
 
@@ -59,6 +61,20 @@ class ChooseHostsForm(forms.Form):
     def chosen(self) -> list[Instance]:
         ids = set(self.cleaned_data["hosts"])
         return [instance for instance in self._instances if str(instance.id) in ids]
+
+
+class CordonForm(forms.Form):
+    reason = forms.CharField(max_length=MAX_REASON_LENGTH, help_text="Everybody who sees the host reads it.")
+
+
+class DrainForm(CordonForm):
+    requeue_all = forms.BooleanField(
+        required=False,
+        help_text="Also tasks that are not preemptible, and dev environments. They start afresh.",
+    )
+
+    def drain(self) -> Drain:
+        return Drain.ALL if self.cleaned_data["requeue_all"] else Drain.MOVABLE
 
 
 class PriceForm(forms.Form):

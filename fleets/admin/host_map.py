@@ -28,6 +28,7 @@ naming_holders = Signal()
 _COLUMNS = (
     *("name", "number", "hostname", "status", "status_message", "unreachable", "health", "problems"),
     *("offer_data", "total_blocks", "requested_blocks", "awaits_split", "held_for", "termination_reason"),
+    *("cordoned_at", "cordon_reason", "has_drain"),
 )
 _HUES = range(0, 360, 30)
 
@@ -92,6 +93,8 @@ def state_of(instance: Instance) -> tuple[str, Tone]:
             return "unreachable", "bad"
         if instance.health == Health.FAILURE:
             return "unhealthy", "bad"
+        if instance.cordon_state:
+            return instance.cordon_state, "waiting"
     return instance.status, tone_of(instance.status)
 
 
@@ -99,7 +102,9 @@ def trouble_of(instance: Instance) -> str:
     if instance.status == InstanceStatus.TERMINATED:
         return instance.status_message
     waiting = "Its GPUs have changed, so it must become idle first." if instance.awaits_split else ""
-    return " ".join(filter(None, [instance.status_message, *instance.problems, waiting]))
+    return " ".join(
+        filter(None, [instance.cordon_notice, instance.status_message, *instance.problems, waiting])
+    )
 
 
 def load_hosts(instances: QuerySet[Instance], most: int | None = None) -> list[Instance]:
@@ -121,7 +126,9 @@ def map_sections(instances: QuerySet[Instance]) -> list[Section]:
 
 
 def load_troubled(instances: QuerySet[Instance]) -> list[Instance]:
-    suspects = instances.exclude(unreachable=False, status_message="", problems=[], awaits_split=False)
+    suspects = instances.exclude(
+        unreachable=False, status_message="", problems=[], awaits_split=False, cordoned_at=None
+    )
     return list(filter(_is_troubled, load_hosts(suspects)))
 
 

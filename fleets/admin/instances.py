@@ -1,9 +1,10 @@
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 from django.contrib import admin
 from django.db import transaction
 from django.db.models import Count, OuterRef, QuerySet, Subquery
+from django.dispatch import Signal
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html_join
 
@@ -12,18 +13,22 @@ from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
 from dstackd.core.admin.cells import badge
 from dstackd.core.admin.sections import Section
 from dstackd.core.errors import Refused
-from dstackd.core.models import ProjectRole
+from dstackd.core.models import Project, ProjectRole
 from dstackd.core.text import quoted
 from fleets.actions import delete_instances
 from fleets.admin.hardware import describe_hardware, hourly
-from fleets.admin.host_forms import PriceForm
+from fleets.admin.host_forms import CordonForm, DrainForm, PriceForm
 from fleets.admin.host_map import map_sections, state_of, trouble_of
 from fleets.admin.live import LiveAdmin
 from fleets.decisions.tries import describe
 from fleets.hosts import remove_hosts
+from fleets.maintenance import cordon_hosts, drain_hosts, uncordon_hosts
 from fleets.models import BlockClaim, Fleet, FleetKind, Instance, Launch
 from fleets.prices import set_hourly_price
 from fleets.statuses import InstanceStatus
+
+# Sent with the `project` and the `instance_ids`. A higher app answers with sections on their work.
+previewing_drain = Signal()
 
 
 @admin.register(Instance)
@@ -43,8 +48,8 @@ class InstanceAdmin(LiveAdmin[Instance]):
     list_filter = ("status", ("project", ProjectFilter), "unreachable", "health")
     search_fields = ("name", "hostname", "project__name", "fleet__name", "status_message")
     ordering = ("-created_at", "-number", "-id")
-    actions = ("set_price", "remove")
-    action_roles = {"set_price": ProjectRole.ADMIN}
+    actions = ("cordon", "drain", "uncordon", "set_price", "remove")
+    action_roles = dict.fromkeys(("cordon", "drain", "uncordon", "set_price"), ProjectRole.ADMIN)
     fields = (
         *("project", "fleet", "state", "problem", "termination_reason", "health", "blocks", "hardware"),
         *("machine", "price", "hostname", "address", "internal_address", "pinned_keys", "gpu_driver"),
@@ -68,7 +73,8 @@ class InstanceAdmin(LiveAdmin[Instance]):
     def buttons(self, row: Instance) -> Collection[str]:
         if row.termination_reason or row.fleet.kind == FleetKind.GATEWAY:
             return ()
-        return ("remove",) if row.is_cloud else self.actions
+        maintenance = ("drain", "uncordon") if row.cordoned_at else ("cordon", "drain")
+        return (*maintenance, "remove") if row.is_cloud else (*maintenance, "set_price", "remove")
 
     def sections(self, request: HttpRequest, row: Instance) -> list[Section]:
         blocks = [] if self.has_ended(row) else map_sections(Instance.objects.filter(id=row.id))
@@ -103,6 +109,35 @@ class InstanceAdmin(LiveAdmin[Instance]):
     @admin.display(description="host keys")
     def pinned_keys(self, instance: Instance) -> str:
         return format_html_join("", "<p>{}: <code>{}</code></p>", instance.host_keys.items()) or "-"
+
+    @admin.action(description="Cordon")
+    def cordon(self, request: HttpRequest, selected: QuerySet[Instance]) -> HttpResponse | None:
+        project, ids = _only_project(selected), [host.id for host in selected]
+
+        def cordon(form: CordonForm) -> str:
+            cordon_hosts(project, ids, form.cleaned_data["reason"], actor=actor_of(request))
+            return f"Cordoned {_named(list(selected))}."
+
+        return self.ask_for(request, selected, CordonForm, cordon)
+
+    @admin.action(description="Drain")
+    def drain(self, request: HttpRequest, selected: QuerySet[Instance]) -> HttpResponse | None:
+        project, ids = _only_project(selected), [host.id for host in selected]
+
+        def drain(form: DrainForm) -> str:
+            drain_hosts(project, ids, form.cleaned_data["reason"], form.drain(), actor=actor_of(request))
+            return f"Draining {_named(list(selected))}."
+
+        def preview() -> list[Section]:
+            answers = previewing_drain.send(Instance, project=project, instance_ids=ids)
+            return [section for _, sections in answers for section in cast(list[Section], sections)]
+
+        return self.ask_for(request, selected, DrainForm, drain, sections=preview)
+
+    @admin.action(description="Uncordon")
+    def uncordon(self, request: HttpRequest, selected: QuerySet[Instance]) -> None:
+        uncordon_hosts(_only_project(selected), [host.id for host in selected], actor=actor_of(request))
+        self.message_user(request, f"Uncordoned {_named(list(selected))}.")
 
     @admin.action(description="Set price")
     def set_price(self, request: HttpRequest, selected: QuerySet[Instance]) -> HttpResponse | None:
@@ -172,6 +207,12 @@ def _only_fleet(selected: QuerySet[Instance]) -> Fleet:
     if len(fleets := {instance.fleet for instance in selected}) != 1:
         raise Refused("Select instances of one fleet.")
     return fleets.pop()
+
+
+def _only_project(selected: QuerySet[Instance]) -> Project:
+    if len(projects := {instance.project for instance in selected}) != 1:
+        raise Refused("Select instances of one project.")
+    return projects.pop()
 
 
 def _named(instances: Sequence[Instance]) -> str:

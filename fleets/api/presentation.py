@@ -66,7 +66,7 @@ def present_spec(spec: FleetSpec, version: ClientVersion) -> Json:
 
 def present_instance(instance: Instance) -> InstanceReply:
     offer = instance.offer  # While it is pending, the one that it is trying.
-    error = _error(instance)
+    error = f"{instance.cordon_notice} {_error(instance)}".strip()
     gpus = offer.hardware.gpus if offer else ()
     if offer is not None and instance.total_blocks:
         layout = Layout(offer.hardware, instance.total_blocks)

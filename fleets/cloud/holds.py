@@ -74,7 +74,8 @@ def let_go(changes: Changes, instance_ids: Collection[UUID], owner_id: UUID, *, 
 
 
 def _keep(changes: Changes, instance: Instance, hold: Hold) -> Instance:
-    if instance.held_for or instance.termination_reason or instance.status == InstanceStatus.BUSY:
+    is_taken = instance.held_for or instance.status == InstanceStatus.BUSY
+    if is_taken or instance.termination_reason or instance.cordoned_at:
         raise Conflict(f"instance {instance.id}")
     changes.update(instance, held_for=hold.owner.id, held_blocks=hold.blocks)
     changes.record("Instance is held for a run", instance, hold.owner)

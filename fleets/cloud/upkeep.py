@@ -58,7 +58,7 @@ def _retire(changes: Changes, fleet: Fleet, instances: Sequence[Instance], now: 
 
 def _top_up(changes: Changes, fleet: Fleet, instances: Sequence[Instance], now: datetime) -> None:
     least = fleet.terms.nodes.min
-    if sum(not instance.termination_reason for instance in instances) >= least:
+    if sum(not (instance.termination_reason or instance.cordoned_at) for instance in instances) >= least:
         steady = [
             row for row in instances if row.status in READY_STATUSES and now - row.created_at >= STEADY_AFTER
         ]
@@ -71,7 +71,10 @@ def _top_up(changes: Changes, fleet: Fleet, instances: Sequence[Instance], now: 
 
 def _grow(changes: Changes, fleet: Fleet, instances: Sequence[Instance], size: int, now: datetime) -> bool:
     leaving = sum(bool(instance.termination_reason) for instance in instances)
-    missing = decide_missing(size, fleet.terms.nodes, in_service=len(instances) - leaving, leaving=leaving)
+    cordoned = sum(instance.cordon_state is not None for instance in instances)
+    missing = decide_missing(
+        size, fleet.terms.nodes, in_service=len(instances) - leaving, leaving=leaving, cordoned=cordoned
+    )
     offer = _cheapest_offer(fleet, now) if missing else None
     if not may_grow(changes, fleet, size, missing, offer, now=now) or not missing:
         return False
@@ -86,17 +89,21 @@ def _cheapest_offer(fleet: Fleet, now: datetime) -> Offer | None:
 
 
 def _as_member(terms: Terms, instance: Instance) -> Member:
+    is_cordoned = instance.cordoned_at is not None
     if instance.status != InstanceStatus.IDLE or instance.held_for:
+        is_ready = instance.status in READY_STATUSES
         return Member(
-            instance.id, instance.number, instance.status in READY_STATUSES, bool(instance.held_for)
+            instance.id, instance.number, is_ready, bool(instance.held_for), is_cordoned=is_cordoned
         )
     return Member(
         instance.id,
         instance.number,
-        idle_since=instance.idle_since,
+        # A machine that only `nodes.min` has kept must not be lost, with its disk, the moment it is cordoned.
+        idle_since=max(filter(None, [instance.idle_since, instance.cordoned_at]), default=None),
         idle_limit=terms.idle_limit(instance.requested),
         mismatch=_mismatch(terms, instance),
         has_trouble=instance.trouble is not None,
+        is_cordoned=is_cordoned,
     )
 
 

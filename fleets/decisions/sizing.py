@@ -23,6 +23,7 @@ class Member:
     idle_limit: timedelta | None = None
     mismatch: str | None = None
     has_trouble: bool = False
+    is_cordoned: bool = False
 
     @property
     def retires_at(self) -> datetime | None:
@@ -42,16 +43,22 @@ def decide_retirements(
         left = [each for each in members if each.id not in retired]
         if nodes.max is not None and len(left) > nodes.max:
             retired[member.id] = Termination.OVER_MAX
-        # One that is still starting may never come up, so it does not count towards the minimum.
-        elif member.retires_at and member.retires_at <= now and sum(it.is_ready for it in left) > nodes.min:
+        elif member.retires_at and member.retires_at <= now and not _is_needed(member, left, nodes.min):
             retired[member.id] = Termination.IDLE
     return retired
 
 
-def decide_missing(wanted: int, nodes: FleetNodes, *, in_service: int, leaving: int) -> int:
-    """Those that are leaving are still billed, so they count towards `max`."""
+def _is_needed(member: Member, members: Sequence[Member], least: int) -> bool:
+    """One that is still starting may never come up, so it counts no more than a cordoned one."""
+    return not member.is_cordoned and sum(it.is_ready and not it.is_cordoned for it in members) <= least
+
+
+def decide_missing(
+    wanted: int, nodes: FleetNodes, *, in_service: int, leaving: int, cordoned: int = 0
+) -> int:
+    """Those that are leaving or cordoned are still billed, so they count towards `max`."""
     room = wanted if nodes.max is None else nodes.max - in_service - leaving
-    return max(min(wanted - in_service, room), 0)
+    return max(min(wanted - (in_service - cordoned), room), 0)
 
 
 def pause_before_top_up(top_ups_in_a_row: int) -> timedelta:

@@ -3,7 +3,7 @@ from django.db.models import Q
 
 from dstackd.core.models.base import choices_of
 from fleets.models.machines import Instance
-from fleets.statuses import Desired, Ending
+from fleets.statuses import Desired, Drain, Ending
 
 
 class Allocation(models.Model):
@@ -23,6 +23,8 @@ class Allocation(models.Model):
     encrypted_workload = models.TextField(help_text="It holds secrets, so it is erased on release.")
     desired = models.CharField(max_length=8, choices=choices_of(Desired), default=Desired.RUN.value)
     released_at = models.DateTimeField(null=True)
+    # Set by its instance's drain. It is here so that the owner's every pass need not read the instance.
+    drain = models.CharField(max_length=8, choices=choices_of(Drain), blank=True, db_default="", default="")
 
     pulling_at = models.DateTimeField(null=True)
     started_at = models.DateTimeField(null=True)

@@ -13,10 +13,11 @@ from backends.offers import Offer
 from dstackd.core.encryption import decrypt
 from dstackd.core.models import Project, Stateful, TargetKind
 from dstackd.core.models.base import choices_of
+from dstackd.core.text import as_sentences
 from fleets.decisions.requisitions import Requisition, Terms
 from fleets.specs.fleet import FleetSpec
 from fleets.ssh.hosts import Route
-from fleets.statuses import FLEET_STEPS, INSTANCE_STEPS, FleetStatus, Health, InstanceStatus
+from fleets.statuses import FLEET_STEPS, INSTANCE_STEPS, CordonState, FleetStatus, Health, InstanceStatus
 
 LEASE_TTL = timedelta(seconds=8)
 
@@ -193,6 +194,11 @@ class Instance(Stateful):
     silent_for = models.DurationField(null=True, help_text="Empty while the host answers.")
     unreachable = models.BooleanField(default=False)
 
+    cordoned_at = models.DateTimeField(null=True, help_text="Since then it gets no new jobs.")
+    cordon_reason = models.TextField(blank=True, db_default="", default="")
+    has_drain = models.BooleanField(db_default=False, default=False, help_text="Until it is uncordoned.")
+    excused_at = models.DateTimeField(null=True, help_text="Earlier failures to start do not cordon it.")
+
     # The lease. Links write it by compare-and-set on the epoch, apart from the version.
     link_id = models.UUIDField(null=True)
     link_epoch = models.PositiveBigIntegerField(default=0)
@@ -265,7 +271,22 @@ class Instance(Stateful):
             return "is leaving its fleet"
         if self.health == Health.FAILURE:
             return f"is unhealthy: {'; '.join(self.problems[:3])}"
+        if self.cordon_state:
+            return f"is {self.cordon_state}: {self.cordon_reason}"
         return "must become idle first, as its GPUs have changed" if self.awaits_split else None
+
+    @property
+    def cordon_state(self) -> CordonState | None:
+        if self.cordoned_at is None or self.termination_reason:
+            return None
+        if not self.has_drain:
+            return CordonState.CORDONED
+        return CordonState.DRAINING if self.status == InstanceStatus.BUSY else CordonState.DRAINED
+
+    @property
+    def cordon_notice(self) -> str:
+        state = self.cordon_state
+        return as_sentences(f"{state.capitalize()}: {self.cordon_reason}") if state else ""
 
     @staticmethod
     def read_offer(data: Any) -> Offer:

@@ -1,4 +1,4 @@
-"""Which replicas to stop, and how many to start: scaling and rolling deployment in one rule."""
+"""Which replicas to stop, and how many to start: scaling, rolling deployment and drains in one rule."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +22,16 @@ class Replica:
     group: str
     phase: Phase
     is_current: bool = True
+    is_moving: bool = False  # Its host is being drained.
+
+    @property
+    def is_to_be_replaced(self) -> bool:
+        return self.is_moving or not self.is_current
+
+    @property
+    def awaits_replacement(self) -> bool:
+        """One that only moves may go on starting: there may be no room elsewhere."""
+        return self.phase is Phase.REGISTERED or self.is_current
 
 
 @dataclass
@@ -56,19 +66,19 @@ def _step_group(steps: Steps, group: str, wanted: int, replicas: Sequence[Replic
         (replica for replica in replicas if replica.phase is not Phase.LEAVING),
         key=lambda replica: (replica.phase, -replica.num),
     )
-    new = [replica for replica in counting if replica.is_current]
-    old = [replica for replica in counting if not replica.is_current]
+    new = [replica for replica in counting if not replica.is_to_be_replaced]
+    old = [replica for replica in counting if replica.is_to_be_replaced]
     surplus = max(len(new) - wanted, 0)
-    serving_old = [replica for replica in old if replica.phase is Phase.REGISTERED]
-    registered = len(serving_old) + sum(replica.phase is Phase.REGISTERED for replica in new[surplus:])
+    kept_old = [replica for replica in old if replica.awaits_replacement]
+    registered = len(kept_old) + sum(replica.phase is Phase.REGISTERED for replica in new[surplus:])
     stopped = [
-        *(replica for replica in old if replica.phase is not Phase.REGISTERED),
-        *serving_old[: max(registered - wanted, 0)],
+        *(replica for replica in old if not replica.awaits_replacement),
+        *kept_old[: max(registered - wanted, 0)],
         *new[:surplus],
     ]
     steps.stop += [replica.num for replica in stopped]
     missing = wanted - len(new)
-    if any(not replica.is_current for replica in replicas):
+    if any(replica.is_to_be_replaced for replica in replicas):
         alive = sum(replica.phase is not Phase.ENDED or replica.is_current for replica in replicas)
         missing = min(missing, wanted + 1 - alive)
     if missing > 0:

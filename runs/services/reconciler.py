@@ -20,7 +20,7 @@ from runs.decisions.scaling import decide_count, window_of
 from runs.models import Job, Run, Service
 from runs.passes import OUTAGE, Pass
 from runs.services.registration import Registry
-from runs.services.replicas import Replicas, load_counts, store_counts
+from runs.services.replicas import Replicas, is_moving, load_counts, store_counts
 from runs.services.rollout import Rollout
 from runs.statuses import JOB_PROGRESS, JobReason, JobStatus, RunReason, RunStatus
 
@@ -128,12 +128,14 @@ class ServicePass(Pass):
         reason, outcome = JobReason(job.reason), self.outcome(job)
         got_no_machine = job.is_extra and job.started_at is None and reason in _NO_MACHINE
         was_interrupted = reason is JobReason.INTERRUPTED and outcome is Outcome.TO_RETRY
+        # A drain must not end a service that would have gone on without it.
+        was_replacing = job.is_extra and self.replicas.moving(job.group)
         if self.rollout.is_unfinished and not self.rollout.is_current(job):
             self.replicas.dismiss(job)  # It was to be replaced anyway.
         elif self.rollout.is_on_trial(job) and not got_no_machine and not was_interrupted:
             self.rollout.halt(f"replica {job.replica_num} {_describe_ending(job)}")
             self.replicas.dismiss(job)
-        elif got_no_machine or outcome is Outcome.TO_RETRY:
+        elif got_no_machine or was_replacing or outcome is Outcome.TO_RETRY:
             ran_for = self.now - job.started_at if job.started_at else None
             count = decide_retry_count(job.retry_count, reason, ran_for=ran_for)
             self.changes.update(job, retry_count=count, retry_at=self.now + pause_before(count))
@@ -184,7 +186,8 @@ class ServicePass(Pass):
             phase = Phase.REGISTERED
         # A halt leaves alone those of the new version that already serve.
         is_kept = self.rollout.is_halted and phase is Phase.REGISTERED
-        return Replica(job.replica_num, job.group, phase, is_kept or self.rollout.is_current(job))
+        is_current = is_kept or self.rollout.is_current(job)
+        return Replica(job.replica_num, job.group, phase, is_current, is_moving(job))
 
     # The run.
 
@@ -226,6 +229,9 @@ class ServicePass(Pass):
             return f"Rollout of deployment {num} halted: {self.service.halt_reason}"
         who = "A replica" if all(map(self.rollout.is_current, jobs)) else f"Rollout of deployment {num}"
         for job in _without_room(jobs):
+            if stuck := self.replicas.moving(job.group):
+                who = f"Replica {stuck[0].replica_num}"
+                return f"{who} stays on a draining host, for lack of room: {job.waits_for}"
             return f"{who} waits for room: {job.waits_for}"
         for job in self.jobs_in(JobStatus.RUNNING):
             if not job.registered_at and self._has_run_for(job, SLOW_START):

@@ -44,7 +44,8 @@ class Replicas:
             self._submit(group, next(free), self.now, deployment_num=deployment_num, is_extra=is_extra)
 
     def retry(self, ended: Job, group: Group, deployment_num: int) -> None:
-        fields = {"is_extra": ended.is_extra and not ended.started_at, "retry_count": ended.retry_count}
+        is_extra = (ended.is_extra and not ended.started_at) or bool(self.moving(ended.group))
+        fields = {"is_extra": is_extra, "retry_count": ended.retry_count}
         self._submit(
             group,
             ended.replica_num,
@@ -52,6 +53,10 @@ class Replicas:
             deployment_num=deployment_num,
             **fields,
         )
+
+    def moving(self, group: str) -> list[Job]:
+        """Those that wait on a draining host for their replacements."""
+        return [job for job in self.jobs if job.group == group and is_moving(job)]
 
     def dismiss(self, job: Job, reason: JobReason = JobReason.SCALED_DOWN, message: str = "") -> None:
         if job.status in JOB_PROGRESS:
@@ -75,6 +80,10 @@ class Replicas:
             **fields,
         )
         self.jobs[:] = [*(each for each in self.jobs if each is not before), job]
+
+
+def is_moving(job: Job) -> bool:
+    return job.status in JOB_PROGRESS and job.allocation is not None and bool(job.allocation.drain)
 
 
 def load_counts(service: Service) -> dict[str, Count]:

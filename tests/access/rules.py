@@ -31,6 +31,7 @@ ROUTES = _rules(
         P/runs/get,wait,list_deployments P/logs/poll P/metrics/job/NAME P/gpus/list P/fleets/list,get
         P/instances/get,get_instance_health_checks P/volumes/list,get P/gateways/list,get P/allowances/list
         P/exports/list P/imports/list api/projects/NAME/get,add_members,remove_members
+        P/instances/list_cordoned
     """,
     user="""
         P/runs/get_plan,apply,rollback,run_again,set_priority,stop,delete
@@ -43,7 +44,7 @@ ROUTES = _rules(
         P/exports/create,update,delete P/imports/delete P/audit/get,start P/orphans/list,keep,remove
         P/backends/create,update,create_yaml,update_yaml,delete P/backends/NAME/config_info,get_yaml
         P/secrets/list,get,create_or_update,delete P/instances/set_price P/{_WEBHOOKS}
-        api/projects/NAME/update P/allowances/set,delete
+        api/projects/NAME/update P/allowances/set,delete P/instances/cordon,drain,preview_drain,uncordon
     """,
     global_=f"metrics api/users/create,update,delete api/{_WEBHOOKS}",
 )
@@ -87,6 +88,7 @@ ACTIONS = _rules(
     admin="""
         core.Project/delete core.Secret/change_value,delete backends.Account/edit,refresh,delete
         fleets.Fleet/set_price fleets.Instance/set_price fleets.Gateway/make_default,delete
+        fleets.Instance/cordon,drain,uncordon
         fleets.AuditedAccount/audit_now fleets.Orphan/keep,remove_now webhooks.Delivery/send_again
         webhooks.Webhook/send_test,edit,switch_on,switch_off,new_secret,delete
         fleets.Export/edit,delete fleets.ImportedFleet/stop_importing core.Allowance/edit,delete

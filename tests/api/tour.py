@@ -44,7 +44,8 @@ def _machines(sky):
     sky.answer(
         Instance.objects.get(id=host), health="warning", problems=["GPU 0 is hot."], gpus=1, gpu_driver="580"
     )
-    sky.add_host("shared", blocks=8, gpus=8, docker=True, price=8)
+    shared = str(sky.add_host("shared", blocks=8, gpus=8, docker=True, price=8).id)
+    sky.api.post("instances/cordon", {"ids": [host], "reason": "A fan is loud"})
     return {
         "fleets/get": {"name": "rack"},
         "fleets/get_plan": {"spec": cloud_fleet()},
@@ -57,6 +58,10 @@ def _machines(sky):
         "instances/get": {"id": host},
         "instances/get_instance_health_checks": {"fleet_name": "rack", "instance_num": 0},
         "instances/set_price": {"ids": [host], "price": 2},
+        "instances/cordon": {"ids": [shared], "reason": "New driver"},
+        "instances/drain": {"ids": [shared], "reason": "New driver"},
+        "instances/preview_drain": {"ids": [shared], "requeue_all": True},
+        "instances/uncordon": {"ids": [host]},
     }
 
 

@@ -1,4 +1,4 @@
-"""A service is updated with the real client, on SSH hosts, while somebody keeps calling it."""
+"""A service is updated and moved with the real client, on SSH hosts, while somebody keeps calling it."""
 
 import re
 import threading
@@ -57,7 +57,9 @@ def calling(server, api):
 
 
 @pytest.mark.parametrize("version", CLIENT_VERSIONS)
-def test_updates_good_and_bad_and_a_rollback_fail_no_request(server, api, fleet, lab, tmp_path, version):
+def test_updates_good_and_bad_a_rollback_and_a_drain_fail_no_request(
+    server, api, fleet, lab, tmp_path, version
+):
     fleet.start(*lab.hosts(3))
     client = Client(version, tmp_path).sign_in(server.url, api.token, api.project)
 
@@ -67,6 +69,9 @@ def test_updates_good_and_bad_and_a_rollback_fail_no_request(server, api, fleet,
 
     def wait_for(event):
         wait_until(lambda: any(event in each for each in api.events(within_runs=[run["id"]])), what=event)
+
+    def busy_hosts():
+        return [row for row in fleet.instances() if row["status"] == "busy"]
 
     deploy("one")
     run = api.post("runs/get", {"run_name": "web"})
@@ -86,6 +91,14 @@ def test_updates_good_and_bad_and_a_rollback_fail_no_request(server, api, fleet,
         api.post("runs/rollback", {"run_name": "web", "deployment_num": 0})
         wait_for("Deployment 4 is rolled out")
         wait_until(lambda: versions[-10:] == ["one"] * 10, what="the first version")
+
+        wait_until(lambda: len(busy_hosts()) == 2, what="the last old replica to leave")
+        busy, _ = busy_hosts()
+        api.post("instances/drain", {"ids": [busy["id"]], "reason": "New [fan]"})
+        fleet.wait(busy["instance_num"], status="idle")
+        answered = len(versions)
+        wait_until(lambda: len(versions) > answered + 10, what="answers from the other hosts")
+        assert "Drained: New (fan)." in client.cli("fleet")
     assert set(versions) == {"one", "two"}
 
 

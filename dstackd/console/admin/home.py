@@ -27,7 +27,13 @@ from fleets.models import Instance
 
 MAX_DOWN_HOSTS = 4
 
-_TONES: dict[str, Tone] = {"busy": "busy", "idle": "good", "changing": "waiting", "down": "bad"}
+_TONES: dict[str, Tone] = {
+    "busy": "busy",
+    "idle": "good",
+    "changing": "waiting",
+    "cordoned": "quiet",
+    "down": "bad",
+}
 _LABELS = {state: state for state in _TONES} | {"changing": "starting or leaving"}
 
 
@@ -36,7 +42,7 @@ class GpuTypes:
     template: ClassVar[str] = "admin/home/gpus.html"
 
     bars: Sequence[tuple[str, int, Sequence[tuple[int, str, Tone]]]]  # A type, its count, and its parts.
-    down_hosts: Sequence[tuple[str, str | None]]
+    down_hosts: Sequence[tuple[str, str | None, Tone]]
     more_down_hosts: int
     title: str = "GPUs by type"
 
@@ -78,7 +84,7 @@ def home(request: HttpRequest) -> HttpResponse:
 def _tiles(user: User, level: Level, now: datetime) -> Tiles:
     month = now.date().replace(day=1)
     spent = total_of(entries_for(user, month, month))
-    gpus = level.busy + level.idle + level.changing + level.down
+    gpus = level.busy + level.idle + level.changing + level.cordoned + level.down
     usage_url = (
         f"{reverse('admin:usage')}?first_month={month:%Y-%m}&last_month={month:%Y-%m}&group_by=project"
     )
@@ -120,6 +126,7 @@ def _gpu_types(standing: Standing) -> GpuTypes:
         (name, states.total(), [(states[it], _LABELS[it], tone) for it, tone in _TONES.items() if states[it]])
         for name, states in sorted(by_type.items(), key=lambda item: (-item[1].total(), item[0]))
     ]
-    down = sorted(standing.down_hosts, key=str)
-    shown = [(link(Instance, host.id, host), host.trouble) for host in down[:MAX_DOWN_HOSTS]]
+    hosts = {"down": standing.down_hosts, "cordoned": standing.cordoned_hosts}
+    down = [(host, _TONES[state]) for state in hosts for host in sorted(hosts[state], key=str)]
+    shown = [(link(Instance, host.id, host), host.trouble, tone) for host, tone in down[:MAX_DOWN_HOSTS]]
     return GpuTypes(bars, shown, len(down) - len(shown))

@@ -13,7 +13,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
 from dstackd.core.admin.pages import actor_of, render
 from dstackd.core.admin.scoping import Row, ScopedAdmin
-from dstackd.core.admin.sections import page_url
+from dstackd.core.admin.sections import Section, page_url
 from dstackd.core.errors import Refused
 from dstackd.core.text import quoted
 
@@ -39,8 +39,10 @@ class DialogAdmin(ScopedAdmin[Row]):
         rows: QuerySet[Row],
         form_class: Callable[[Any], Form],
         act: Callable[[Form], str],
+        *,
+        sections: Callable[[], list[Section]] = list,
     ) -> HttpResponse | None:
-        """Return an action's form until `act` has taken it, and said what it did."""
+        """Return an action's form until `act` has taken it, and said what it did. `sections` go below it."""
         form = form_class(request.POST if "save" in request.POST else None)
         if form.is_valid():
             try:
@@ -52,7 +54,14 @@ class DialogAdmin(ScopedAdmin[Row]):
         label = self.label_of(action)
         title = f"{label}: {', '.join(map(str, rows[:MAX_NAMED_ROWS]))}"
         return self.render(
-            request, "admin/form.html", title, action=action, label=label, rows=rows, form=form
+            request,
+            "admin/form.html",
+            title,
+            action=action,
+            label=label,
+            rows=rows,
+            form=form,
+            sections=sections(),
         )
 
     def add_by(self, request: HttpRequest, form: Form, add: Callable[[Form], Row]) -> HttpResponse:
