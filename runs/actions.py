@@ -18,6 +18,7 @@ from runs.admission import admit, with_defaults
 from runs.ceilings import check_ceilings
 from runs.code import check_login
 from runs.decisions.updates import changed_fields, changes_to_what_runs, frozen_changes
+from runs.dependencies import await_runs, bind, find_needed, names_needed_by
 from runs.jobs import submit_jobs
 from runs.models import Run, Upload
 from runs.services.deployments import create_service, find_rollback, keep_deployment
@@ -84,10 +85,12 @@ def stop_runs(project: Project, names: Collection[str], *, abort: bool, actor: U
     with atomic_changes(actor) as changes:
         for run in _lock_runs(project, names):
             if run.finished_at is None and run.reason not in (reason, RunReason.ABORTED_BY_USER):
-                changes.transition(
-                    run, RunStatus.TERMINATING, why=reason, reason=reason, due_at=timezone.now()
-                )
-                changes.nudge(Task.PROCESS_RUN, run.id)
+                stop_run(changes, run, reason, now=timezone.now())
+
+
+def stop_run(changes: Changes, run: Run, reason: RunReason, *, now: datetime) -> None:
+    changes.transition(run, RunStatus.TERMINATING, why=reason, reason=reason, due_at=now)
+    changes.nudge(Task.PROCESS_RUN, run.id)
 
 
 def delete_runs(project: Project, names: Collection[str], *, actor: User) -> None:
@@ -134,17 +137,26 @@ def _create(
     )
     run.run_spec = spec
     changes.create(run)
+    _hold_for_needed(changes, run, now)
     _give_uploads(changes, run, uploads)
     changes.record(f"Run created with the status {run.status}", run)
     if run.is_service:
         service = create_service(changes, run, now=now)
-        if trigger is None:
+        if run.status == RunStatus.SUBMITTED:
             Replicas(changes, run, [], now).start_afresh(service, groups_of(spec), run.deployment_num)
             changes.update(run, due_at=now)
             changes.nudge(Task.PROCESS_RUN, run.id)
-    elif trigger is None:
+    elif run.status == RunStatus.SUBMITTED:
         submit_jobs(changes, run, now=now)
     return run
+
+
+def _hold_for_needed(changes: Changes, run: Run, now: datetime) -> None:
+    """Admission has looked the names up too, but a name stays with its run only under the project's lock."""
+    needed = list(find_needed(run.project, names_needed_by(run.run_spec), by=[run.name]).values())
+    for dependency in bind(run, needed):
+        changes.create(dependency)
+    await_runs(changes, needed, now=now)
 
 
 def _give_uploads(changes: Changes, run: Run, uploads: Iterable[Upload]) -> None:

@@ -20,6 +20,7 @@ from runs.jobs import terminate_job
 from runs.launches import follow_launches, stop_awaiting
 from runs.limits import inactive_at, is_overdue, why_underused
 from runs.models import Job, Run
+from runs.parameter_sweeps.waking import wake_parameter_sweep
 from runs.placements import with_ports
 from runs.statuses import JOB_PROGRESS, RUN_PROGRESS, JobReason, JobStatus, RunReason, RunStatus
 
@@ -188,6 +189,15 @@ class Pass(ABC):
         if self.run.fleet_id and not self.run.reason and not any(map(_is_in_a_fleet, self.jobs)):
             self.changes.update(self.run, fleet_id=None)  # So that it may land in another.
         self.changes.update(self.run, due_at=due_at, processed_at=self.now, error_count=0)
+        if self.run.finished_at is not None:
+            self._wake_those_who_wait()
+
+    def _wake_those_who_wait(self) -> None:
+        if self.run.is_awaited:  # One more pass tells them, once this one has committed.
+            self.changes.update(self.run, due_at=self.now)
+            self.changes.nudge(Task.PROCESS_RUN, self.run.id)
+        if self.run.parameter_sweep_id:
+            wake_parameter_sweep(self.changes, self.run.parameter_sweep_id, now=self.now)
 
 
 def _is_in_a_fleet(job: Job) -> bool:

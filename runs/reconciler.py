@@ -10,6 +10,7 @@ from django.db.models import Q
 from dstackd.core.changes import Conflict, atomic_changes
 from dstackd.core.nudges import Task
 from fleets.models import Allocation
+from runs.dependencies import tell_dependents
 from runs.maintenance.drains import TO_REQUEUE, follow_drain
 from runs.maintenance.suspects import judge_hosts
 from runs.models import Run
@@ -39,11 +40,16 @@ def due_run_ids(now: datetime) -> set[UUID]:
 def reconcile_run(run_id: UUID, *, now: datetime) -> None:
     """Take every step that the run can take now. Safe to call late, twice or for nothing."""
     try:
-        for run in Run.objects.unfinished().filter(id=run_id).select_related("service"):
+        has_work = Q(finished_at=None) | Q(is_awaited=True)
+        for run in Run.objects.filter(has_work, id=run_id).select_related("service"):
             unread = ("demand", "placement", "allocation__encrypted_workload")
             jobs = list(run.jobs.current().select_related("allocation").defer(*unread))
             with atomic_changes() as changes:
-                if hasattr(run, "service"):
+                if run.finished_at is not None:
+                    tell_dependents(changes, run, now=now)
+                elif run.held_for and run.status == RunStatus.PENDING:  # As after an update in place.
+                    changes.update(run, due_at=None)
+                elif hasattr(run, "service"):
                     ServicePass(changes, run, jobs, now, run.service).take()
                 elif not follow_drain(changes, jobs, now=now):
                     TaskPass(changes, run, jobs, now).take()

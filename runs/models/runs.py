@@ -8,8 +8,10 @@ from django.db.models import Q
 from dstackd.core.models import Project, Stateful, TargetKind, User
 from dstackd.core.models.base import choices_of
 from fleets.models import Allocation, Fleet, Instance
+from runs.decisions.dependencies import HeldFor
 from runs.job_specs import JobSpec
 from runs.models.code import Upload
+from runs.models.parameter_sweeps import ParameterSweep
 from runs.specs.run import RunSpec
 from runs.statuses import FINAL_JOB_STATUSES, JOB_STEPS, RUN_STEPS, JobReason, JobStatus, RunReason, RunStatus
 
@@ -56,6 +58,19 @@ class Run(Stateful):
     )
     error_count = models.PositiveSmallIntegerField(default=0, help_text="Passes in a row that crashed on it.")
 
+    # A run that ends before it is released keeps these two.
+    held_for = models.CharField(
+        max_length=8, choices=choices_of(HeldFor), blank=True, db_default="", default=""
+    )
+    hold_note = models.TextField(blank=True, db_default="", default="")
+    is_awaited = models.BooleanField(
+        db_default=False, default=False, help_text="Others must hear of its end."
+    )
+    parameter_sweep = models.ForeignKey(
+        ParameterSweep, models.PROTECT, null=True, related_name="runs", db_index=False
+    )
+    member_num = models.PositiveIntegerField(null=True, help_text="Its place in its parameter sweep.")
+
     submitted_at = models.DateTimeField()
     triggered_at = models.DateTimeField(
         help_text="Its place in the queue: its submission, or latest trigger."
@@ -87,6 +102,16 @@ class Run(Stateful):
             models.Index(fields=["project", "submitted_at", "id"], name="runs_by_project"),
             models.Index(fields=["submitted_at", "id"], name="runs_by_time"),
             models.Index(fields=["finished_at"], condition=Q(status="failed"), name="runs_failed"),
+            models.Index(
+                fields=["parameter_sweep", "status"],
+                condition=Q(parameter_sweep__isnull=False),
+                name="members_by_status",
+            ),
+            models.Index(
+                fields=["parameter_sweep", "held_for", "member_num"],
+                condition=Q(parameter_sweep__isnull=False, finished_at=None),
+                name="members_by_turn",
+            ),
         ]
 
     @cached_property
@@ -96,6 +121,11 @@ class Run(Stateful):
     @property
     def is_service(self) -> bool:
         return bool(self.spec["configuration"]["type"] == "service")
+
+    @property
+    def hold_explanation(self) -> str:
+        """What it is held for, or why it has failed while it was."""
+        return self.hold_note if self.reason in ("", RunReason.JOB_FAILED) else ""
 
     @property
     def inactivity_duration(self) -> timedelta | None:
