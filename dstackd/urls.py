@@ -11,10 +11,10 @@ from dstackd.usage import api as usage
 from dstackd.usage.allowances import api as allowances
 from dstackd.webhooks import api as webhooks
 from fleets.api import audit, fleets, gateways, instances, sharing, volumes
-from runs.api import files, gpus, logs, maintenance, metrics, repos, runs, waiting
+from runs.api import files, gpus, logs, maintenance, metrics, parameter_sweeps, repos, runs, waiting
 
 _API = (
-    *(runs, waiting, logs, metrics, repos, files, gpus),
+    *(runs, waiting, parameter_sweeps, logs, metrics, repos, files, gpus),
     *(fleets, instances, maintenance, volumes, gateways, sharing, audit, backends),
     *(secrets, events, projects, users, tokens, auth),
     *(usage, allowances, webhooks),

@@ -1,6 +1,6 @@
 """What plan and apply both do first: refuse what cannot run, and fill in the server's defaults."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from django.conf import settings
 from django.utils import timezone
@@ -12,7 +12,7 @@ from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import RESOURCE_NAME
 from dstackd.core.policies.rulings import under_policies
-from dstackd.core.specs.env import EnvSentinel
+from dstackd.core.specs.env import Env, EnvSentinel
 from fleets.capacity import load_capacity
 from fleets.cloud.admission import admit_provisioning
 from fleets.specs.mounts import VolumeMount
@@ -21,6 +21,7 @@ from runs.ceilings import check_ceilings
 from runs.code import EMPTY_HASHES, check_code
 from runs.containers import registry_login
 from runs.decisions.candidates import wishes_of
+from runs.dependencies import check_dependencies
 from runs.interpolation import MAX_VALUE_BYTES, as_env_templates, references
 from runs.job_specs import JobSpec, as_task, build_demand, build_job_specs
 from runs.models import DEFAULT_REPO_NAME
@@ -55,6 +56,7 @@ def admit_as_given(spec: RunSpec, project: Project, user: User) -> RunSpec:
     schedule = spec.merged_profile.schedule
     if schedule is not None and schedule.next_after(timezone.now()) is None:
         raise Refused("`schedule` names a date that never comes.")
+    check_dependencies(spec, project)
     ask_backends(project, lambda: _wishes(spec, project), spec.merged_profile.reservation)
     return spec
 
@@ -71,7 +73,7 @@ def _check_jobs(spec: RunSpec, project: Project) -> None:
     _check_paths(task)
     job = build_job_specs(spec)[0]
     _check_commands(task, job)
-    _check_secrets_and_env(task, job, project)
+    check_env(task.env, job, lambda texts: load_secrets(project.id, texts))
     _check_utilization_policy(job)
     _check_volumes(spec, project)
     _check_preemptible(spec, job)
@@ -146,10 +148,11 @@ def _check_commands(task: TaskConfiguration, job: JobSpec) -> None:
         )
 
 
-def _check_secrets_and_env(task: TaskConfiguration, job: JobSpec, project: Project) -> None:
-    auth = task.registry_auth
-    secrets = load_secrets(project.id, [*job.env.values(), *((auth.username, auth.password) if auth else ())])
-    for name, value in task.env.items():
+def check_env(env: Env, job: JobSpec, secrets_in: Callable[[list[str]], Mapping[str, str]]) -> None:
+    """All that depends on `env` belongs here: a parameter sweep repeats nothing else for each of its runs."""
+    auth = job.registry_auth
+    secrets = secrets_in([*job.env.values(), *((auth.username, auth.password) if auth else ())])
+    for name, value in env.items():
         if isinstance(value, EnvSentinel):
             raise Refused(f"`env` has no value for {name}. Write `{name}=value`, or set it where you apply.")
     # As a trial: these refuse a missing secret, and a result that is too long.

@@ -43,9 +43,10 @@ def submit_job(
         decide_wait_until(spec.retry, window_from=window_from),
         window_from + (run.project.queue_duration or timedelta()),
     )
+    is_patient = run.parameter_sweep_id or (before and before.is_requeued)
     usual = {
         "deployment_num": run.deployment_num,
-        "wait_until": now + WITHOUT_END if before and before.is_requeued else wait_until,
+        "wait_until": now + WITHOUT_END if is_patient else wait_until,
     }
     job = Job(
         project_id=run.project_id,

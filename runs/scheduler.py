@@ -7,7 +7,6 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 from django.conf import settings
-from fleets.sharing import domain_of
 from pydantic import ValidationError
 
 from backends.searches import keep_searching
@@ -16,6 +15,7 @@ from dstackd.core.nudges import Task
 from fleets.allocations import allocate
 from fleets.capacity import load_capacities
 from fleets.decisions.capacity import FleetCapacity
+from fleets.sharing import domain_of
 from runs.decisions.candidates import Supply, wishes_of
 from runs.decisions.demand import Demand
 from runs.decisions.rounds import by_project, decide_round

@@ -2,11 +2,12 @@ from uuid import UUID
 
 from celery import shared_task
 from django.utils import timezone
-from fleets.sharing import domain_of
 
 from dstackd.core.locks import exclusively
 from dstackd.core.loops import answer_nudge, fan_out
 from dstackd.core.nudges import Task, accept_nudge
+from fleets.sharing import domain_of
+from runs.parameter_sweeps.reconciler import due_parameter_sweep_ids, reconcile_parameter_sweep
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids, reconcile_run
 from runs.repos import prune_logins
@@ -17,6 +18,12 @@ from runs.uploads import prune_uploads
 @shared_task(name="process_runs")
 def process_runs() -> None:
     fan_out(Task.PROCESS_RUN, due_run_ids(timezone.now()))
+    fan_out(Task.PROCESS_PARAMETER_SWEEP, due_parameter_sweep_ids(timezone.now()))
+
+
+@shared_task(name=Task.PROCESS_PARAMETER_SWEEP.value)
+def process_parameter_sweep(sweep_id: str) -> None:
+    answer_nudge(Task.PROCESS_PARAMETER_SWEEP, sweep_id, reconcile_parameter_sweep)
 
 
 @shared_task(name=Task.PROCESS_RUN.value)

@@ -16,6 +16,7 @@ _GROUPS = {
     "Work": [
         ("Runs", "rocket_launch", "runs.Run"),
         ("Jobs", "terminal", "runs.Job"),
+        ("Parameter sweeps", "stacks", "runs.ParameterSweep"),
         ("Events", "history", "core.Event"),
     ],
     "Machines": [

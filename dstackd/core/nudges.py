@@ -22,6 +22,7 @@ class Task(StrEnum):
     """Celery tasks that take one id. Naming them here lets a lower app wake a higher one."""
 
     PROCESS_RUN = "process_run"
+    PROCESS_PARAMETER_SWEEP = "process_parameter_sweep"
     PROCESS_DOMAIN = "process_domain"
     PROCESS_FLEET = "process_fleet"
     PROCESS_INSTANCE = "process_instance"

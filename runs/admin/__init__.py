@@ -1,3 +1,3 @@
-from runs.admin import deployments, drains, holders, jobs, logs, runs
+from runs.admin import deployments, drains, holders, jobs, logs, parameter_sweeps, runs
 
-__all__ = ["deployments", "drains", "holders", "jobs", "logs", "runs"]
+__all__ = ["deployments", "drains", "holders", "jobs", "logs", "parameter_sweeps", "runs"]

@@ -43,6 +43,8 @@ def explain_run(run: Run, jobs: Sequence[Job]) -> str:
     """`jobs` are its current ones."""
     if run.reason in _RUN_REASONS and run.status != RunStatus.PENDING:
         return as_sentences(_RUN_REASONS[run.reason])
+    if run.hold_explanation:
+        return as_sentences(run.hold_explanation)
     job = most_telling(jobs)
     cause = explain_job(job) if job else ""
     if job and cause and len(jobs) > 1:

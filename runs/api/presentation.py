@@ -21,11 +21,12 @@ from runs.api.replies import (
     SshProxyReply,
     SubmissionReply,
 )
+from runs.api.stand_ins import stand_in_job
 from runs.api.status_texts import job_error, job_status_message, printable, run_error, run_status_message
 from runs.attach.address import EndpointAddress, endpoint_address
 from runs.models import Job, Run, Service
 from runs.queue import show_places
-from runs.specs.older_clients import patch_run_spec
+from runs.specs.older_clients import is_older, patch_run_spec
 from runs.statuses import JobStatus, RunStatus
 
 MAX_SUBMISSIONS_SHOWN = 100
@@ -43,6 +44,12 @@ class _Viewer:
 def present_run(run: Run, call: Call) -> RunReply:
     presented = present_runs([run], call, submissions=MAX_SUBMISSIONS_SHOWN)[0]
     show_quick_endings(run, presented, call.client_version)
+    if run.held_for and run.finished_at and is_older(call.client_version):
+        job, viewer = (
+            stand_in_job(run),
+            _Viewer(call.client_version, endpoint_address(call.request), run.finished_at),
+        )
+        presented["jobs"] = [_present_job(run, job, [job], viewer)]
     return presented
 
 

@@ -47,6 +47,8 @@ def printable(message: str, version: ClientVersion) -> str | None:
 
 
 def run_status_message(run: Run, jobs: Sequence[Job], service: Service | None) -> str:
+    if run.held_for and run.status == RunStatus.PENDING:
+        return f"waiting: {_mid_sentence(run.hold_note)}"
     if service and service.note:
         return f"{run.status}: {_mid_sentence(service.note)}"
     if run.status == RunStatus.PENDING and run.retry_count:
@@ -59,6 +61,8 @@ def run_status_message(run: Run, jobs: Sequence[Job], service: Service | None) -
 
 
 def run_error(run: Run) -> str | None:
+    if run.held_for and run.reason == RunReason.JOB_FAILED:
+        return run.hold_note
     is_error = run.reason in (RunReason.RETRY_LIMIT_EXCEEDED, RunReason.SERVER_ERROR)
     return run.reason.replace("_", " ") if is_error else None
 

@@ -28,13 +28,14 @@ ROUTES = _rules(
         api/users/public_keys/list,add,delete api/users/tokens/list,create,revoke
     """,
     viewer="""
+        P/parameter_sweeps/get
         P/runs/get,wait,list_deployments P/logs/poll P/metrics/job/NAME P/gpus/list P/fleets/list,get
         P/instances/get,get_instance_health_checks P/volumes/list,get P/gateways/list,get P/allowances/list
         P/exports/list P/imports/list api/projects/NAME/get,add_members,remove_members
         P/instances/list_cordoned
     """,
     user="""
-        P/runs/get_plan,apply,rollback,run_again,set_priority,stop,delete
+        P/runs/get_plan,apply,rollback,run_again,set_priority,stop,delete P/parameter_sweeps/submit,stop
         P/repos/list,get,init,delete,upload_code P/volumes/create,delete
         P/fleets/get_plan,apply,create,add_hosts,remove_hosts,delete,delete_instances
     """,
@@ -55,12 +56,13 @@ PAGES = _rules(
     outsider="""
         index usage usage_csv offers jsi18n
         core.Project/changelist,add core.Token/changelist,add core.Member/changelist core.Event/changelist
-        core.Allowance/changelist
+        core.Allowance/changelist runs.ParameterSweep/changelist
         runs.Run/changelist runs.Job/changelist runs.Deployment/changelist fleets.Fleet/changelist
         fleets.Instance/changelist fleets.Launch/changelist fleets.Volume/changelist fleets.Gateway/changelist
         fleets.Export/changelist fleets.ImportedFleet/changelist
     """,
     viewer="""
+        runs.ParameterSweep/change
         runs_job_log runs_job_search runs_job_download core.Project/change core.Member/change
         core.Allowance/change
         core.Event/change runs.Run/change runs.Job/change runs.Deployment/change fleets.Fleet/change
@@ -82,6 +84,7 @@ ACTIONS = _rules(
     viewer="core.Project/join,leave",
     user="""
         runs.Run/stop,abort,run_again,change_priority,roll_back runs.Deployment/roll_back
+        runs.ParameterSweep/stop,abort
         fleets.Fleet/add_hosts,remove_hosts,delete fleets.Instance/remove fleets.Volume/delete
     """,
     manager="core.Project/add_member core.Member/change_role,remove",

@@ -23,7 +23,7 @@ from fleets.models import Export, Fleet, ImportedFleet
 from fleets.models.audit import Orphan
 from runs.models import Job
 from tests.access.rules import ACTIONS, PAGES, ROUTES, STANDINGS, allows
-from tests.support.api import Api
+from tests.support.api import Api, task
 from tests.support.browser import Console, list_url
 from tests.support.estate import BARE_FLEET
 from tests.support.gateways import gateway_file
@@ -96,6 +96,9 @@ def row_of(admin, project, api, sky, settings):
     sky.print(run, PRIVATE.encode())
     sky.apply(f"{PRIVATE}-pool", nodes=1, env={"KEY": SECRET})
     sky.work()
+    api.post(
+        "parameter_sweeps/submit", {"name": f"{PRIVATE}-grid", "run_spec": task(), "envs": [{"KEY": SECRET}]}
+    )
     place = {"backend": sky.cloud.TYPE, "region": sky.cloud.REGIONS[0]}
     api.post("volumes/create", {"configuration": {"name": f"{PRIVATE}-disk", "size": "10GB", **place}})
     api.post("gateways/create", {"configuration": gateway_file(sky.cloud, f"{PRIVATE}-gate")})

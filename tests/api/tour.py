@@ -84,6 +84,9 @@ def _runs(sky):
     sky.start(api.post("runs/apply", {"plan": {"run_spec": {"configuration": dev}}}))
     api.submit(name="nightly", schedule={"cron": "0 2 * * *"}, **here)
     api.submit(name="queued", resources={"gpu": 64}, retry=True, **here)
+    api.post(
+        "parameter_sweeps/submit", grid := {"name": "grid", "run_spec": task(**here), "envs": [{"RATE": "1"}]}
+    )
     api.post("repos/init", REPO | {"repo_creds": {"clone_url": "https://git.test/model"}})
     upload(api, ARCHIVE)
     catch_up(now=sky.now)
@@ -98,6 +101,9 @@ def _runs(sky):
         "runs/set_priority": {"run_name": "queued", "priority": 9},
         "runs/stop": {"runs_names": ["fit"]},
         "runs/delete": {"runs_names": ["broken"]},
+        "parameter_sweeps/submit": grid | {"name": "finer", "max_running": 1},
+        "parameter_sweeps/get": {"name": "grid"},
+        "parameter_sweeps/stop": {"name": "grid"},
         "logs/poll": {"run_name": "fit", "job_submission_id": latest(api.get(train))["id"]},
         "gpus/list": {"run_spec": task(), "group_by": ["backend"]},
         "repos/get": {"repo_id": "model", "include_creds": True},

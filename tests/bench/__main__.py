@@ -6,7 +6,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import attach, clouds, console, local_fleet, queue, scale, services, ssh_hosts
+from tests.bench import (
+    attach,
+    clouds,
+    console,
+    local_fleet,
+    parameter_sweeps,
+    queue,
+    scale,
+    services,
+    ssh_hosts,
+)
 
 SUITES = {
     "production": local_fleet.production,
@@ -20,6 +30,8 @@ SUITES = {
     "backends": clouds.backends,
     "services": services.services,
     "console": console.console,
+    "parameter-sweep": parameter_sweeps.production,
+    "parameter-sweep-embedded": parameter_sweeps.embedded,
 }
 
 

@@ -17,7 +17,8 @@ from fleets.link.observations import store_reports
 from fleets.link.reports import Ended, HostFacts, Output, Started
 from fleets.models import Allocation, Fleet, Instance
 from fleets.reconcilers import due_fleet_ids, due_instance_ids, reconcile_fleet, reconcile_instance
-from runs.models import Job
+from runs.models import Job, Run
+from runs.parameter_sweeps.reconciler import due_parameter_sweep_ids, reconcile_parameter_sweep
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids, reconcile_run
 from runs.scheduler import schedule_project
@@ -34,6 +35,11 @@ def facts(*, cpus=16, memory_gb=128, disk_gb=500, gpus=0, **told):
     usual = {"gpu_driver": None, "boot_id": "boot", "addresses": ["10.0.0.1"], "runs_containers": False}
     sizes = asdict(hardware(cpus=cpus, memory_gb=memory_gb, disk_gb=disk_gb, gpus=gpus))
     return HostFacts(**sizes | usual | {"health": "healthy", "problems": []} | told)
+
+
+def _statuses():
+    jobs = Job.objects.order_by("id").values_list("status")
+    return list(jobs), list(Run.objects.order_by("id").values_list("status", "held_for", "is_awaited"))
 
 
 class Estate:
@@ -84,7 +90,9 @@ class Estate:
     def settle(self):
         """Do what the sweeps would, until they find nothing new. No nudge is ever delivered here."""
         before = None
-        while before != (before := list(Job.objects.order_by("id").values_list("status", "run__status"))):
+        while before != (before := _statuses()):
+            for sweep_id in due_parameter_sweep_ids(self.now):
+                reconcile_parameter_sweep(sweep_id, now=self.now)
             for project_id in waiting_project_ids():
                 schedule_project(project_id, now=self.now)
             for run_id in due_run_ids(self.now):

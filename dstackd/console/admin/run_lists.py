@@ -54,7 +54,7 @@ def failures_table(projects: QuerySet[Project], now: datetime) -> Table:
 
 
 def _named(runs: QuerySet[Run]) -> QuerySet[Run]:
-    own = ("name", "status", "reason", "triggered_at", "resume_at", "finished_at")
+    own = ("name", "status", "reason", "hold_note", "triggered_at", "resume_at", "finished_at")
     return runs.select_related("project", "user").only(*own, "project__name", "user__name")
 
 

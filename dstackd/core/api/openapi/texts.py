@@ -21,6 +21,7 @@ To run a task: `runs/apply`, then `runs/wait` until it has finished, then `logs/
 
 TAGS = {
     "runs": "Tasks, services and dev environments.",
+    "parameter_sweeps": "Many runs of one task, which differ in their environments.",
     "logs": "What jobs have printed.",
     "metrics": "What jobs use.",
     "repos": "The code that runs bring with them.",
