@@ -17,7 +17,7 @@ from fleets.models.gateways import Gateway
 from fleets.models.launches import PlacementGroup
 from fleets.models.volumes import Volume
 from fleets.statuses import FleetStatus
-from runs.models import Job, Run
+from runs.models import Job, ParameterSweep, Run
 from runs.statuses import RUN_PROGRESS
 
 
@@ -64,7 +64,7 @@ def _due_work() -> dict[str, list[tuple[QuerySet[Any], str]]]:
     # A receiver that is out of service is no fault of the loop.
     deliveries = Delivery.objects.filter(webhook__is_active=True, webhook__failures=0)
     return {
-        "process_runs": [(Run.objects.all(), "due_at")],
+        "process_runs": [(Run.objects.all(), "due_at"), (ParameterSweep.objects.all(), "due_at")],
         "process_submitted_jobs": [(unseen_jobs, "submitted_at")],
         "process_instances": [(Instance.objects.all(), "due_at"), (Instance.objects.all(), "machine_due_at")],
         "process_fleets": [(fleets, "due_at"), (PlacementGroup.objects.all(), "due_at")],

@@ -14,6 +14,7 @@ from dstackd.core.names import RESOURCE_NAME
 from dstackd.core.policies.rulings import under_policies
 from dstackd.core.specs.env import Env
 from runs.admission import admit_as_given, check_env, with_defaults
+from runs.ceilings import check_ceilings
 from runs.code import check_login
 from runs.dependencies import names_needed_by
 from runs.interpolation import secret_names
@@ -96,6 +97,7 @@ class _Admission:
         if ruled.configuration.type != "task" or ruled.merged_profile.schedule:
             raise Refused("A parameter sweep needs runs that end. Use a task without a `schedule`.")
         spec = admit_as_given(ruled, self._project, self._user)
+        check_ceilings(spec, self._project, self._user)
         check_login(spec, self._project, self._user)
         with transaction.atomic():  # Marked as used, they outlast the submission without a lock.
             uploads = claim_uploads(spec, self._user, now=timezone.now())

@@ -225,3 +225,9 @@ def test_the_admin_shows_its_progress_and_stops_it(admin, api, estate):
     assert "Stopping 1 parameter sweep." in console.act("stop", sweep).text
     estate.settle()
     assert member(api, 2)["termination_reason"] == "stopped_by_user"
+
+
+def test_a_sweep_is_refused_above_its_users_limits(api):
+    api.post("allowances/set", {"max_priority": 5})
+    assert b"max_priority" in api.request(SUBMIT, grid(2, task(priority=6))).content
+    assert not Run.objects.exists()
