@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from dstackd.command.findings import print_finding
 from dstackd.command.shutdown import Shutdown
+from dstackd.command.simulate_options import add_simulate_command
 from dstackd.core.errors import CannotStart, Refused
 
 QUEUES = ("fast", "slow")
@@ -34,6 +35,8 @@ def main() -> NoReturn:
     if arguments.data_dir is not None:
         os.environ["DSTACKD_DATA_DIR"] = str(arguments.data_dir)
     os.environ["DJANGO_SETTINGS_MODULE"] = "dstackd.settings"
+    if arguments.command == "simulate":
+        sys.exit(_status_of(lambda: _simulate(arguments)))
     if arguments.command in OPERATIONS:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it removes its drafts.
         sys.exit(_status_of(lambda: _operate(arguments)))
@@ -51,6 +54,12 @@ def _status_of(run: Callable[[], int]) -> int:
     except Exception:
         logging.getLogger(__name__).exception("dstackd crashed")
     return 1
+
+
+def _simulate(arguments: argparse.Namespace) -> int:
+    from dstackd.command.simulate import simulate
+
+    return simulate(arguments)
 
 
 def _operate(arguments: argparse.Namespace) -> int:
@@ -113,7 +122,8 @@ def _parse_arguments() -> argparse.Namespace:
     web = commands.add_parser("web", help="serve the API and the admin")
     worker = commands.add_parser("worker", help="run the control loops and the link to the hosts")
     beat = commands.add_parser("beat", help="start the periodic sweeps")
-    for command in (up, web, worker, beat, *_add_backend_commands(commands), *_add_operations(commands)):
+    others = (*_add_backend_commands(commands), *_add_operations(commands), add_simulate_command(commands))
+    for command in (up, web, worker, beat, *others):
         command.add_argument("--data-dir", type=Path, metavar="DIR", help="default: ~/.dstackd")
     for command in (up, web):
         command.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
