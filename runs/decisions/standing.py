@@ -20,7 +20,7 @@ class Owner(NamedTuple):
 
 
 class Rank(NamedTuple):
-    """The higher goes first, and may preempt a lower one that is not firm. So preemption cannot loop."""
+    """The higher goes first, and may preempt a lower one that is not firm, which cannot preempt it back."""
 
     priority: int = 0
     is_firm: bool = True
