@@ -1,6 +1,5 @@
 """One suite for Redis and its in-process twin."""
 
-import signal
 import threading
 import time
 from datetime import timedelta
@@ -14,7 +13,7 @@ from backends.pacing import RateLimit
 from dstackd.core.coordination import Unavailable, coordinator
 from dstackd.core.locks import exclusively
 from tests.core.racing import at_once
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 LONG, SHORT = timedelta(seconds=60), timedelta(milliseconds=100)
 
@@ -207,7 +206,7 @@ def test_every_call_says_that_redis_is_down_and_works_once_it_is_back(on_redis):
 
 
 def test_work_is_left_for_a_sweep_while_redis_is_frozen(on_redis, subject):
-    on_redis.process.send_signal(signal.SIGSTOP)
+    freeze(on_redis.process.pid)
     started = time.monotonic()
     assert not is_free(subject)
     assert time.monotonic() - started < 4

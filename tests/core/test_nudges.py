@@ -14,6 +14,7 @@ from dstackd.core.coordination import coordinator
 from dstackd.core.loops import ATTEMPTS, answer_nudge
 from dstackd.core.nudges import Channel, Task, accept_nudge, send_nudges
 from runs.models import Run
+from tests.support.waiting import freeze
 
 
 @pytest.fixture
@@ -105,6 +106,7 @@ def test_a_lost_broker_neither_fails_nor_hangs_a_request(
     api, production_broker, on_redis, django_capture_on_commit_callbacks, caplog, mishap
 ):
     send_nudges([(Task.PROCESS_RUN, uuid4())])  # Leaves open connections behind.
+    freeze(on_redis.process.pid)
     on_redis.process.send_signal(mishap)
     started = time.monotonic()
     with django_capture_on_commit_callbacks(execute=True):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.deployments import Deployment
 from tests.support.services import Postgres
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 WHOLE_LOG = "".join(f"{number}\n" for number in range(1, 20001)).encode()
 BOTH = pytest.mark.parametrize("mode", ["embedded", "production"])
@@ -77,7 +77,7 @@ def test_a_frozen_worker_is_replaced_and_does_no_harm_when_it_wakes(deploy, tmp_
     server.kill("worker-2", number=signal.SIGTERM)
     assert server.api.wait(server.api.submit())["status"] == "done"  # So worker-1 holds the lease.
 
-    server.processes["worker-1"].send_signal(signal.SIGSTOP)
+    freeze(server.processes["worker-1"].pid)
     server.start("worker-2")
     job = GatedJob(server.api, tmp_path)
     server.processes["worker-1"].send_signal(signal.SIGCONT)

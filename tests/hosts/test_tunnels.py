@@ -15,6 +15,7 @@ from fleets.ssh.hosts import Login, Route
 from fleets.ssh.keys import read_private_key
 from tests.fleets.gateways.test_keeper import SITE, plan, request
 from tests.hosts.marks import needs_namespace
+from tests.support.waiting import freeze
 
 pytestmark = needs_namespace
 
@@ -51,7 +52,7 @@ def test_a_silent_tunnel_comes_last_and_a_revoked_one_ends_alone(lab, tmp_path, 
         await ask()  # It waits for the first connection.
         await until(lambda: first.is_serving and second.is_serving)
         (ssh,) = (it for it in psutil.Process().children() if ids[0].hex in " ".join(it.cmdline()))
-        ssh.suspend()
+        freeze(ssh.pid)
         try:
             second.in_flight += 5
             await ask()

@@ -14,7 +14,7 @@ from tests.monitoring.scrapes import Scrape
 from tests.support.api import Api
 from tests.support.deployments import TOKEN, Deployment
 from tests.support.services import free_port
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def server(tmp_path, postgres, redis):
 
 @contextmanager
 def frozen(process):
-    process.send_signal(signal.SIGSTOP)
+    freeze(process.pid)
     try:
         yield
     finally:

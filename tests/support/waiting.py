@@ -1,5 +1,7 @@
 import time
 
+import psutil
+
 
 def wait_until(condition, *, timeout=60, what=None):
     """Return the condition's first true value."""
@@ -10,3 +12,10 @@ def wait_until(condition, *, timeout=60, what=None):
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
     return value
+
+
+def freeze(pid):
+    """A process may work on for a moment after SIGSTOP has been sent."""
+    process = psutil.Process(pid)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED, what=f"process {pid} to stop")

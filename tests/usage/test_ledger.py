@@ -178,7 +178,7 @@ def test_the_task_takes_a_reading_and_moves_the_ledger(estate):
     record_usage.run()
 
     assert [reading.sums for reading in Reading.objects.all()] == [
-        {estate.project.id.hex: [0, 2, 0, 0, 0, 0]}
+        {estate.project.id.hex: [0, 2, 0, 0, 0, 0, 0]}
     ] * 3
     assert recorded_until() is not None
 

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from fleets.agent.protocol import Desired
+from tests.support.waiting import freeze
 
 from .driver import FOREVER, Host, Link, is_gone, wait_until, workload
 
@@ -103,7 +104,7 @@ def test_no_job_starts_until_leftovers_are_gone(host: Host, link: Link) -> None:
     supervisor, leftover = link.processes(link.start(f"echo $PPID; echo $$; {FOREVER}"), 2)
     host.allocations.clear()
     successor = host.connect()
-    supervisor.suspend()
+    freeze(supervisor.pid)
     try:
         job = successor.start(f"test -e /proc/{leftover.pid}")
         successor.ping()

@@ -12,7 +12,7 @@ import psutil
 from runs.proxy.demand import MAX_WAITING
 from tests.runs.proxy.marks import shares_server
 from tests.support.proxied import SERVE, connect, fetch, is_running
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 pytestmark = shares_server
 
@@ -144,7 +144,7 @@ def test_a_web_process_that_was_frozen_does_not_trust_its_routes(server, launch)
     with closing(connect(server.hasty_url)) as connection:
         connection.request("GET", f"{old.prefix}/", headers=old.headers())
         connection.getresponse().read()
-        os.kill(hasty, signal.SIGSTOP)
+        freeze(hasty)
         try:
             old.end()
             heir = launch(port=old.configuration["port"]).ready()
