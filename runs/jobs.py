@@ -22,8 +22,11 @@ def submit_jobs(
     earlier = {job.job_num: job for job in previous}
     # The replica waits as one, so all of its jobs count from the last of them to end.
     window_from = max(job.next_window_from(now) for job in previous) if is_retry else run.triggered_at
+    # Its master may have been done when the other nodes lost their room.
+    was_requeued = any(job.is_requeued for job in previous)
+    fields = {"wait_until": now + WITHOUT_END} if was_requeued else {}
     return [
-        submit_job(changes, run, spec, demand, earlier.get(spec.job_num), window_from, now=now)
+        submit_job(changes, run, spec, demand, earlier.get(spec.job_num), window_from, now=now, **fields)
         for spec in build_job_specs(run.run_spec)
     ]
 
@@ -43,10 +46,9 @@ def submit_job(
         decide_wait_until(spec.retry, window_from=window_from),
         window_from + (run.project.queue_duration or timedelta()),
     )
-    is_patient = run.parameter_sweep_id or (before and before.is_requeued)
     usual = {
         "deployment_num": run.deployment_num,
-        "wait_until": now + WITHOUT_END if is_patient else wait_until,
+        "wait_until": now + WITHOUT_END if run.parameter_sweep_id else wait_until,
     }
     job = Job(
         project_id=run.project_id,

@@ -1,8 +1,9 @@
 """One scheduling pass for a domain: load a snapshot, decide in memory, write in bulk."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from uuid import UUID
 
@@ -86,7 +87,23 @@ def _decide(
         decisions = decide_round(queue, supplies, Standing(now))
         if not any(isinstance(it, NoRoom) and it.outlook is Outlook.BUSY for it in decisions.values()):
             return decisions
-    return decide_round(queue, supplies, load_standing(project_ids, limits, now=now))
+    standing = load_standing(project_ids, limits, now=now)
+    if _have_left(
+        supplies, standing
+    ):  # Else a run would preempt again, or fail, as its victim has just gone.
+        fleets = load_capacities(project_ids)
+        supplies = {it: replace(supply, fleets=fleets[it]) for it, supply in supplies.items()}
+    return decide_round(queue, supplies, standing)
+
+
+def _have_left(supplies: Mapping[UUID, Supply], standing: Standing) -> bool:
+    """Whether jobs have given blocks back between the loading of the two."""
+    held: Counter[UUID] = Counter()
+    for tenant in standing.tenants:
+        held[tenant.host_id] += len(tenant.blocks)
+    fleets = {fleet.id: fleet for supply in supplies.values() for fleet in supply.fleets}
+    hosts = (host for fleet in fleets.values() for host in fleet.hosts)
+    return any(len(host.free_blocks) + held[host.id] < host.total_blocks for host in hosts)
 
 
 def _most_replicas(fleets: Sequence[FleetCapacity]) -> int:

@@ -7,6 +7,7 @@ from runs.decisions.candidates import Candidate, and_others
 from runs.decisions.demand import Demand
 from runs.decisions.floor import Floor, Reservation
 from runs.decisions.seats import Waiting
+from runs.decisions.standing import UNKNOWN_END
 from runs.specs.extras import PREEMPTIBLE
 
 
@@ -15,7 +16,12 @@ def being_next(reservation: Reservation) -> str:
     where = f"Room is reserved for it on {first.host.name}{and_others(len(others))}"
     if reservation.starts_by is None:
         return f"{where}, where a job has no `max_duration`"
-    return f"{where}, and should be free by {_minute(reservation.starts_by + timedelta(seconds=59))}"
+    return f"{where}, and {_free_by(reservation.starts_by)}"
+
+
+def keeping_quota(until: datetime) -> str:
+    kept = "They are kept for it as they come free"
+    return kept if until == UNKNOWN_END else f"{kept}, and enough {_free_by(until)}"
 
 
 def way_past(reservation: Reservation, waiting: Waiting, now: datetime) -> str:
@@ -45,6 +51,10 @@ def room_for_less(demand: Demand, candidates: Sequence[Candidate], floor: Floor)
     gpus = max((len(host.layout.gpu_positions(free)) for room in rooms for host, free in room), default=0)
     wanted = demand.resources.gpu.count.min if demand.resources.gpu else None
     return f"There is room now for `gpu: {gpus}`" if 0 < gpus < (wanted or 0) else ""
+
+
+def _free_by(moment: datetime) -> str:
+    return f"should be free by {_minute(moment + timedelta(seconds=59))}"
 
 
 def _minute(moment: datetime) -> str:

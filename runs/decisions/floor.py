@@ -54,8 +54,9 @@ class Floor:
         for seat in reservation.seats:
             self._reservations.setdefault(seat.host.id, []).append((seat.blocks, reservation))
 
-    def has_reservation(self, host: Host) -> bool:
-        return host.id in self._reservations
+    @property
+    def reserved_host_ids(self) -> Collection[UUID]:
+        return self._reservations.keys()
 
     def unreserved(self, host: Host, blocks: Blocks) -> Blocks:
         for reserved, _ in self._reservations.get(host.id, ()):

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import NamedTuple
 from uuid import UUID
 
 from backends.offers import Offer
 from backends.resources import DEFAULT_GPU, Range
 from fleets.decisions.blocks import decide_total_blocks
-from fleets.decisions.capacity import FleetCapacity, Host, imagined_fleet
+from fleets.decisions.capacity import DETACHING, FleetCapacity, Host, imagined_fleet
 from fleets.decisions.requisitions import Requisition
 from fleets.decisions.volumes import VolumeFacts
 from runs.decisions.advice import way_past
@@ -41,6 +42,17 @@ def decide_rented_seats(fleet: FleetCapacity, host_ids: Sequence[UUID], demand: 
     return Placed(fleet, tuple(Seat(host, host.free_blocks, demand.port) for host in hosts))
 
 
+class Allowed(NamedTuple):
+    """Where a replica would be within its quotas."""
+
+    kinds: frozenset[object]
+    host_ids: frozenset[UUID]  # Of other kinds, which need no more of a quota of instances.
+
+    def among(self, hosts: Iterable[Host]) -> list[Host]:
+        kinds, host_ids = self
+        return [host for host in hosts if host.kind in kinds or host.id in host_ids]
+
+
 @dataclass
 class _Attempt:
     """One replica's look for room, and what has kept it from some that is free."""
@@ -48,6 +60,7 @@ class _Attempt:
     waiting: Waiting
     over_quota: str | None = None
     reservation: Reservation | None = None
+    has_free_hosts: bool = False  # Enough for all its nodes, reserved or not.
 
 
 class Board:
@@ -72,7 +85,8 @@ class Board:
         self._candidates: dict[Shape, Candidates] = {}
         self._open: dict[tuple[Shape, UUID], list[Host]] = {}  # By fleet, the hosts that it may still fit.
         self._blocked: dict[tuple[Shape, bool], NoRoom] = {}  # One refusal stands for all that are alike.
-        self._options: dict[tuple[Shape, frozenset[object]], Options] = {}
+        self._options: dict[tuple[Shape, Allowed], Options] = {}
+        self._takes: dict[Shape, list[Take]] = {}
         self._whys: dict[tuple[Shape, bool], NoRoom] = {}
 
     def in_its_fleet(self, waiting: Waiting) -> Waiting:
@@ -80,33 +94,45 @@ class Board:
             return replace(waiting, shape=(waiting.shape[0], waiting.shape[1]._replace(fleet_id=fleet_id)))
         return waiting
 
+    def keep_in_fleet(self, waiting: Waiting, fleet_id: UUID) -> None:
+        if waiting.run_id in self._replicas:
+            self._fleet_ids[waiting.run_id] = fleet_id
+
     def place(self, waiting: Waiting) -> Decision:
         if waiting.shape[1].fleet_id == imagined_fleet().id:
             return NoRoom("Its fleet is being created", Outlook.SOON)
         alike, attempt = (waiting.shape, waiting.is_paused), _Attempt(waiting)
         decision = self._blocked.get(alike) or self._check_volumes(waiting.demand) or self._find_room(attempt)
         if not isinstance(decision, NoRoom):
-            if waiting.run_id in self._replicas:
-                self._fleet_ids[waiting.run_id] = decision.fleet.id
+            self.keep_in_fleet(waiting, decision.fleet.id)
         elif decision.outlook is Outlook.STARTING:
             pass
         elif attempt.over_quota:
             return NoRoom(attempt.over_quota, Outlook.BUSY, is_over_quota=True)
-        elif attempt.reservation:
-            return replace(decision, detail=way_past(attempt.reservation, waiting, self._floor.now))
-        else:
+        elif attempt.reservation is None:
             self._blocked[alike] = decision
+        elif attempt.has_free_hosts:
+            return replace(decision, detail=way_past(attempt.reservation, waiting, self._floor.now))
         return decision
 
-    def options(self, waiting: Waiting, kinds: frozenset[object]) -> Options:
-        """The hosts of those kinds that could take it if their jobs were gone."""
-        key = waiting.shape, kinds
+    def options(self, waiting: Waiting, allowed: Allowed) -> Options:
+        """The allowed hosts that could take it if their jobs were gone."""
+        key = waiting.shape, allowed
         if key not in self._options or waiting.demand.volumes or waiting.demand.port:
             self._options[key] = [
-                (it, [host for host in it.hosts if host.kind in kinds and self._could_seat(it, host)])
-                for it in self.candidates_of(waiting).fleets
+                (it, [host for host in allowed.among(it.hosts) if self._could_seat_later(it, host)])
+                for it in self._suiting_all(waiting)
             ]
         return self._options[key]
+
+    def sample_takes(self, waiting: Waiting) -> list[Take]:
+        """What a node would hold on each kind of host, and on each fleet's cheapest offer."""
+        if waiting.shape not in self._takes:
+            fleets = self.candidates_of(waiting).fleets
+            seats = [seat for it in fleets for seat in it.sample_seats]
+            seats += [_seat_on_new(it, it.cheapest.offer, UUID(int=0)) for it in fleets if it.cheapest]
+            self._takes[waiting.shape] = [Take.of(seat, is_anywhere=True) for seat in seats]
+        return self._takes[waiting.shape]
 
     def _check_volumes(self, demand: Demand) -> NoRoom | None:
         if why := demand.mounts.why_impossible(self._volumes):
@@ -119,24 +145,28 @@ class Board:
             self._candidates[waiting.shape] = find_candidates(waiting.demand, waiting.shape[1], self._supply)
         return self._candidates[waiting.shape]
 
-    def _suiting_all(self, found: Candidates, replicas: Sequence[Waiting]) -> Candidates:
+    def _siblings(self, waiting: Waiting) -> Sequence[Waiting]:
+        return self._replicas.get(waiting.run_id or waiting.job_id, ())
+
+    def _suiting_all(self, waiting: Waiting) -> Sequence[Candidate]:
         """The first replica picks the fleet for the run's other groups too."""
-        fleets = found.fleets
+        fleets, replicas = self.candidates_of(waiting).fleets, self._siblings(waiting)
+        if len(fleets) < 2 or len(replicas) < 2:
+            return fleets
         for other in {each.shape: each for each in replicas if not self._check_volumes(each.demand)}.values():
             ids = {candidate.fleet.id for candidate in self.candidates_of(other).fleets}
             fleets = tuple(candidate for candidate in fleets if candidate.fleet.id in ids) or fleets
-        return replace(found, fleets=fleets)
+        return fleets
 
     def _find_room(self, attempt: _Attempt) -> Decision:
         waiting = attempt.waiting
-        found, demand = self.candidates_of(waiting), waiting.demand
-        siblings = self._replicas.get(waiting.run_id or waiting.job_id, ())
-        if len(siblings) > 1 and len(found.fleets) > 1:
-            found = self._suiting_all(found, siblings)
-        if not found.fleets:
-            return NoRoom(found.why_none, Outlook.NOTHING_FITS)
-        ready = [(it, self._best_seats(attempt, it, self._open_hosts(waiting, it))) for it in found.fleets]
-        replicas = len(siblings)
+        fleets, demand = self._suiting_all(waiting), waiting.demand
+        if not fleets:
+            return NoRoom(self.candidates_of(waiting).why_none, Outlook.NOTHING_FITS)
+        open_hosts = [(it, self._open_hosts(waiting, it)) for it in fleets]
+        attempt.has_free_hosts = any(len(hosts) >= demand.nodes for _, hosts in open_hosts)
+        ready = [(it, self._best_seats(attempt, it, hosts)) for it, hosts in open_hosts]
+        replicas = len(self._siblings(waiting))
         roomy = [option for option in ready if replicas > 1 and self._count_room(*option) >= replicas]
         if best := self._best_whole(roomy or ready, demand):
             return Placed(best[0].fleet, best[1], self._take(best[1], demand))
@@ -148,7 +178,7 @@ class Board:
         if possible and not waiting.is_paused:
             return self._commit(*min(possible, key=lambda pair: (not pair[1].seats, pair[1].expected.price)))
         if (alike := (waiting.shape, waiting.is_paused)) not in self._whys:
-            self._whys[alike] = self._why_none_now(found.fleets, waiting)
+            self._whys[alike] = self._why_none_now(fleets, waiting)
         return self._whys[alike]
 
     def _open_hosts(self, waiting: Waiting, candidate: Candidate) -> list[Host]:
@@ -162,12 +192,20 @@ class Board:
         return tuple(sorted(filter(None, seats), key=self._preference))
 
     def _could_seat(self, candidate: Candidate, host: Host) -> bool:
-        demand = candidate.demand
-        return (
-            host.trouble is None
-            and (not demand.volumes or demand.mounts.can_go_to(host.id, host.offer.place, self._volumes))
-            and self._port_on(candidate, host) != _NO_PORT
+        return host.trouble is None and self._has_volumes_and_port(candidate, host)
+
+    def _could_seat_later(self, candidate: Candidate, host: Host) -> bool:
+        """Detaching its volumes is the last step of a job that makes room."""
+        is_sound = host.trouble is None or (
+            host.trouble == DETACHING and any(it.is_leaving for it in self._floor.tenants[host.id])
         )
+        return is_sound and self._has_volumes_and_port(candidate, host)
+
+    def _has_volumes_and_port(self, candidate: Candidate, host: Host) -> bool:
+        demand = candidate.demand
+        if demand.volumes and not demand.mounts.can_go_to(host.id, host.offer.place, self._volumes):
+            return False
+        return demand.port is None or self._port_on(candidate, host) != _NO_PORT
 
     def _seat_on(self, attempt: _Attempt, candidate: Candidate, host: Host) -> Seat | None:
         free, reservation = self._floor.free_for(attempt.waiting, host)

@@ -19,6 +19,7 @@ RESTART_COST = timedelta(minutes=1)  # So that of runs that have only just start
 
 @dataclass(frozen=True)
 class Clearing:
+    fleet_id: UUID
     seats: tuple[Seat, ...] = ()
     tenants: tuple[Tenant, ...] = ()  # That have to go. Some may be leaving already.
     cost: float = 0
@@ -37,11 +38,22 @@ class Preemptions:
         self.are_possible = bool(self._costs) or any(tenant.is_requeued for tenant in standing.tenants)
         self._stopped_ids: set[UUID] = set()
 
+    def could_help(self, options: Options, may_evict: Callable[[Tenant], bool]) -> bool:
+        """Whether there is a run to preempt on these hosts, or one that has been."""
+        tenants = (
+            it
+            for _, hosts in options
+            for host in hosts
+            if host.id in self._host_ids
+            for it in self._floor.tenants[host.id]
+        )
+        return any(it.is_requeued or (it.run_id in self._costs and may_evict(it)) for it in tenants)
+
     def find(self, nodes: int, options: Options, may_evict: Callable[[Tenant], bool]) -> Clearing | None:
-        """None also if jobs that are ending by themselves make the room."""
+        """Jobs that are ending by themselves cost nothing, so it may need no run to be stopped."""
         found = (self._in_fleet(nodes, candidate, hosts, may_evict) for candidate, hosts in options)
         best = min(filter(None, found), key=lambda clearing: clearing.cost, default=None)
-        return best if best and any(it.is_requeued or not it.is_leaving for it in best.tenants) else None
+        return best if best and best.tenants else None
 
     def commit(self, clearing: Clearing) -> tuple[UUID, ...]:
         """Return the runs to stop."""
@@ -54,14 +66,15 @@ class Preemptions:
         self, nodes: int, candidate: Candidate, hosts: Sequence[Host], may_evict: Callable[[Tenant], bool]
     ) -> Clearing | None:
         """Host by host, the cheapest first. A run that one of them stops costs nothing on the others."""
-        paid_ids, whole = set(self._stopped_ids), Clearing()
+        paid_ids, whole = set(self._stopped_ids), Clearing(candidate.fleet.id)
         hosts = [it for it in hosts if it.id in self._host_ids or (nodes > 1 and self._floor.free[it.id])]
         left = {host.id: it for host in hosts if (it := self._on_host(candidate, host, may_evict, paid_ids))}
         if len(left) < nodes:
             return None
         for _ in range(nodes):
             best = left.pop(min(left, key=lambda host_id: left[host_id].cost))
-            whole = Clearing(whole.seats + best.seats, whole.tenants + best.tenants, whole.cost + best.cost)
+            seats, tenants = whole.seats + best.seats, whole.tenants + best.tenants
+            whole = Clearing(whole.fleet_id, seats, tenants, whole.cost + best.cost)
             paid_ids |= (new_ids := {tenant.run_id for tenant in best.tenants})
             for host_id, clearing in left.items():
                 if any(tenant.run_id in new_ids for tenant in clearing.tenants):
@@ -91,5 +104,5 @@ class Preemptions:
                     cheapest[count + len(held)] = (cost + price, blocks + held, (*tenants, tenant))
         for cost, blocks, tenants in sorted(cheapest.values(), key=lambda it: (it[0], len(it[1]))):
             if taken := candidate.blocks_on(host, tuple(sorted(blocks))):
-                return Clearing((Seat(host, taken),), tenants, cost)
+                return Clearing(candidate.fleet.id, (Seat(host, taken),), tenants, cost)
         return None

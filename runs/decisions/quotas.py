@@ -9,7 +9,7 @@ from uuid import UUID
 
 from dstackd.core.specs.sharing import ANY_GPU, month_of
 from runs.decisions.seats import Seat, Waiting
-from runs.decisions.standing import Limits, Owner, Standing, Tenant
+from runs.decisions.standing import UNKNOWN_END, Limits, Owner, Rank, Standing, Tenant
 
 UNLIMITED_COSTS_FOR = timedelta(hours=1)  # What a job without `max_duration` is expected to run yet.
 
@@ -28,8 +28,23 @@ class Take(NamedTuple):
 
 
 @dataclass
+class _Kept:
+    """GPUs of a quota are reserved as blocks are, or its smaller runs would take each that comes free."""
+
+    name: str  # Of the run that they are for.
+    until: datetime  # When that should start.
+    spare: int  # For jobs that will not have ended by then.
+
+    def is_outlasted_by(self, end: datetime | None) -> bool:
+        return end is None or self.until == UNKNOWN_END or end > self.until
+
+
+@dataclass
 class _Account:
     limits: Limits
+    may_borrow: bool
+    tenants: list[Tenant] = field(default_factory=list)
+    kept: dict[str, _Kept] = field(default_factory=dict)  # By kind of GPU.
     gpus: Counter[str] = field(default_factory=Counter)
     firm_gpus: Counter[str] = field(default_factory=Counter)
     host_ids: set[UUID] = field(default_factory=set)
@@ -42,6 +57,42 @@ class _Account:
             kind for kind in (gpu_name, ANY_GPU) if count and kind in most and held[kind] + count > most[kind]
         ]
 
+    def held_against(self, rank: Rank) -> Counter[str]:
+        """What a project has borrowed never keeps its firm runs from its own quota."""
+        return self.firm_gpus if self.may_borrow and rank.is_firm else self.gpus
+
+    def binds(self, rank: Rank) -> bool:
+        return rank.is_firm or not self.may_borrow
+
+    def kept_from(self, rank: Rank, gpu_name: str, end: datetime | None) -> dict[str, _Kept]:
+        kinds = (gpu_name, ANY_GPU) if self.kept and self.binds(rank) else ()
+        return {kind: it for kind in kinds if (it := self.kept.get(kind)) and it.is_outlasted_by(end)}
+
+    def keep(self, waiting: Waiting, kind: str, count: int, not_before: datetime) -> _Kept | None:
+        """Only for the first to ask, and not if services, which never end, leave too few."""
+        most = self.limits.max_gpus.get(kind)
+        if most is None or not 0 < count <= most or kind in self.kept or not self.binds(waiting.rank):
+            return None
+        endings = sorted(
+            (not_before if it.is_leaving else it.ends_by or UNKNOWN_END, it.is_service, it.gpu_count)
+            for it in self.tenants
+            if kind in (it.gpu_name, ANY_GPU) and self.binds(it.rank)
+        )
+        spare_now = most - count - self.held_against(waiting.rank)[kind]
+        spare, until = spare_now, not_before
+        for end, is_service, gpus in endings:
+            if spare >= 0 and (end > until or until == UNKNOWN_END):
+                break
+            if is_service and end == UNKNOWN_END:
+                return None
+            spare, until = spare + gpus, max(until, end)
+        self.kept[kind] = _Kept(waiting.name, until, spare_now if until == UNKNOWN_END else spare)
+        return self.kept[kind]
+
+    def describe(self, kind: str) -> str:
+        gpus = "GPUs" if kind == ANY_GPU else f"{kind.upper()} GPUs"
+        return f"The quota of {self.limits.whose} for {gpus}, {self.limits.max_gpus[kind]},"
+
 
 class Quotas:
     def __init__(self, standing: Standing) -> None:
@@ -49,7 +100,11 @@ class Quotas:
         self._month_ends_at = datetime.combine(
             (month_of(standing.now) + timedelta(31)).replace(day=1), time(), UTC
         )
-        self._accounts = {owner: _Account(it) for owner, it in standing.limits.items() if it.has_quota}
+        self._accounts = {
+            owner: _Account(it, owner.user_id is None and it.may_borrow)
+            for owner, it in standing.limits.items()
+            if it.has_quota
+        }
         self._run_ids: set[UUID] = set()
         self.borrowing_run_ids: set[UUID] = set()  # Those beyond their project's quota: the newest.
         if self._accounts:
@@ -65,6 +120,11 @@ class Quotas:
     def count_instances_of(self, owner: Owner) -> bool:
         return any(account.limits.max_instances is not None for _, account in self._accounts_of(owner))
 
+    def counted_host_ids(self, owner: Owner) -> set[UUID]:
+        """The instances that a quota of them has counted already."""
+        accounts = (it for _, it in self._accounts_of(owner) if it.limits.max_instances is not None)
+        return {host_id for account in accounts for host_id in account.host_ids}
+
     def is_active(self, waiting: Waiting) -> bool:
         """Only a service can both hold room and wait for some."""
         return waiting.demand.port is not None and waiting.run_id in self._run_ids
@@ -78,6 +138,9 @@ class Quotas:
             for kind in (tenant.gpu_name, ANY_GPU):
                 account.gpus[kind] += tenant.gpu_count
                 account.firm_gpus[kind] += tenant.gpu_count if tenant.rank.is_firm else 0
+            for kept in account.kept_from(tenant.rank, tenant.gpu_name, tenant.ends_by).values():
+                kept.spare -= tenant.gpu_count
+            account.tenants.append(tenant)
             account.host_ids.add(tenant.host_id)
             account.run_ids.add(tenant.run_id)
             account.committed += tenant.price * self._hours_until(tenant.ends_by)
@@ -86,22 +149,43 @@ class Quotas:
         """As if each of its nodes took that, so that any seats that pass can be had together."""
         if not self._accounts:
             return None
-        reasons = (self._why_not(*each, waiting, take) for each in self._accounts_of(waiting.owner))
+        reasons = (self._why_not(account, waiting, take) for _, account in self._accounts_of(waiting.owner))
         return next(filter(None, reasons), None)
+
+    def keep_until(self, waiting: Waiting, take: Take, start: datetime | None) -> None:
+        """So that it is still within its quotas once the room that it has reserved is free."""
+        for _, account in self._accounts_of(waiting.owner):
+            for kind in (take.gpu_name, ANY_GPU):
+                account.keep(waiting, kind, take.gpu_count * waiting.demand.nodes, start or UNKNOWN_END)
+
+    def keep_lacking(self, waiting: Waiting, take: Take) -> datetime | None:
+        """Of the first quota that it lacks GPUs in, so that one at their user's limit holds up no other user.
+
+        Return when there should be enough, if they are now kept for it.
+        """
+        count = take.gpu_count * waiting.demand.nodes
+        for _, account in self._accounts_of(waiting.owner):
+            held = account.held_against(waiting.rank)
+            for kind in account.kinds_over(held, take.gpu_name, count):
+                is_needed = waiting.is_reserving or held[kind] < account.limits.max_gpus[kind]
+                if not is_needed or self.why_not(waiting, take._replace(gpu_count=0)):
+                    return None
+                kept = account.keep(waiting, kind, count, self._now)
+                return kept.until if kept else None
+        return None
 
     def most_price(self, waiting: Waiting) -> float | None:
         """For each of its nodes."""
         prices = (self._most_price(account, waiting) for _, account in self._accounts_of(waiting.owner))
         return min((price for price in prices if price is not None), default=None)
 
-    def _why_not(self, owner: Owner, account: _Account, waiting: Waiting, take: Take) -> str | None:
+    def _why_not(self, account: _Account, waiting: Waiting, take: Take) -> str | None:
         limits, nodes = account.limits, waiting.demand.nodes
         most = limits.max_active_runs
         if most is not None and waiting.run_id not in account.run_ids and len(account.run_ids) >= most:
             return f"The quota of {limits.whose} for active runs, {most}, is in use"
-        if kinds := self._kinds_lacking(owner, account, waiting, take):
-            gpus = "GPUs" if kinds[0] == ANY_GPU else f"{kinds[0].upper()} GPUs"
-            return f"The quota of {limits.whose} for {gpus}, {limits.max_gpus[kinds[0]]}, has too few left"
+        if why := self._why_no_gpus(account, waiting, take):
+            return why
         most = limits.max_instances
         if most is not None and take.host_id not in account.host_ids and len(account.host_ids) + nodes > most:
             return f"The quota of {limits.whose} for instances, {most}, has too few left"
@@ -109,13 +193,15 @@ class Quotas:
             return f"The monthly budget of {limits.whose} has too little left"
         return None
 
-    def _kinds_lacking(self, owner: Owner, account: _Account, waiting: Waiting, take: Take) -> list[str]:
+    def _why_no_gpus(self, account: _Account, waiting: Waiting, take: Take) -> str | None:
         count = take.gpu_count * waiting.demand.nodes
-        is_borrower = owner.user_id is None and account.limits.may_borrow
-        # What a project has borrowed never keeps its firm runs from its own quota.
-        held = account.firm_gpus if is_borrower and waiting.rank.is_firm else account.gpus
-        kinds = account.kinds_over(held, take.gpu_name, count)
-        return [kind for kind in kinds if not (is_borrower and waiting.borrows and count <= self._idle(kind))]
+        for kind in account.kinds_over(account.held_against(waiting.rank), take.gpu_name, count):
+            if not (account.may_borrow and waiting.borrows and count <= self._idle(kind)):
+                return f"{account.describe(kind)} has too few left"
+        for kind, kept in account.kept_from(waiting.rank, take.gpu_name, waiting.ends_by(self._now)).items():
+            if count > max(kept.spare, 0):
+                return f"{account.describe(kind)} is kept for run {kept.name}"
+        return None
 
     def _idle(self, kind: str) -> int:
         projects = (account for owner, account in self._accounts.items() if owner.user_id is None)

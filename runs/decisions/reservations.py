@@ -1,7 +1,7 @@
 """Which room to hold for a replica that does not fit yet: that which comes free first."""
 
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import NamedTuple
 
 from fleets.decisions.blocks import Blocks
@@ -9,11 +9,9 @@ from fleets.decisions.capacity import Host
 from runs.decisions.candidates import Candidate
 from runs.decisions.floor import Floor, Reservation, without
 from runs.decisions.seats import Seat, Waiting
-from runs.decisions.standing import Tenant
+from runs.decisions.standing import UNKNOWN_END, Tenant
 
 Options = Sequence[tuple[Candidate, Sequence[Host]]]  # For each fleet, the hosts that the replica may have.
-
-_UNKNOWN = datetime.max.replace(tzinfo=UTC)
 
 
 class _Prospect(NamedTuple):
@@ -34,7 +32,7 @@ def decide_reservation(
     if not choices:
         return None
     ready_at, _, candidate, best = min(choices, key=lambda choice: choice[:2])
-    if ready_at == _UNKNOWN:  # Any block that comes free may be the one that it needs.
+    if ready_at == UNKNOWN_END:  # Any block that comes free may be the one that it needs.
         return Reservation(waiting, [Seat(host, host.layout.all_blocks) for _, host in best], None)
     seats = [Seat(host, candidate.blocks_on(host, it.blocks) or it.blocks) for it, host in best]
     return Reservation(waiting, seats, ready_at)
@@ -51,7 +49,7 @@ def _prospect(
     def ends_at(tenant: Tenant) -> datetime:
         if tenant.is_leaving or may_evict(tenant):
             return floor.now
-        return _UNKNOWN if tenant.ends_by is None else max(tenant.ends_by, floor.now)
+        return UNKNOWN_END if tenant.ends_by is None else max(tenant.ends_by, floor.now)
 
     blocks, ready_at = floor.free[host.id], floor.now
     endings = sorted((ends_at(it), it.is_service, it.blocks) for it in floor.tenants[host.id])
@@ -60,8 +58,8 @@ def _prospect(
     for end, is_service, held in endings:
         if len(blocks) >= needed and candidate.blocks_on(host, tuple(sorted(blocks))):
             break
-        if is_service and end == _UNKNOWN:
+        if is_service and end == UNKNOWN_END:
             return None
         blocks, ready_at = (*held, *without(blocks, held)), end
     # Blocks that are taken without a known tenant are a moment ahead of the snapshot.
-    return _Prospect(ready_at if len(blocks) >= needed else _UNKNOWN, lacking, blocks)
+    return _Prospect(ready_at if len(blocks) >= needed else UNKNOWN_END, lacking, blocks)

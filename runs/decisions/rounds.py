@@ -7,11 +7,12 @@ from uuid import UUID
 
 from dstackd.core.specs.sharing import Discipline
 from fleets.decisions.blocks import Blocks
+from fleets.decisions.capacity import Host
 from runs.decisions import advice
 from runs.decisions.candidates import Supply
 from runs.decisions.fairness import Shares
 from runs.decisions.floor import Floor, Reservation
-from runs.decisions.placement import Board
+from runs.decisions.placement import Allowed, Board
 from runs.decisions.preemption import Preemptions
 from runs.decisions.quotas import Quotas, Take
 from runs.decisions.reservations import Options, decide_reservation, strict_reservation
@@ -48,6 +49,8 @@ class _Round:
         self._without_victims: set[Hashable] = set()
         self._without_reservation: set[Hashable] = set()
         self._advice: dict[Shape, str] = {}
+        self._awaited_ids: set[UUID] = set()  # The hosts that replicas have reserved, to wait there.
+        self._wanted_ids: set[UUID] = set()  # All that those could use.
 
     def play(self) -> dict[UUID, Decision]:
         decisions, borrowers = {}, []
@@ -76,6 +79,8 @@ class _Round:
             return decision
         if decision.outlook is Outlook.BUSY and decision.reason is JobReason.NO_CAPACITY:
             decision = self._make_room(board, waiting, decision)
+        if decision.is_over_quota and not decision.reserves:
+            decision = self._keep_quota(board, waiting, decision)
         if decision.outlook is not Outlook.STARTING and not decision.reserves:
             self._refusals[lane] = decision
         return decision
@@ -93,14 +98,25 @@ class _Round:
         samples = (seat for it in board.candidates_of(waiting).fleets for seat in it.sample_seats)
         return {it.host.kind: self._quotas.why_not(waiting, Take.of(it, is_anywhere=True)) for it in samples}
 
+    def _counted_hosts(self, board: Board, waiting: Waiting, kinds: frozenset[object]) -> frozenset[UUID]:
+        """Of other kinds than those, the hosts that it may have since its owner is on them already."""
+        counted, allowed = self._quotas.counted_host_ids(waiting.owner), set()
+        for candidate in board.candidates_of(waiting).fleets if counted else ():
+            for seat in (it for it in candidate.sample_seats if it.host.kind not in kinds):
+                ids = (it.id for it in candidate.hosts if it.id in counted and it.kind == seat.host.kind)
+                take = Take.of(seat)
+                allowed |= {it for it in ids if not self._quotas.why_not(waiting, take._replace(host_id=it))}
+        return frozenset(allowed)
+
     def _make_room(self, board: Board, waiting: Waiting, refusal: NoRoom) -> NoRoom:
         reasons = self._quota_by_kind(board, waiting)
         kinds = frozenset(kind for kind, why in reasons.items() if why is None)
-        if reasons and not kinds:
+        allowed = Allowed(kinds, self._counted_hosts(board, waiting, kinds))
+        if reasons and not any(allowed):
             return NoRoom(next(filter(None, reasons.values())), Outlook.BUSY, is_over_quota=True)
-        may_insist = kinds and not waiting.borrows
+        may_insist = any(allowed) and not waiting.borrows
         if made := may_insist and (
-            self._preempt(board, waiting, kinds) or self._reserve(board, waiting, kinds, refusal)
+            self._preempt(board, waiting, allowed) or self._reserve(board, waiting, allowed, refusal)
         ):
             return made
         if refusal.detail or refusal.is_over_quota:
@@ -110,23 +126,27 @@ class _Round:
             self._advice[waiting.shape] = advice.room_for_less(waiting.demand, fleets, self._floor)
         return replace(refusal, detail=self._advice[waiting.shape])
 
-    def _preempt(self, board: Board, waiting: Waiting, kinds: frozenset[object]) -> NoRoom | None:
-        alike = waiting.shape, waiting.rank, kinds
-        if not self._preemptions.are_possible or self._preempting >= MAX_PREEMPTING:
+    def _preempt(self, board: Board, waiting: Waiting, allowed: Allowed) -> NoRoom | None:
+        alike, is_its_turn = (waiting.shape, waiting.rank, allowed), self._preempting < MAX_PREEMPTING
+        if not self._preemptions.are_possible or (waiting.may_wait and not is_its_turn):
             return None
         if alike in self._without_victims:
             return None
-        options = board.options(waiting, kinds)
-        if (clearing := self._preemptions.find(waiting.demand.nodes, options, self._evicts(waiting))) is None:
+        options, evicts, clearing = board.options(waiting, allowed), self._evicts(waiting), None
+        if self._preemptions.could_help(options, evicts):
+            if not is_its_turn:
+                return NoRoom("Preemptible runs are making room for other runs first", Outlook.SOON)
+            clearing = self._preemptions.find(waiting.demand.nodes, options, evicts)
+        if clearing is None:
             self._without_victims.add(alike)
             return None
         self._preempting += 1
+        board.keep_in_fleet(waiting, clearing.fleet_id)
         self._floor.reserve(Reservation(waiting, clearing.seats, self._floor.now, is_strict=True))
         self._charge_seats(waiting, clearing.seats, has_them=False)
-        victims = self._preemptions.commit(clearing)
-        return NoRoom(
-            "Preemptible runs are making room for it", Outlook.STARTING, reserves=True, victims=victims
-        )
+        is_forced = any(it.is_requeued or not it.is_leaving for it in clearing.tenants)
+        why = f"{'Preemptible runs' if is_forced else 'Jobs that are ending'} are making room for it"
+        return NoRoom(why, Outlook.STARTING, reserves=True, victims=self._preemptions.commit(clearing))
 
     def _evicts(self, waiting: Waiting) -> Callable[[Tenant], bool]:
         """A project within its quota of GPUs takes back what others have borrowed, whatever their rank."""
@@ -137,28 +157,48 @@ class _Round:
             or (tenant.run_id in borrowed and tenant.owner.project_id != waiting.owner.project_id)
         )
 
-    def _reserve(
-        self, board: Board, waiting: Waiting, kinds: frozenset[object], refusal: NoRoom
-    ) -> NoRoom | None:
-        discipline = self._standing.limits_of(waiting.owner.project).discipline
-        alike = waiting.shape, kinds
-        if discipline is Discipline.GREEDY or not waiting.may_wait or alike in self._without_reservation:
+    def _may_reserve(self, waiting: Waiting) -> bool:
+        return waiting.may_wait and not waiting.borrows and self._discipline(waiting) is not Discipline.GREEDY
+
+    def _discipline(self, waiting: Waiting) -> Discipline:
+        return self._standing.limits_of(waiting.owner.project).discipline
+
+    def _reserve(self, board: Board, waiting: Waiting, allowed: Allowed, refusal: NoRoom) -> NoRoom | None:
+        alike = waiting.shape, allowed
+        if not self._may_reserve(waiting) or alike in self._without_reservation:
             return None
         self._without_reservation.add(alike)
-        options = board.options(waiting, kinds)
-        if self._is_behind_another(options):
-            return None
+        wanted = board.options(waiting, allowed)
+        options = self._where_first_in_line(wanted)
         if (reservation := decide_reservation(waiting, options, self._floor, self._evicts(waiting))) is None:
             return None
-        is_strict = discipline is Discipline.STRICT
-        self._floor.reserve(strict_reservation(reservation, options) if is_strict else reservation)
+        is_strict = self._discipline(waiting) is Discipline.STRICT
+        held = strict_reservation(reservation, wanted) if is_strict else reservation
+        self._floor.reserve(held)
+        self._awaited_ids.update(seat.host.id for seat in held.seats)
+        self._wanted_ids.update(host.id for _, hosts in wanted for host in hosts)
+        self._quotas.keep_until(waiting, _take_on(reservation.seats[0].host, options), reservation.starts_by)
         if reservation.starts_by is None and _needs_one_block(board, waiting):
             return None  # It takes the next that comes free, so there is nothing to store or to tell.
         return replace(refusal, detail=advice.being_next(reservation), reserves=True)
 
-    def _is_behind_another(self, options: Options) -> bool:
-        """Only the first in line for some hosts reserves there. One that wants other hosts is first there."""
-        return any(self._floor.has_reservation(host) for _, hosts in options for host in hosts)
+    def _where_first_in_line(self, options: Options) -> Options:
+        """Behind one that waits for a host that it wants too, that is only where the other cannot go."""
+        is_behind = any(host.id in self._awaited_ids for _, hosts in options for host in hosts)
+        closed = self._wanted_ids if is_behind else ()
+        reserved = self._floor.reserved_host_ids
+        return [
+            (candidate, [host for host in hosts if host.id not in closed and host.id not in reserved])
+            for candidate, hosts in options
+        ]
+
+    def _keep_quota(self, board: Board, waiting: Waiting, refusal: NoRoom) -> NoRoom:
+        if self._quotas.count_gpus_of(waiting.owner) and self._may_reserve(waiting):
+            for take in board.sample_takes(waiting):
+                if until := self._quotas.keep_lacking(waiting, take):
+                    why = self._quotas.why_not(waiting, take) or refusal.why
+                    return replace(refusal, why=why, detail=advice.keeping_quota(until), reserves=True)
+        return refusal
 
     def _charge(self, waiting: Waiting, decision: Placed | Launching) -> None:
         self._charge_seats(waiting, decision.seats, has_them=True)
@@ -192,6 +232,12 @@ class _Round:
         self._quotas.charge(tenant)
         self._shares.charge(tenant)
         return tenant
+
+
+def _take_on(host: Host, options: Options) -> Take:
+    """Once it is empty. A reservation may be for more."""
+    samples = (seat for candidate, _ in options for seat in candidate.sample_seats)
+    return Take.of(next(seat for seat in samples if seat.host.kind == host.kind))
 
 
 def _needs_one_block(board: Board, waiting: Waiting) -> bool:

@@ -66,6 +66,8 @@ class Tenant(NamedTuple):
     is_requeued: bool = False
 
 
+UNKNOWN_END = datetime.max.replace(tzinfo=UTC)
+
 _NO_LIMITS = Limits()
 _ANY_TIME = datetime.fromtimestamp(0, UTC)
 

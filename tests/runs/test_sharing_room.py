@@ -5,7 +5,10 @@ from datetime import timedelta
 import pytest
 
 from dstackd.core.models import Allowance, Consumption, Project, User
+from fleets.link.reports import Ended
+from runs import scheduler
 from runs.models import Job, Run
+from runs.reconciler import reconcile_run
 from runs.scheduler import schedule_project
 from tests.runs.test_scheduler import QUEUED, placed_names
 from tests.support.api import latest
@@ -92,6 +95,71 @@ def test_a_run_that_is_stopped_while_it_is_preempted_stays_stopped(api, estate):
     assert (api.get(spare)["status"], placed_names()) == ("terminated", ["urgent"])
 
 
+def test_a_victim_that_leaves_in_the_middle_of_a_pass_is_the_only_one(api, estate, monkeypatch):
+    estate.add_host(blocks=2, gpus=2)
+    estate.start(submit(api, "old", **SPARE))
+    estate.start(victim := submit(api, "new", **SPARE))
+    submit(api, "urgent", retry=None)
+    estate.settle()
+    load_limits = scheduler.load_limits
+
+    def overtaken(*arguments, now):
+        estate.report(victim, 0, Ended, ending="exited", started=True, exit_status=0, message="")
+        reconcile_run(victim["id"], now=now)
+        return load_limits(*arguments, now=now)
+
+    monkeypatch.setattr(scheduler, "load_limits", overtaken)
+    schedule_project(estate.project.id, now=estate.now)
+    assert (placed_names(), Job.objects.filter(is_requeued=True).count()) == (["urgent"], 1)
+
+
+@pytest.mark.parametrize(("stop_duration", "desired"), [("1m", "run"), ("off", "stop")])
+def test_a_stop_spares_the_victim_only_if_it_is_sure_to_end(api, estate, stop_duration, desired):
+    estate.add_host(blocks=2, gpus=2)
+    estate.start(spare := submit(api, "spare", **SPARE))
+    estate.start(stopped := submit(api, "stopped", stop_duration=stop_duration))
+    api.stop(stopped)
+    estate.settle()
+    urgent = submit(api, "urgent", retry=None)
+    estate.settle()
+    assert (estate.allocation(spare).desired, api.get(urgent)["status"]) == (desired, "submitted")
+
+
+def test_a_run_that_is_preempted_after_its_master_is_done_waits_too(api, estate):
+    for _ in range(2):
+        estate.add_host(gpus=1, cluster=True)
+    pair = submit(api, "pair", nodes=2, retry=None, **SPARE)
+    for job in (0, 1):
+        estate.start(pair, job)
+    estate.end(pair)
+    submit(api, "urgent", nodes=2)
+    estate.end(pair, 1)
+    assert (placed_names(), api.get(pair)["status"]) == (["urgent"] * 2, "submitted")
+
+
+def test_the_job_of_a_project_that_has_left_the_domain_is_still_seen(api, estate):
+    estate.add_host(blocks=2, gpus=2)
+    estate.start(submit(api, "guest", max_duration="1h"))
+    api.post("/api/projects/create", {"project_name": "former"})
+    Job.objects.update(project=Project.objects.get(name="former"))
+    big = submit(api, "big", 2)
+    estate.settle()
+    assert "should be free by" in said(api, big)
+
+
+def test_advice_is_taken_back_from_those_who_drop_out_of_the_head(api, estate):
+    estate.add_host(blocks=4, gpus=4)
+    Allowance.objects.create(project=estate.project, discipline="greedy")
+    submit(api, "first")
+    runs = [submit(api, f"big-{number}", 4) for number in range(4)]
+    estate.settle()
+    assert "room now for `gpu: 3`" in said(api, runs[-1])
+    for number in range(3):
+        submit(api, f"filler-{number}")
+        estate.settle()
+    assert not any("room now" in said(api, run) for run in runs)
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -123,6 +191,17 @@ def test_a_users_quota_holds_up_nobody_else_and_the_whole_lane_is_told(api, api_
     estate.settle()
     assert sorted(placed_names()) == ["ann-0", "other"]
     assert all("quota of user ann for H100 GPUs, 1," in said(api, run) for run in runs[1:])
+
+
+def test_a_large_run_gets_its_quota_although_small_ones_keep_arriving(api, estate):
+    estate.add_host(blocks=8, gpus=8)
+    Allowance.objects.create(project=estate.project, max_gpus={"any": 3})
+    first = [submit(api, f"first-{n}") for n in range(3)]
+    submit(api, "big", 3)
+    for number, run in enumerate(first):
+        submit(api, f"small-{number}")
+        estate.end(run)
+    assert placed_names() == ["big"]
 
 
 def test_whoever_has_used_less_lately_goes_first(api, api_as, estate):

@@ -7,9 +7,10 @@ from uuid import uuid4
 import pytest
 
 from dstackd.core.specs.sharing import Discipline
+from fleets.decisions.capacity import DETACHING
 from runs.decisions.candidates import Supply
-from runs.decisions.rounds import decide_round
-from runs.decisions.seats import NoRoom
+from runs.decisions.rounds import MAX_PREEMPTING, decide_round
+from runs.decisions.seats import NoRoom, Outlook
 from runs.decisions.standing import Limits, Owner, Rank, Standing, Tenant
 from tests.runs.decisions.test_placement import fleet, host, waiting
 
@@ -22,6 +23,7 @@ ANN, BOB, CAT = LAB._replace(user_id=uuid4()), LAB._replace(user_id=uuid4()), WE
 class Rack:
     def __init__(self, hosts=1, **traits):
         self.hosts = [host(f"a-{n}", blocks=8, gpus=8, **traits) for n in range(hosts)]
+        self.fleet_size = hosts
         self.tenants, self.queue, self.limits, self.gpu_hours, self.names = [], [], {}, {}, {}
 
     def hold(self, gpus, *, on=0, name="", owner=ANN, hours_left=None, age=1, priority=0, firm=True, **flags):
@@ -40,12 +42,29 @@ class Rack:
         self.queue.append(replace(bare, name=name, run_id=uuid4(), **fields, **{"may_wait": True} | flags))
         return self
 
+    def serve(self, *replicas):
+        """One service, with each replica's demand."""
+        run_id = uuid4()
+        for number, fields in enumerate(replicas):
+            bare = waiting(**{"resources": {"gpu": 8}, "port": 80} | fields)
+            self.queue.append(replace(bare, name=f"web-{number}", run_id=run_id, owner=ANN, may_wait=True))
+        return self
+
+    def in_fleets_of(self, size):
+        self.fleet_size = size
+        return self
+
+    def trouble(self, trouble, *, on=0):
+        self.hosts[on] = replace(self.hosts[on], trouble=trouble)
+        return self
+
     def limit(self, owner, **limits):
         self.limits[owner] = Limits("them", **limits)
         return self
 
     def decide(self):
-        supply = Supply([fleet(*self.hosts, is_cluster=True)])
+        starts = range(0, len(self.hosts), self.fleet_size)
+        supply = Supply([fleet(*self.hosts[it : it + self.fleet_size], is_cluster=True) for it in starts])
         standing = Standing(NOW, self.limits, self.tenants, self.gpu_hours)
         decisions = decide_round(self.queue, {LAB.project_id: supply, WEB.project_id: supply}, standing)
         names = {it.job_id: it.name for it in self.queue}
@@ -70,6 +89,11 @@ def contest(**second):
         for _ in range(4):
             rack.ask(name + str(len(rack.queue)), 1, **fields)
     return rack
+
+
+def at_quota(owner=ANN, hours_left=2, **limits):
+    """The hosts have room for the big run, and its quota has not."""
+    return Rack(3).hold(4, hours_left=hours_left).ask("big", 8).limit(owner, max_gpus={"h100": 8}, **limits)
 
 
 def used(rack, hours):
@@ -103,6 +127,15 @@ PLACED = {
         Rack(2).hold(4).hold(4, on=1).ask("x", 8, only=["a-0"]).ask("y", 8, only=["a-1"]).ask("small", 1),
         "",
     ),
+    "and so does one that can use more hosts": (
+        Rack(2).hold(4).hold(4, on=1).ask("x", 8, only=["a-0"]).ask("y", 8).ask("small", 1),
+        "",
+    ),
+    "but not the second in line": (Rack(2).hold(4).hold(4, on=1).ask("x", 8).ask("y", 8).ask("a", 1), "a"),
+    "a reservation outlasts a preemption elsewhere": (
+        Rack(2).hold(6).hold(8, on=1, firm=False).ask("urgent", 8, priority=1).ask("big", 8).ask("small", 1),
+        "",
+    ),
     "nodes are reserved together": (Rack(2).hold(1, hours_left=1).ask("big", 8, nodes=2).ask("a", 8), ""),
     "users go by age unless the project shares fairly": (contest(owner=BOB), "a0 a1 a2 a3"),
     "then they take turns": (contest(owner=BOB).limit(LAB, shares_fairly=True), "a0 b4 a1 b5"),
@@ -119,10 +152,42 @@ PLACED = {
     "a quota of another type": (contest().limit(LAB, max_gpus={"a100": 0}), "a0 a1 a2 a3"),
     "a quota counts all nodes": (Rack(2).ask("big", 8, nodes=2).limit(LAB, max_gpus={"any": 15}), ""),
     "active runs": (Rack().hold(1).ask("a", 1).ask("b", 1).limit(ANN, max_active_runs=2), "a"),
-    "instances": (Rack(2).hold(7).ask("a", 2).ask("b", 1).limit(LAB, max_instances=1), "b"),
+    "instances": (Rack(2).hold(7).ask("a", 2, may_wait=False).ask("b", 1).limit(LAB, max_instances=1), "b"),
     "who is over quota reserves nothing": (
         behind_big().ask("small", 1, owner=BOB).limit(ANN, max_gpus={"any": 8}),
         "small",
+    ),
+    "a quota is kept for its first run": (at_quota().ask("small", 1).ask("other", 1, owner=BOB), "other"),
+    "also a project's": (at_quota(LAB).ask("small", 1, owner=BOB).ask("other", 1, owner=CAT), "other"),
+    "but not that for one at its user's limit": (
+        at_quota().limit(LAB, max_gpus={"h100": 8}).ask("other", 1, owner=BOB),
+        "other",
+    ),
+    "what ends in time may use it": (at_quota().ask("long", 1, hours=3).ask("short", 1, hours=2), "short"),
+    "and what borrows": (at_quota(LAB, may_borrow=True).ask("a", 1).ask("spare", 1, firm=False), "spare"),
+    "nothing is in time if no end is known": (at_quota(hours_left=None).ask("short", 1, hours=1), ""),
+    "a greedy project keeps none": (at_quota(LAB, discipline=Discipline.GREEDY).ask("small", 1), "small"),
+    "none is kept behind a service": (
+        Rack(2).hold(1, is_service=True).ask("big", 8).ask("a", 1).limit(ANN, max_gpus={"any": 8}),
+        "a",
+    ),
+    "nor for one that lacks money too": (
+        Rack(2, price=8).hold(1).ask("big", 8).ask("a", 1).limit(ANN, max_gpus={"any": 8}, money_left=3),
+        "a",
+    ),
+    "who reserves blocks keeps the quota for them": (
+        Rack(2)
+        .hold(4, owner=BOB, hours_left=1)
+        .hold(4, on=1, owner=BOB)
+        .ask("big", 8)
+        .ask("a", 1)
+        .ask("b", 1)
+        .limit(ANN, max_gpus={"any": 9}),
+        "a",
+    ),
+    "at its limit of instances it reserves on them": (
+        behind_big().ask("small", 1).limit(LAB, max_instances=1),
+        "",
     ),
     "a budget counts what running jobs will yet cost": (
         Rack(price=8)
@@ -185,6 +250,34 @@ VICTIMS = {
         spares(("a", 4, 1)).hold(4, firm=False, is_leaving=True, is_requeued=True).ask("x", 4),
         "",
     ),
+    "or detaches its volumes": (
+        Rack(2)
+        .hold(8, is_leaving=True, is_requeued=True)
+        .trouble(DETACHING)
+        .hold(8, on=1, name="a", firm=False)
+        .ask("x", 8),
+        "",
+    ),
+    "but a drained host makes no room": (
+        Rack(2)
+        .hold(8, is_leaving=True, is_requeued=True)
+        .trouble("is cordoned")
+        .hold(8, on=1, name="a", firm=False)
+        .ask("x", 8),
+        "a",
+    ),
+    "a job that ends by itself serves one": (
+        spares(("a", 4, 1)).hold(4, is_leaving=True).ask("x", 4).ask("y", 4),
+        "a",
+    ),
+    "nobody in a fleet that a service's other group cannot use": (
+        spares(("a", 8, 1)).in_fleets_of(1).serve({}, {"instances": ["a-1"]}),
+        "",
+    ),
+    "nor in a second fleet for one service": (
+        Rack(2).in_fleets_of(1).hold(8, name="a", firm=False).hold(8, on=1, firm=False, age=2).serve({}, {}),
+        "a",
+    ),
     "one victim serves two": (spares(("a", 4, 1), ("b", 4, 9)).ask("x", 2).ask("y", 2), "a"),
     "and each that needs more gets its own": (
         spares(("a", 4, 1), ("b", 4, 9)).ask("x", 4).ask("y", 4),
@@ -213,6 +306,27 @@ def test_who_is_preempted(rack, expected):
     assert rack.victims() == expected
 
 
+def test_a_run_that_could_preempt_waits_for_a_job_that_is_ending_even_if_it_may_not_wait():
+    def outlook(rack):
+        return rack.hold(4, is_leaving=True).ask("x", 4, may_wait=False).decide()["x"].outlook
+
+    assert outlook(spares(("a", 4, 1))) is Outlook.STARTING
+    assert outlook(spares(("a", 4, 1), priority=1)) is Outlook.BUSY
+
+
+def test_a_run_that_may_not_wait_waits_for_its_turn_to_preempt():
+    rack = Rack(MAX_PREEMPTING + 1)
+    for number in range(len(rack.hosts)):
+        rack.hold(8, on=number, firm=False).ask(f"x{number}", 8, may_wait=False)
+    outlooks = [it.outlook for it in rack.decide().values()]
+    assert outlooks == [Outlook.STARTING] * MAX_PREEMPTING + [Outlook.SOON]
+
+
+def test_no_way_past_a_reservation_is_told_if_it_would_not_be_enough():
+    rack = Rack(3).hold(8, hours_left=1).hold(8, on=1).ask("first", 8, nodes=2).ask("x", "4..", nodes=2)
+    assert rack.decide()["x"].message == "No fleet has 2 matching instances free"
+
+
 TOLD = {
     "the first, when it starts": (behind_big(), "on a-0, and should be free by 2026-03-10 14:00 UTC"),
     "or why nobody knows": (behind_big(None), "on a-0, where a job has no `max_duration`"),
@@ -231,6 +345,11 @@ TOLD = {
         Rack().hold(8).ask("x", 1).limit(ANN, max_gpus={"h100": 8}),
         "The quota of them for H100 GPUs, 8, has too few left",
     ),
+    "who keeps a quota": (
+        at_quota(),
+        "kept for it as they come free, and enough should be free by 2026-03-10 14:00",
+    ),
+    "and the next": (at_quota().ask("x", 1), "The quota of them for H100 GPUs, 8, is kept for run big"),
     "the budget": (Rack(price=8).ask("x", 1).limit(LAB, money_left=0.5), "monthly budget of them"),
 }
 
