@@ -9,7 +9,7 @@ from uuid import UUID
 from django.db.models import Q, QuerySet
 
 from fleets.decisions.blocks import decide_total_blocks
-from fleets.decisions.capacity import FleetCapacity, Growth, Host
+from fleets.decisions.capacity import DETACHING, FleetCapacity, Growth, Host
 from fleets.instances import is_container
 from fleets.models import Allocation, BlockClaim, Fleet, FleetKind, Instance
 from fleets.models.gateways import Upstream
@@ -159,7 +159,7 @@ def _as_host(instance: Instance, taken: Collection[int], *, is_detaching: bool =
         free_blocks=tuple(block for block in range(total) if block not in taken),
         internal_address=instance.internal_address,
         user=instance.user,
-        trouble=instance.trouble or ("is still detaching a volume" if is_detaching else None),
+        trouble=instance.trouble or (DETACHING if is_detaching else None),
         runs_images=instance.runs_containers or offer.is_container or instance.status not in READY_STATUSES,
         is_silent=instance.silent_for is not None,
         is_held=instance.held_for is not None,

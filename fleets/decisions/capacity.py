@@ -10,6 +10,8 @@ from fleets.decisions.blocks import Blocks, Layout
 from fleets.decisions.requisitions import OPEN_FLEET, Terms
 from fleets.specs.fleet import FleetSpec
 
+DETACHING = "is still detaching a volume"  # A trouble that passes.
+
 _IMAGINED = UUID(int=0)
 
 
