@@ -88,9 +88,8 @@ def _decide(
         if not any(isinstance(it, NoRoom) and it.outlook is Outlook.BUSY for it in decisions.values()):
             return decisions
     standing = load_standing(project_ids, limits, now=now)
-    if _have_left(
-        supplies, standing
-    ):  # Else a run would preempt again, or fail, as its victim has just gone.
+    # Else a run would preempt again, or fail, as its victim has just gone.
+    if _have_left(supplies, standing):
         fleets = load_capacities(project_ids)
         supplies = {it: replace(supply, fleets=fleets[it]) for it, supply in supplies.items()}
     return decide_round(queue, supplies, standing)
