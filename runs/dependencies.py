@@ -14,7 +14,7 @@ from dstackd.core.nudges import Task
 from dstackd.core.text import quoted
 from runs.decisions.dependencies import HeldFor, Step, decide_readiness
 from runs.decisions.updates import frozen_changes
-from runs.holds import BATCH_SIZE, end_held, release
+from runs.holds import BATCH_SIZE, end_held, one_after_another, release
 from runs.models import Dependency, Run
 from runs.parameter_sweeps.waking import wake_parameter_sweep
 from runs.specs.extras import AFTER, read_extras
@@ -90,15 +90,14 @@ def tell_dependents(changes: Changes, finished: Run, *, now: datetime) -> None:
     batch = dict(untold.values_list("id", "run_id")[:BATCH_SIZE])
     held = Run.objects.filter(id__in=batch.values(), held_for=HeldFor.RUNS, status=RunStatus.PENDING)
     # In one order, since their parameter sweeps get locked.
-    runs = list(
-        held.select_related("project", "parameter_sweep").order_by("parameter_sweep_id", "member_num")
-    )
+    held = held.order_by("parameter_sweep_id", "member_num", "submitted_at")
+    runs = list(held.select_related("project", "parameter_sweep"))
     statuses: defaultdict[UUID, dict[str, str]] = defaultdict(dict)
     dependencies = Dependency.objects.filter(run__in=runs).order_by("id")
     for run_id, name, status in dependencies.values_list("run_id", "name", "needed__status"):
         statuses[run_id][name] = status
-    for run in runs:
-        _follow_needed(changes, run, statuses[run.id], now)
+    for run, moment in one_after_another(runs, now):
+        _follow_needed(changes, run, statuses[run.id], moment)
     Dependency.objects.filter(id__in=batch).update(is_open=False)
     if len(batch) == BATCH_SIZE:
         changes.nudge(Task.PROCESS_RUN, finished.id)

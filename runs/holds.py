@@ -1,6 +1,7 @@
 """The ways out of a hold. A held run is `pending`, has no jobs and is never due, so no loop looks at it."""
 
-from datetime import datetime
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
 
 from pydantic import ValidationError
 
@@ -12,6 +13,11 @@ from runs.statuses import RunReason, RunStatus
 from runs.task_pass import TaskPass
 
 BATCH_SIZE = 100  # Held runs in one transaction. Other work gets its turn between two of these.
+
+
+def one_after_another(runs: Iterable[Run], now: datetime) -> Iterator[tuple[Run, datetime]]:
+    """Each with a moment of its own to be released at. The queue would put those of one in any order."""
+    return ((run, now + timedelta(microseconds=num)) for num, run in enumerate(runs))
 
 
 def release(changes: Changes, run: Run, why: str, *, now: datetime) -> None:

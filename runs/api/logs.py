@@ -12,6 +12,7 @@ from dstackd.core.api.wire import Body
 from dstackd.core.errors import NotFound
 from dstackd.core.models import Event
 from fleets.output import read_output
+from runs.api.stand_ins import is_stand_in
 from runs.models import Job
 
 routes = Routes()
@@ -51,7 +52,10 @@ class LogPageReply(TypedDict):
 def poll_logs(call: ProjectCall, body: PollLogsBody) -> LogPageReply:
     """Read a page of a job submission's output or, with `diagnose`, its events."""
     job_id = body.job_submission_id
-    if not Job.objects.filter(id=job_id, project=call.project, run__name=body.run_name).exists():
+    if not (
+        Job.objects.filter(id=job_id, project=call.project, run__name=body.run_name).exists()
+        or is_stand_in(job_id, call.project, body.run_name)
+    ):
         raise NotFound(f"Run '{body.run_name}' has no job submission {job_id} in project '{call.project}'.")
     if body.diagnose:
         return {"logs": _history(body), "next_token": None}

@@ -1,5 +1,8 @@
 """An older client that follows a run to its end crashes unless the run has a job. A held run has none."""
 
+from uuid import UUID
+
+from dstackd.core.models import Project
 from runs.job_specs import build_job_specs
 from runs.models import Job, Run
 from runs.services.groups import parts_of
@@ -21,3 +24,8 @@ def stand_in_job(run: Run) -> Job:
         submitted_at=run.submitted_at,
         finished_at=run.finished_at,
     )
+
+
+def is_stand_in(job_id: UUID, project: Project, run_name: str) -> bool:
+    """It has its run's id. So it has no output, and its events are the run's."""
+    return project.runs.filter(id=job_id, name=run_name).exclude(held_for="").exists()

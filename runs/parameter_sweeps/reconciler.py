@@ -7,7 +7,7 @@ from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
 from runs.actions import stop_run
 from runs.decisions.dependencies import HeldFor
-from runs.holds import BATCH_SIZE, end_held, release
+from runs.holds import BATCH_SIZE, end_held, one_after_another, release
 from runs.models import ParameterSweep, Run
 from runs.models.runs import RunQuerySet
 from runs.statuses import RunReason, RunStatus
@@ -36,8 +36,8 @@ def _give_turns(changes: Changes, sweep: ParameterSweep, left: RunQuerySet, now:
     free = max(sweep.max_running - left.filter(held_for="").count(), 0)
     waiting = left.filter(held_for=HeldFor.TURN, status=RunStatus.PENDING).select_related("project")
     runs = list(waiting.order_by("member_num")[: min(free, BATCH_SIZE)])
-    for run in runs:
-        release(changes, run, f"it is its turn in parameter sweep '{sweep}'", now=now)
+    for run, moment in one_after_another(runs, now):
+        release(changes, run, f"it is its turn in parameter sweep '{sweep}'", now=moment)
     return len(runs) == BATCH_SIZE
 
 

@@ -8,7 +8,7 @@ from fleets.link.reports import Ended
 from runs.decisions.dependencies import Readiness, Step, decide_readiness
 from runs.models import Job, Run
 from runs.reconciler import due_run_ids, reconcile_run
-from tests.support.api import task
+from tests.support.api import latest, task
 from tests.support.browser import Console
 
 SERVICE = {"type": "service", "port": 8000}
@@ -65,6 +65,23 @@ def test_a_run_says_what_it_waits_for_and_starts_with_the_end_of_the_last(admin,
     estate.end(fetch)
     assert shown(api, train) == ("provisioning", "provisioning")
     assert api.submit(**after("fetch"))["status"] == "submitted"
+
+
+def test_runs_that_are_released_together_start_in_the_order_of_their_submission(api, estate, prepare):
+    runs = [api.submit(retry=True, resources={"cpu": 4}, **after("prepare")) for _ in range(10)]
+    estate.end(prepare)
+    assert [api.get(run)["status"] for run in runs] == ["provisioning"] * 4 + ["submitted"] * 6
+
+
+def test_an_older_client_can_read_the_log_of_a_run_that_failed_while_it_was_held(api, estate, prepare):
+    train = api.submit(name="train", **after("prepare"))
+    estate.end(prepare, exit_status=1)
+    told = api.post("runs/get", {"id": train["id"]}, headers={"X-API-VERSION": "0.20.7"})
+    poll = {"run_name": "train", "job_submission_id": latest(told)["id"]}
+
+    assert api.post("logs/poll", poll)["logs"] == []
+    assert api.post("logs/poll", poll | {"diagnose": True})["logs"]
+    api.refused("logs/poll", {"run_name": "prepare", "job_submission_id": prepare["id"]})
 
 
 def test_the_retry_window_counts_from_the_release(api, estate, prepare):

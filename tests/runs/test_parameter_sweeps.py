@@ -77,6 +77,13 @@ def test_runs_wait_for_room_without_retry(api, estate):
     assert progress(api) == ("done", {"done": 2})
 
 
+def test_runs_that_get_their_turns_together_start_in_order(api, estate):
+    estate.add_host(blocks=4)
+    api.post(SUBMIT, grid(12))
+    estate.settle()
+    assert set(Run.objects.filter(status="provisioning").values_list("member_num", flat=True)) == {0, 1, 2, 3}
+
+
 def test_a_repeat_changes_nothing_and_another_request_needs_another_name(api, api_as, estate):
     first = api.post(SUBMIT, grid(3))
     events = Event.objects.count()
