@@ -59,7 +59,7 @@ def create_export(
         changes.record(f"Export '{name}' created: {edit.describe() or 'empty'}", project)
         with _telling_importers(changes, export):
             _apply(export, edit, actor)
-    return export
+        return Export.objects.with_members().get(id=export.id)
 
 
 def update_export(project: Project, name: str, edit: ExportEdit, *, actor: User) -> Export:
@@ -70,7 +70,7 @@ def update_export(project: Project, name: str, edit: ExportEdit, *, actor: User)
         changes.record(f"Export '{name}' updated: {edit.describe()}", project)
         with _telling_importers(changes, export):
             _apply(export, edit, actor)
-    return export
+        return Export.objects.with_members().get(id=export.id)
 
 
 def delete_export(project: Project, name: str, *, actor: User) -> None:

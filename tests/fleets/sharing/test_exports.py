@@ -169,3 +169,15 @@ def test_the_console_adds_edits_leaves_and_deletes(lender, main, party, member):
 
     ann.act("delete", export)
     assert other.fleets() == []
+
+
+def test_the_answer_to_a_change_is_as_the_list_has_it_without_what_was_deleted(infra, main, party):
+    infra.estate.add_host("old")
+    infra.export(party("zoo"), party("gone"), fleets=["rack", "old"])
+    infra.api.post("fleets/delete", {"names": ["old"]})
+    infra.api.post("/api/projects/delete", {"projects_names": ["gone"]})
+
+    export = infra.update(add_importer_projects=["main"])
+
+    assert [fleet["name"] for fleet in export["exported_fleets"]] == ["rack"]
+    assert export["imports"] == [{"project_name": "main"}, {"project_name": "zoo"}]
