@@ -14,27 +14,32 @@ from fleets.admin.instances import previewing_drain
 from fleets.statuses import Drain
 from runs.decisions.drains import Fate
 from runs.maintenance.preview import Move, preview_drain
-from runs.models import Run
+from runs.models import Job, Run
 
 
 @receiver(previewing_drain)
 def preview_tables(project: Project, instance_ids: Collection[UUID], **_: object) -> list[Section]:
     now = timezone.now()
     moves = preview_drain(project, instance_ids, Drain.MOVABLE, now=now)
-    tables = [_table("What would happen", moves)]
+    tables = [_table("What would happen", moves, project)]
     if any(move.fate is Fate.STAY for move in moves):
-        tables.append(_table("If all are requeued", preview_drain(project, instance_ids, Drain.ALL, now=now)))
+        of_all = preview_drain(project, instance_ids, Drain.ALL, now=now)
+        tables.append(_table("If all are requeued", of_all, project))
     return tables
 
 
-def _table(title: str, moves: Sequence[Move]) -> Section:
+def _table(title: str, moves: Sequence[Move], project: Project) -> Section:
     rows = [
-        (link(Run, it.job.run_id, it.job.name), it.job.run.user.name, it.instance_name, _fate(it), _room(it))
-        for it in moves
+        (_job(it.job, project), it.job.run.user.name, it.instance_name, _fate(it), _room(it)) for it in moves
     ]
     return Table(
         title, ("job", "user", "instance", "it", "room elsewhere"), rows, if_empty="No job is there."
     )
+
+
+def _job(job: Job, project: Project) -> str:
+    """An importer's run has no page that the host's owner may open."""
+    return link(Run, job.run_id, job.name) if job.project_id == project.id else f"{job.project}/{job.name}"
 
 
 def _fate(move: Move) -> str:

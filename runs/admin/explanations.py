@@ -9,7 +9,11 @@ from dstackd.core.text import as_sentences
 from runs.models import Job, Run
 from runs.statuses import JobReason, JobStatus, RunReason, RunStatus
 
-EXPLAINING_COLUMNS = ("name", "status", "reason", "message", "waits_for", "exit_status", "is_dismissed")
+EXPLAINING_COLUMNS = (
+    *("name", "status", "reason", "message", "waits_for"),
+    *("exit_status", "is_dismissed", "is_requeued"),
+)
+BACK_TO_THE_QUEUE = "It goes back to the queue once its jobs have stopped"
 
 _JOB_REASONS: dict[str, str] = {
     JobReason.DONE_BY_RUNNER: "",
@@ -49,6 +53,8 @@ def explain_run(run: Run, jobs: Sequence[Job]) -> str:
     cause = explain_job(job) if job else ""
     if job and cause and len(jobs) > 1:
         cause = f"Job {job.name}: {cause}"
+    if run.status == RunStatus.PENDING and run.retry_count and any(each.is_requeued for each in jobs):
+        return as_sentences(cause, BACK_TO_THE_QUEUE)
     if run.status == RunStatus.PENDING and run.resume_at:
         when = f"{run.resume_at:%Y-%m-%d %H:%M:%S} UTC"
         return (

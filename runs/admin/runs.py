@@ -45,7 +45,7 @@ class PriorityForm(forms.Form):
     priority = forms.IntegerField(
         min_value=0,
         max_value=MAX_PRIORITY,
-        help_text=f"From 0 to {MAX_PRIORITY}. The highest gets free room first, but stops no other run.",
+        help_text=f"From 0 to {MAX_PRIORITY}. The highest goes first, and stops only preemptible runs.",
     )
 
 

@@ -52,7 +52,8 @@ def run_status_message(run: Run, jobs: Sequence[Job], service: Service | None) -
     if service and service.note:
         return f"{run.status}: {_mid_sentence(service.note)}"
     if run.status == RunStatus.PENDING and run.retry_count:
-        return "retrying"
+        requeued = next((job for job in jobs if job.is_requeued), None)
+        return f"requeuing: {_mid_sentence(requeued.message)}" if requeued else "retrying"
     if run.status == RunStatus.SUBMITTED and jobs:
         return job_status_message(jobs[0])
     if jobs and all(job.status == JobStatus.PULLING for job in jobs):

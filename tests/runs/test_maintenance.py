@@ -9,6 +9,7 @@ from dstackd.usage.standing import Level, load_standing
 from fleets.link.reports import Ended
 from fleets.local import join_local_fleet
 from fleets.models import Instance
+from runs.models import Run
 from tests.support.api import latest
 from tests.support.browser import MARKUP, Console, list_url, row_url, text_of
 
@@ -104,7 +105,7 @@ def test_a_cloud_fleet_makes_up_for_a_cordoned_instance_and_retires_it_only_afte
 # Drains. The estate delivers no nudge, so the sweeps find them, as after a restart.
 
 
-def test_a_drain_requeues_what_is_preemptible_and_lets_the_rest_end(api, estate):
+def test_a_drain_requeues_what_is_preemptible_and_lets_the_rest_end(admin, api, estate):
     host = estate.add_host(blocks=2)
     moved, kept = started(api, estate, "moved", **PREEMPTIBLE), started(api, estate, "kept")
     estate.add_host()
@@ -112,6 +113,10 @@ def test_a_drain_requeues_what_is_preemptible_and_lets_the_rest_end(api, estate)
     estate.settle()
     assert [estate.allocation(run).desired for run in (moved, kept)] == ["stop", "run"]
     assert "'rack-0' is drained: New driver" in latest(api.get(moved))["termination_reason_message"]
+    assert api.get(moved)["status_message"] == "requeuing: instance 'rack-0' is drained: New driver"
+    console = Console(admin)
+    for url in ("/admin/", row_url(Run.objects.get(name="moved"))):
+        assert "back to the queue once its jobs have stopped" in text_of(console.get(url))
 
     estate.end(moved, ending="stopped", exit_status=143)
     estate.start(moved)

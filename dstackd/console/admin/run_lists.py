@@ -11,7 +11,7 @@ from dstackd.core.admin.cells import duration
 from dstackd.core.admin.sections import Table, link, list_url
 from dstackd.core.models import Project
 from dstackd.usage.standing import queued_runs, within
-from runs.admin.explanations import EXPLAINING_COLUMNS, explain_run
+from runs.admin.explanations import BACK_TO_THE_QUEUE, EXPLAINING_COLUMNS, explain_run
 from runs.models import Job, Run
 from runs.statuses import JobStatus, RunStatus
 
@@ -30,7 +30,8 @@ def queue_table(projects: QuerySet[Project], count: int, now: datetime) -> Table
     ]:
         why = run.why or "The scheduler has not seen it yet"
         if run.status == RunStatus.PENDING and run.resume_at:
-            why = f"Its next retry is in {duration(run.resume_at - now)}"
+            pause = run.resume_at - now
+            why = f"Its next retry is in {duration(pause)}" if pause > timedelta() else BACK_TO_THE_QUEUE
         rows.append([_who(run), _short(why), _nowrap(duration(now - run.triggered_at))])
     rest_url = f"{list_url(Run)}?status__exact={RunStatus.SUBMITTED}" if count > len(rows) else None
     return Table("Queue", ["run", "reason", "waited"], rows, rest_url, if_empty="No run is waiting.")

@@ -228,3 +228,20 @@ def test_one_pass_shares_a_fleet_fairly_and_its_owner_takes_back_what_was_borrow
     main.estate.end(victim)
     assert "infra-1" in holders()
     assert "quota of project main" in main.api.get(victim)["status_message"]
+
+
+def test_only_the_owner_drains_a_host_and_learns_nothing_of_the_importers_fleets(infra, main, member):
+    infra.export(main)
+    main.estate.start(run := main.api.submit(name="fit", tags={"dstackd-preemptible": "true"}))
+    own = main.estate.add_host("hush")
+    boss, hosts = member("boss", (infra, "admin")), {"ids": [str(infra.host.id)]}
+    member("ann", (main, "admin")).refused("instances/drain", hosts | {"reason": "Mine"})
+
+    (move,) = boss.post("instances/preview_drain", hosts)
+    dialog = Console(User.objects.get(name="boss")).act("drain", infra.host).text
+    assert (move["has_room"], move["room"]) == (True, None)
+    assert ("main/fit-0-0" in dialog, "hush" in dialog, run["id"] in dialog) == (True, False, False)
+
+    boss.post("instances/drain", hosts | {"reason": "New driver"})
+    main.estate.end(run, ending="stopped", exit_status=143)
+    assert host_of(main.api.get(run)) == str(own.id)
