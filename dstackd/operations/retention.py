@@ -9,7 +9,7 @@ from django.contrib.sessions.models import Session
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.functions import Coalesce
 
-from dstackd.core.models import Event, EventTarget
+from dstackd.core.models import Allowance, Event, EventTarget
 from fleets.models import Allocation
 from fleets.output import prune_output
 from runs.models import Run
@@ -48,6 +48,12 @@ def prune_sessions(*, now: datetime) -> None:
     expired = Session.objects.filter(expire_date__lt=now)
     for keys in _batches(expired, "expire_date"):
         expired.filter(pk__in=keys).delete()
+
+
+def prune_allowances() -> None:
+    """Those of deleted users. Nobody can see or delete one, but it binds the runs that its user has left."""
+    active = Run.objects.unfinished().filter(user=OuterRef("user"), project=OuterRef("project"))
+    Allowance.objects.filter(~Exists(active), user__deleted_at__isnull=False).delete()
 
 
 def _batches(rows: QuerySet[Any], column: str) -> Iterator[list[Any]]:

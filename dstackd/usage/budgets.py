@@ -75,7 +75,8 @@ def _stop_runs(changes: Changes, allowance: Allowance, why: str, now: datetime) 
     if allowance.user_id is not None:
         live = live.filter(run__user=allowance.user_id)
     rented = _rented().values("id")
-    paying = live.filter(Q(allocation__instance__in=rented) | Q(awaited__in=rented))
+    # One that has just ended by itself keeps its own outcome.
+    paying = live.filter(Q(allocation__instance__in=rented, allocation__ending="") | Q(awaited__in=rented))
     jobs = live.filter(run__in=paying.values("run_id")).select_related("run")
     jobs = jobs.defer("demand", "placement", "spec", "run__spec").order_by("run_id", "replica_num", "job_num")
     for run, of_run in groupby(jobs, lambda job: job.run):

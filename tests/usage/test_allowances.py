@@ -8,6 +8,7 @@ from django.test.utils import CaptureQueriesContext
 
 from dstackd.core.models import Allowance, User
 from dstackd.core.nudges import Task
+from dstackd.operations.tasks import prune_history
 from tests.support.browser import Console, list_url, text_of
 
 
@@ -62,6 +63,7 @@ def test_bad_terms_are_refused_by_name(api, api_as):
         {"max_gpus": {"h100": 1, "H100": 2}},
         {"discipline": "fast"},
         {"queue_duration": "soon"},
+        {"queue_duration": True},
         {"spent": 0},
     ]
     for terms in invalid:
@@ -102,6 +104,23 @@ def test_a_queue_duration_lets_runs_wait_until_the_allowance_is_deleted(api, est
     estate.skip(minutes=30)
 
     assert [api.get(run)["status"] for run in (patient, hasty)] == ["submitted", "failed"]
+
+
+def test_a_deleted_users_allowance_binds_their_runs_and_goes_after_the_last(api, api_as, estate):
+    estate.add_host(blocks=2)
+    ann = api_as("ann", "user")
+    for name in (None, "admin", "ann"):
+        api.post("allowances/set", {"username": name, "max_active_runs": 1 if name else 9})
+    first, second = (ann.submit(retry=True) for _ in range(2))
+    api.post("/api/users/delete", {"users": ["ann"]})
+
+    prune_history.run()
+    estate.settle()
+    assert "quota of user ann" in api.get(second)["status_message"]
+    for run in (first, second):
+        estate.end(run)
+    prune_history.run()
+    assert set(Allowance.objects.values_list("user__name", flat=True)) == {None, "admin"}
 
 
 def test_the_list_takes_as_many_queries_for_many_as_for_one(api, api_as):

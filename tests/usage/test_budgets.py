@@ -10,6 +10,7 @@ from dstackd.core.models import Allowance, Consumption, User
 from dstackd.usage.budgets import enforce_budgets
 from dstackd.usage.ledger import SETTLING_TIME, catch_up
 from dstackd.usage.tasks import record_usage
+from fleets.link.reports import Ended
 from runs.models import Job
 from tests.support.api import latest
 from tests.usage.test_ledger import at, job, machine, record, volume
@@ -172,6 +173,37 @@ def test_a_users_spent_budget_stops_only_their_runs_also_those_that_are_launchin
     ]
     assert "budget of user ann in project main" in latest(api.get(launching))["termination_reason_message"]
     assert [row.termination_reason for row in sky.instances()] == [""] * 3
+
+
+def test_a_run_that_ends_as_the_budget_does_is_done(sky, api):
+    sky.apply(nodes=1, **GPU)
+    sky.boot()
+    sky.start(run := api.submit(**GPU))
+    api.post("allowances/set", {"monthly_budget": 0, "stops_at_budget": True})
+    sky.report(run, 0, Ended, ending="exited", started=True, exit_status=0, message="")
+
+    keep_books(sky)
+
+    assert api.get(run)["status"] == "done"
+
+
+def test_a_run_that_a_drain_is_stopping_outlives_the_budget_and_waits_for_money(sky, api):
+    sky.apply(nodes=1, **GPU)
+    sky.boot()
+    sky.start(run := api.submit(tags={"dstackd-preemptible": "true"}, **GPU))
+    api.post("instances/drain", {"ids": [str(sky.instances()[0].id)], "reason": "New driver"})
+    sky.settle()
+    api.post("allowances/set", {"monthly_budget": 0, "stops_at_budget": True})
+
+    keep_books(sky)
+    sky.end(run, ending="stopped", exit_status=143)
+    keep_books(sky, minutes=1)
+    sky.work(seconds=120, every=40)
+    assert (api.get(run)["status"], sky.cloud.machines()) == ("submitted", [])
+
+    api.post("allowances/delete", {"username": None})
+    sky.boot()
+    assert api.get(run)["status"] == "provisioning"
 
 
 def test_a_fleet_waits_for_money_to_reach_its_target_and_says_so(sky, api):

@@ -42,7 +42,7 @@ class TermsForm(forms.Form):
         label="Max GPUs", required=False, max_length=2000, help_text="At a time, such as H100: 8, any: 16."
     )
     max_instances = forms.IntegerField(required=False, help_text="A limit that is empty is none.")
-    max_active_runs = forms.IntegerField(required=False, help_text="Further runs wait.")
+    max_active_runs = forms.IntegerField(required=False, help_text="That have machines at a time.")
     max_priority = forms.IntegerField(required=False)
     monthly_budget = forms.FloatField(required=False, help_text="In dollars, for each month in UTC.")
     warn_at_percent = forms.IntegerField(help_text="Of the budget.")

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, StrictBool
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from backends.resources import GpuVendor
 from dstackd.core.specs.base import Spec
@@ -39,6 +39,13 @@ def _by_quota_name(limits: dict[str, int]) -> dict[str, int]:
     return dict(sorted(named.items()))
 
 
+def _refuse_true(value: object) -> object:
+    """In a run's durations it asks for the default. Here that is none: the opposite of what is meant."""
+    if value is True:
+        raise ValueError("Say for how long runs may wait, such as 12h")
+    return value
+
+
 class AllowanceTerms(Spec):
     """Only the fields that are given change. For a limit, null means none."""
 
@@ -56,4 +63,6 @@ class AllowanceTerms(Spec):
     discipline: Discipline = Discipline.BACKFILL
     shares_fairly: StrictBool = False
     may_borrow: StrictBool = False
-    queue_duration: Annotated[OffByDefaultDuration, AfterValidator(lambda seconds: seconds or None)] = None
+    queue_duration: Annotated[
+        OffByDefaultDuration, BeforeValidator(_refuse_true), AfterValidator(lambda seconds: seconds or None)
+    ] = None
