@@ -46,9 +46,12 @@ def submit_job(
         decide_wait_until(spec.retry, window_from=window_from),
         window_from + (run.project.queue_duration or timedelta()),
     )
+    extras = read_extras(run.run_spec.merged_profile.tags)
+    # Nobody chose the moment of these, so a cluster that happens to be busy must not fail them.
+    is_patient = run.parameter_sweep_id or (extras.after and spec.retry is None)
     usual = {
         "deployment_num": run.deployment_num,
-        "wait_until": now + WITHOUT_END if run.parameter_sweep_id else wait_until,
+        "wait_until": now + WITHOUT_END if is_patient else wait_until,
     }
     job = Job(
         project_id=run.project_id,
@@ -62,7 +65,7 @@ def submit_job(
         shape=demand.shape,
         has_volumes=bool(demand.volumes),
         time_limit=spec.time_limit,
-        is_preemptible=read_extras(run.run_spec.merged_profile.tags).is_preemptible,
+        is_preemptible=extras.is_preemptible,
         retry_window_from=window_from,
         earlier_cost=before.total_cost(now) if before else 0,
         submitted_at=now,

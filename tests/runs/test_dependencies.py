@@ -96,6 +96,15 @@ def test_the_retry_window_counts_from_the_release(api, estate, prepare):
     assert api.get(train)["termination_reason"] == "retry_limit_exceeded"
 
 
+def test_without_retry_a_released_run_waits_for_room(api, estate, prepare):
+    train = api.submit(resources={"gpu": 0, "cpu": 16}, **after("prepare"))
+    estate.start(hog := api.submit(name="hog"))
+    estate.end(prepare)
+    estate.skip(days=1)
+    estate.end(hog)
+    assert api.get(train)["status"] == "provisioning"
+
+
 def test_a_failure_goes_down_the_chain_whatever_retry_says(admin, api, estate, prepare):
     train = api.submit(name="train", retry=True, **after("prepare"))
     serve = api.submit(name="serve", **SERVICE, **after("train"))

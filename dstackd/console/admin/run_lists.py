@@ -21,7 +21,7 @@ RECENT = timedelta(days=7)
 
 
 def queue_table(projects: QuerySet[Project], count: int, now: datetime) -> Table:
-    """In the scheduler's order."""
+    """By priority and age."""
     waiting = Job.objects.filter(run=OuterRef("id"), status=JobStatus.SUBMITTED)
     runs = queued_runs(projects).order_by("-priority", "triggered_at", "id")
     rows = []
