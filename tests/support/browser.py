@@ -3,6 +3,7 @@
 import html
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from django.db import connection
@@ -12,6 +13,7 @@ from playwright.sync_api import sync_playwright
 
 MARKUP = "<script>alert(1)</script>"
 
+_LAUNCHER = Path(__file__).with_name("chromium")
 _STAY_OFF_THE_NETWORK = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -38,13 +40,13 @@ def chromium_page(url, **options):
             problems.append(f"from outside: {request.url}")
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=executable, args=_STAY_OFF_THE_NETWORK)
+        browser = playwright.chromium.launch(executable_path=_LAUNCHER, args=_STAY_OFF_THE_NETWORK)
         page = browser.new_page(base_url=url, viewport={"width": 1400, "height": 900}, **options)
         page.on("response", check)
         page.on("request", check_origin)
-        page.on("pageerror", problems.append)
+        page.on("pageerror", lambda error: problems.append(f"{page.url}: {error!r} {error.stack}"))
         yield page
-    assert problems == []
+    assert not problems, problems
 
 
 def list_url(model):

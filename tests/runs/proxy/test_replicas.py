@@ -148,9 +148,9 @@ def test_a_web_process_that_was_frozen_does_not_trust_its_routes(server, launch)
         try:
             old.end()
             heir = launch(port=old.configuration["port"]).ready()
-            wait_until(
-                lambda: server.query("SELECT 1 FROM runs_proxy WHERE seen_at < now() - interval '10s'")
-            )
+            # The other process may have cleared its row away already.
+            alive = "SELECT count(*) FROM runs_proxy WHERE seen_at >= now() - interval '10s'"
+            wait_until(lambda: server.query(alive) == [(1,)], what="the frozen process to look dead")
             server.query(
                 "WITH dead AS (DELETE FROM runs_proxy WHERE seen_at < now() - interval '10s' RETURNING id) "
                 "DELETE FROM runs_replicause WHERE proxy_id IN (SELECT id FROM dead)"
