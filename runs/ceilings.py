@@ -7,7 +7,8 @@ from django.db.models import Q
 
 from dstackd.core.errors import Refused
 from dstackd.core.models import Allowance, Project, User
-from runs.decisions.ceilings import Ceiling, why_above
+from runs.decisions.ceilings import why_above
+from runs.decisions.standing import Limits
 from runs.job_specs import build_demand
 from runs.services.groups import parts_of
 from runs.specs.extras import read_extras
@@ -45,7 +46,12 @@ def _check_priority(priority: int, allowances: Sequence[Allowance]) -> None:
         )
 
 
-def _as_ceiling(allowance: Allowance, *, is_preemptible: bool) -> Ceiling:
+def _as_ceiling(allowance: Allowance, *, is_preemptible: bool) -> Limits:
     borrows = is_preemptible and allowance.user_id is None and allowance.may_borrow
     max_gpus = {} if borrows else allowance.max_gpus
-    return Ceiling(str(allowance), max_gpus, allowance.max_instances, allowance.max_active_runs)
+    return Limits(
+        str(allowance),
+        max_gpus=max_gpus,
+        max_instances=allowance.max_instances,
+        max_active_runs=allowance.max_active_runs,
+    )

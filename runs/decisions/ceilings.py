@@ -1,37 +1,29 @@
 """Whether a replica asks for more than a whole quota, so that no wait would let it start."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from backends.resources import DEFAULT_GPU
 from dstackd.core.specs.sharing import ANY_GPU
 from runs.decisions.demand import Demand
+from runs.decisions.standing import Limits
 
 
-@dataclass(frozen=True)
-class Ceiling:
-    holder: str  # Such as "project main".
-    max_gpus: Mapping[str, int] = field(default_factory=dict)
-    max_instances: int | None = None
-    max_active_runs: int | None = None
-
-
-def why_above(demand: Demand, ceilings: Sequence[Ceiling]) -> str | None:
+def why_above(demand: Demand, ceilings: Sequence[Limits]) -> str | None:
     """Of a range of GPUs, only the least counts."""
     gpu = demand.resources.gpu or DEFAULT_GPU
     each, nodes = gpu.count.min or 0, demand.nodes
     for ceiling in ceilings:
         if ceiling.max_active_runs == 0:
-            return f"`max_active_runs` of {ceiling.holder} is 0"
+            return f"`max_active_runs` of {ceiling.whose} is 0"
         if ceiling.max_instances is not None and nodes > ceiling.max_instances:
-            limit = f"`max_instances` of {ceiling.holder} is {ceiling.max_instances}"
+            limit = f"`max_instances` of {ceiling.whose} is {ceiling.max_instances}"
             return f"it needs {_count(nodes, 'instance')}, and {limit}"
         if each * nodes > ceiling.max_gpus.get(ANY_GPU, each * nodes):
             return f"it needs {_gpus(each, nodes)}, and {_quota(ceiling, ANY_GPU)}"
     return _why_no_type(gpu.name, each, nodes, ceilings) if gpu.name and each else None
 
 
-def _why_no_type(names: Sequence[str], each: int, nodes: int, ceilings: Sequence[Ceiling]) -> str | None:
+def _why_no_type(names: Sequence[str], each: int, nodes: int, ceilings: Sequence[Limits]) -> str | None:
     """Nodes may differ in type, so each type that the run accepts adds room for some of them."""
     room, quotas = 0, []
     for name in dict.fromkeys(name.lower() for name in names):
@@ -44,8 +36,8 @@ def _why_no_type(names: Sequence[str], each: int, nodes: int, ceilings: Sequence
     return f"it needs {_gpus(each, nodes)}, and {', and '.join(quotas)}" if room < nodes else None
 
 
-def _quota(ceiling: Ceiling, name: str) -> str:
-    return f"`max_gpus.{name}` of {ceiling.holder} is {ceiling.max_gpus[name]}"
+def _quota(ceiling: Limits, name: str) -> str:
+    return f"`max_gpus.{name}` of {ceiling.whose} is {ceiling.max_gpus[name]}"
 
 
 def _gpus(each: int, nodes: int) -> str:

@@ -2,15 +2,16 @@
 
 import pytest
 
-from runs.decisions.ceilings import Ceiling, why_above
+from runs.decisions.ceilings import why_above
 from runs.decisions.demand import Demand
+from runs.decisions.standing import Limits
 from tests.support.api import task
 
 PREEMPTIBLE = {"tags": {"dstackd-preemptible": "true"}}
 
 
 def gpus(holder="p", **limits):
-    return Ceiling(holder, limits)
+    return Limits(holder, max_gpus=limits)
 
 
 CASES = {
@@ -28,14 +29,14 @@ CASES = {
         [gpus("u", h100=4, a100=8), gpus(h100=8, a100=4)],
         "it needs 8 GPUs, and `max_gpus.h100` of u is 4, and `max_gpus.a100` of p is 4",
     ),
-    "as many nodes as instances": ("0", 2, [Ceiling("p", max_instances=2, max_active_runs=1)], None),
+    "as many nodes as instances": ("0", 2, [Limits("p", max_instances=2, max_active_runs=1)], None),
     "no instances": (
         "0",
         1,
-        [Ceiling("p", max_instances=0)],
+        [Limits("p", max_instances=0)],
         "it needs 1 instance, and `max_instances` of p is 0",
     ),
-    "no runs": ("0", 1, [gpus("u"), Ceiling("p", max_active_runs=0)], "`max_active_runs` of p is 0"),
+    "no runs": ("0", 1, [gpus("u"), Limits("p", max_active_runs=0)], "`max_active_runs` of p is 0"),
 }
 
 
