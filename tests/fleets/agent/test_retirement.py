@@ -1,8 +1,9 @@
-import os
 import signal
 from pathlib import Path
 
 import pytest
+
+from tests.support.waiting import freeze
 
 from .driver import FOREVER, PATIENCE_SECONDS, Host, Link, is_gone, workload
 
@@ -84,8 +85,7 @@ def test_an_earlier_agent_does_not_bring_the_directory_back(host: Host, link: Li
 
 def test_a_sync_after_the_order_starts_nothing(host: Host, link: Link) -> None:
     host.assign(workload(FOREVER))
-    link.process.send_signal(signal.SIGSTOP)  # So that it reads both at once.
-    os.waitpid(link.process.pid, os.WUNTRACED)
+    freeze(link.process.pid)  # So that it reads both at once.
     order(link)
     link.sync()
     link.process.send_signal(signal.SIGCONT)
