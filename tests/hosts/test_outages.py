@@ -67,15 +67,19 @@ def test_a_long_outage_loses_the_jobs_but_never_the_host(fleet, lab):
     assert latest(fleet.api.wait(lost))["termination_reason"] == "instance_unreachable"
     assert time.monotonic() - cut_at > HASTY_SETTINGS["host_timeout_seconds"] * 0.75
     fleet.wait(id=instance["id"], status="idle", unreachable=True)
-    waiting = fleet.submit("cat /proc/[0-9]*/comm", retry=QUEUED)
+    # `cat` fails for a process that has ended since the shell listed it.
+    waiting = fleet.submit("cat /proc/[0-9]*/comm || true", retry=QUEUED)
     wait_until(lambda: latest(fleet.api.get(waiting))["status_message"] != "submitted")
     assert fleet.api.get(waiting)["status"] == "submitted"
     assert "sleep 601" in host.commands()
 
     host.restore()
 
-    assert fleet.api.wait(waiting)["status"] == "done"
-    assert b"sleep" not in fleet.api.logs(waiting).split(), "The leftover outlived the new job's start."
+    ended = fleet.api.wait(waiting)
+    assert ended["status"] == "done", latest(ended)
+    programs = fleet.api.logs(waiting).split()
+    assert b"sshd" in programs
+    assert b"sleep" not in programs, "The leftover outlived the new job's start."
     fleet.wait(id=instance["id"], status="idle", unreachable=False)
 
 
