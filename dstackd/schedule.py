@@ -13,6 +13,7 @@ from dstackd.core.models import User
 SWEEP_SECONDS = {
     "process_runs": 5,
     "process_submitted_jobs": 5,
+    "forecast_starts": 15,
     "process_instances": 5,
     "process_fleets": 15,
     "process_volumes": 10,

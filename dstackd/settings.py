@@ -213,6 +213,7 @@ _SLOW_TASKS = (
     "prune_code",
     "prune_history",
     "record_usage",
+    "forecast_domain",
     "process_webhook",
 )
 CELERY_TASK_ROUTES = {name: {"queue": "slow"} for name in _SLOW_TASKS}

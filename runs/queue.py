@@ -1,15 +1,19 @@
 """A domain's queue: the replicas that wait for room."""
 
-from collections.abc import Iterable, Sized
+import logging
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
 from django.db import connection
+from django.utils import timezone
+from pydantic import ValidationError
 
-from runs.decisions.demand import Asker
-from runs.decisions.seats import Shape
+from runs.decisions.advice import expected_start
+from runs.decisions.demand import Asker, Demand
+from runs.decisions.seats import Shape, Waiting
 from runs.decisions.standing import Owner, Rank
 from runs.models import Job
 from runs.statuses import JobStatus
@@ -17,8 +21,14 @@ from runs.statuses import JobStatus
 MAX_HEAD = 200  # Of each lane in one pass. It bounds the pass's transaction.
 
 # Plain SQL, the same on both databases: the ORM takes longer to compile a filter on a window than to run it.
+_FROM_WAITING = """
+    FROM runs_job job
+    JOIN runs_run run ON run.id = job.run_id
+    WHERE job.status = 'submitted' AND job.project_id IN ({projects}) AND job.job_num = 0
+        AND job.awaited_id IS NULL AND run.status IN ('submitted', 'provisioning', 'running')
+"""
 # Those who reserve do not count towards the head, so that one more can make room in each pass.
-_HEAD = """
+_HEAD = f"""
 SELECT job.id, job.run_id, job.project_id, job.shape, job.wait_until, job.waits_for, job.time_limit,
     job.is_preemptible, job.is_reserving, CASE WHEN place = 1 THEN job.demand END AS demand,
     run_name, run_user, run_fleet, priority, is_paused, place, lane_size, untold,
@@ -32,10 +42,7 @@ FROM (
         COUNT(*) OVER lane AS lane_size,
         SUM(CASE WHEN job.is_reserving THEN 1 ELSE 0 END) OVER lane AS reserving,
         SUM(CASE WHEN job.waits_for = '' THEN 1 ELSE 0 END) OVER lane AS untold
-    FROM runs_job job
-    JOIN runs_run run ON run.id = job.run_id
-    WHERE job.status = 'submitted' AND job.project_id IN ({projects}) AND job.job_num = 0
-        AND job.awaited_id IS NULL AND run.status IN ('submitted', 'provisioning', 'running')
+    {_FROM_WAITING}
     WINDOW lane AS (
         PARTITION BY run.user_id, job.project_id, job.shape, run.fleet_id, job.time_limit, job.is_preemptible,
             job.wait_until <= %s, COALESCE(job.launch_after > %s, FALSE)
@@ -49,13 +56,10 @@ JOIN core_project project ON project.id = job.project_id
 WHERE queue.is_reserving OR place <= CASE WHEN is_last_chance THEN %s ELSE %s + reserving END
 ORDER BY priority DESC, triggered_at, job.run_id, job.replica_num
 """
-_PLACES = """
+_PLACES = f"""
 SELECT id, place, size FROM (
     SELECT job.id, ROW_NUMBER() OVER queue AS place, COUNT(*) OVER queue AS size
-    FROM runs_job job
-    JOIN runs_run run ON run.id = job.run_id
-    WHERE job.status = 'submitted' AND job.project_id IN ({projects}) AND job.job_num = 0
-        AND job.awaited_id IS NULL AND run.status IN ('submitted', 'provisioning', 'running')
+    {_FROM_WAITING}
     WINDOW queue AS (
         PARTITION BY job.project_id
         ORDER BY run.priority DESC, job.is_preemptible, job.is_reserving DESC, run.triggered_at, job.run_id,
@@ -63,8 +67,10 @@ SELECT id, place, size FROM (
         ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING
     )
 ) places
-WHERE id IN ({jobs}) AND size > 1
+WHERE id IN ({{jobs}}) AND size > 1
 """
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -119,13 +125,34 @@ def load_head(*project_ids: UUID, room: int, now: datetime) -> list[Entry]:
     ]
 
 
+def as_queue(head: Sequence[Entry], *, now: datetime) -> list[Waiting]:
+    """Without those whose demand is unreadable."""
+    demands = {}
+    for digest, entry in {entry.shape[0]: entry for entry in head if entry.place == 1}.items():
+        try:
+            demands[digest] = Demand.model_validate(entry.demand)
+        except ValidationError:
+            logger.exception("The demand of job %s is unreadable", entry.job_id)
+    return [
+        Waiting(
+            *(it.job_id, it.shape, demands[it.shape[0]], it.is_paused, it.run_id, it.run_name),
+            *(it.owner, it.rank, it.time_limit, it.wait_until > now, it.is_reserving),
+        )
+        for it in head
+        if it.shape[0] in demands
+    ]
+
+
 def show_places(jobs: Iterable[Job]) -> None:
-    """Add its place to what each job waits for, in memory: stored, every start would rewrite the queue."""
+    """Add its estimate and place to what each job waits for, in memory: each start changes all places."""
     waiting = {
         it.id: it for it in jobs if it.status == JobStatus.SUBMITTED and it.waits_for and not it.awaited_id
     }
     if not waiting:
         return
+    for job in waiting.values():  # One that reserves has been told more exactly.
+        if job.expected_at and job.expected_at > timezone.now() and not job.is_reserving:
+            job.waits_for += f". {expected_start(job.expected_at)}"
     project_ids = {job.project_id for job in waiting.values()}
     sql = _PLACES.format(projects=_marks(project_ids), jobs=_marks(waiting))
     rows: Iterable[Any] = Job.objects.raw(sql, [it.hex for it in (*project_ids, *waiting)])

@@ -1,6 +1,5 @@
 """One scheduling pass for a domain: load a snapshot, decide in memory, write in bulk."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +7,6 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 from django.conf import settings
-from pydantic import ValidationError
 
 from backends.searches import keep_searching
 from dstackd.core.changes import Changes, Conflict, atomic_changes
@@ -18,24 +16,21 @@ from fleets.capacity import load_capacities
 from fleets.decisions.capacity import FleetCapacity
 from fleets.sharing import domain_of
 from runs.decisions.candidates import Supply, wishes_of
-from runs.decisions.demand import Demand
 from runs.decisions.rounds import by_project, decide_round
 from runs.decisions.seats import SOON_WITHIN, Decision, Launching, NoRoom, Outlook, Placed, Waiting
 from runs.decisions.standing import Standing
 from runs.launches import start_launches
 from runs.models import Job
-from runs.queue import MAX_HEAD, Entry, load_head
+from runs.queue import MAX_HEAD, Entry, as_queue, load_head
 from runs.requeuing import requeue_runs
 from runs.seating import UNREADABLE, Provisions, fail_replica, seat_replica
 from runs.standing import load_limits, load_standing
 from runs.statuses import RUN_PROGRESS, JobReason
-from runs.supply import load_supply
+from runs.supply import load_supplies
 from runs.waits import explain_waits
 
 SEARCH_AWAITED_FOR = timedelta(seconds=30)  # Even by a replica that may not wait for room.
 _UNREADABLE = NoRoom(UNREADABLE, Outlook.HOPELESS, JobReason.EXECUTOR_ERROR)
-
-logger = logging.getLogger(__name__)
 
 
 def schedule_project(project_id: UUID, *, now: datetime) -> None:
@@ -49,16 +44,12 @@ def schedule_domain(project_ids: Sequence[UUID], *, now: datetime) -> None:
     head = load_head(*project_ids, room=room, now=now)
     if not head:
         return
-    queue = _readable(head, now)
-    queues = by_project(queue)
-    supplies = {
-        project_id: load_supply(
-            project_id, fleets[project_id], {it.shape: it.demand for it in own}.values(), now=now
-        )
-        for project_id, own in queues.items()
-    }
+    queue = as_queue(head, now=now)
+    supplies = load_supplies(queue, fleets, now=now)
     decisions = _decide(project_ids, queue, supplies, room, now)
-    searching = {it for it, own in queues.items() if _keep_searching(own, decisions, supplies[it], now)}
+    searching = {
+        it for it, own in by_project(queue).items() if _keep_searching(own, decisions, supplies[it], now)
+    }
 
     settled: dict[Entry, Decision] = {}
     waits: dict[Entry, NoRoom] = {}
@@ -128,23 +119,6 @@ def _must_fail(entry: Entry, decision: NoRoom, now: datetime, patience: timedelt
     if decision.outlook in (Outlook.HOPELESS, Outlook.STARTING):
         return decision.outlook is Outlook.HOPELESS
     return entry.wait_until <= now - (SOON_WITHIN if decision.outlook is Outlook.SOON else patience)
-
-
-def _readable(head: Sequence[Entry], now: datetime) -> list[Waiting]:
-    demands = {}
-    for digest, entry in {entry.shape[0]: entry for entry in head if entry.place == 1}.items():
-        try:
-            demands[digest] = Demand.model_validate(entry.demand)
-        except ValidationError:
-            logger.exception("The demand of job %s is unreadable", entry.job_id)
-    return [
-        Waiting(
-            *(it.job_id, it.shape, demands[it.shape[0]], it.is_paused, it.run_id, it.run_name),
-            *(it.owner, it.rank, it.time_limit, it.wait_until > now, it.is_reserving),
-        )
-        for it in head
-        if it.shape[0] in demands
-    ]
 
 
 def _settle(

@@ -1,6 +1,6 @@
 """Loads what a project could give, as far as the demands at hand can use it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from uuid import UUID
 
@@ -14,7 +14,19 @@ from fleets.decisions.volumes import VolumeFacts
 from fleets.volumes.claims import load_volumes
 from runs.decisions.candidates import Supply
 from runs.decisions.demand import Demand
+from runs.decisions.rounds import by_project
+from runs.decisions.seats import Waiting
 from runs.models import Job
+
+
+def load_supplies(
+    queue: Sequence[Waiting], fleets: Mapping[UUID, Sequence[FleetCapacity]], *, now: datetime
+) -> dict[UUID, Supply]:
+    """For each project in the queue."""
+    return {
+        it: load_supply(it, fleets[it], {each.shape: each.demand for each in own}.values(), now=now)
+        for it, own in by_project(queue).items()
+    }
 
 
 def load_supply(

@@ -7,6 +7,7 @@ from dstackd.core.locks import exclusively
 from dstackd.core.loops import answer_nudge, fan_out
 from dstackd.core.nudges import Task, accept_nudge
 from fleets.sharing import domain_of
+from runs.forecasts import store_forecast
 from runs.parameter_sweeps.reconciler import due_parameter_sweep_ids, reconcile_parameter_sweep
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids, reconcile_run
@@ -45,6 +46,16 @@ def process_domain(project_id: str) -> None:
     else:
         accept_nudge(Task.PROCESS_DOMAIN, UUID(project_id))
         fan_out(Task.PROCESS_DOMAIN, domain[:1])
+
+
+@shared_task(name="forecast_starts")
+def forecast_starts() -> None:
+    fan_out(Task.FORECAST_DOMAIN, {domain_of(project_id)[0] for project_id in waiting_project_ids()})
+
+
+@shared_task(name=Task.FORECAST_DOMAIN.value)
+def forecast_domain(project_id: str) -> None:
+    answer_nudge(Task.FORECAST_DOMAIN, project_id, store_forecast)
 
 
 @shared_task(name="prune_code")

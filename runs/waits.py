@@ -69,7 +69,6 @@ def _behind(owner: Owner, entries: Sequence[Entry], head_ids: Collection[UUID]) 
 def _write(which: Q, now: datetime, message: str, *, reserves: bool = False) -> None:
     jobs = Job.objects.waiting().filter(which).exclude(launch_after__gt=now)
     untold = jobs.exclude(waits_for=message, is_reserving=reserves)
-    # A row that is locked is about to stop waiting, and waiting for it could deadlock.
-    unlocked = untold.select_for_update(no_key=True, skip_locked=True, of=["self"])
     with transaction.atomic():
-        Job.objects.filter(id__in=unlocked.values("id")).update(waits_for=message, is_reserving=reserves)
+        ids = untold.unlocked().values("id")
+        Job.objects.filter(id__in=ids).update(waits_for=message, is_reserving=reserves)

@@ -9,6 +9,7 @@ pytestmark = pytest.mark.django_db
 SWEEPS = {
     "process_runs": 5,
     "process_submitted_jobs": 5,
+    "forecast_starts": 15,
     "process_instances": 5,
     "process_fleets": 15,
     "process_volumes": 10,

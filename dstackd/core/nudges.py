@@ -24,6 +24,7 @@ class Task(StrEnum):
     PROCESS_RUN = "process_run"
     PROCESS_PARAMETER_SWEEP = "process_parameter_sweep"
     PROCESS_DOMAIN = "process_domain"
+    FORECAST_DOMAIN = "forecast_domain"
     PROCESS_FLEET = "process_fleet"
     PROCESS_INSTANCE = "process_instance"
     PROCESS_MACHINE = "process_machine"

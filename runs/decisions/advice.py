@@ -24,6 +24,10 @@ def keeping_quota(until: datetime) -> str:
     return kept if until == UNKNOWN_END else f"{kept}, and enough {_free_by(until)}"
 
 
+def expected_start(moment: datetime) -> str:
+    return f"Its estimated start is {_minute(moment)}"
+
+
 def way_past(reservation: Reservation, waiting: Waiting, now: datetime) -> str:
     holder, ways = reservation.holder, []
     is_known = holder.owner.project_id == waiting.owner.project_id

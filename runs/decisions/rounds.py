@@ -27,7 +27,7 @@ def decide_round(
     queue: Sequence[Waiting], supplies: Mapping[UUID, Supply], standing: Standing
 ) -> dict[UUID, Decision]:
     """`queue` is oldest first within a rank, and `supplies` are by project. The result is in turn."""
-    return _Round(queue, supplies, standing).play()
+    return Round(queue, supplies, standing).play()
 
 
 def by_project(queue: Sequence[Waiting]) -> dict[UUID, list[Waiting]]:
@@ -37,8 +37,9 @@ def by_project(queue: Sequence[Waiting]) -> dict[UUID, list[Waiting]]:
     return queues
 
 
-class _Round:
+class Round:
     def __init__(self, queue: Sequence[Waiting], supplies: Mapping[UUID, Supply], standing: Standing) -> None:
+        self.newcomers: list[Tenant] = []  # Those that it has given blocks to.
         self._queue, self._standing = queue, standing
         self._floor, self._quotas, self._shares = Floor(standing), Quotas(standing), Shares(standing)
         self._preemptions, self._preempting = Preemptions(standing, self._floor), 0
@@ -212,6 +213,7 @@ class _Round:
             tenant = self._add_tenant(waiting, Take.of(seat), seat.blocks)
             if has_them:
                 self._floor.tenants[seat.host.id].append(tenant)
+                self.newcomers.append(tenant)
 
     def _add_tenant(self, waiting: Waiting, take: Take, blocks: Blocks) -> Tenant:
         assert take.host_id is not None

@@ -140,6 +140,10 @@ class JobQuerySet(models.QuerySet["Job"]):
     def waiting(self) -> "JobQuerySet":
         return self.filter(status=JobStatus.SUBMITTED, awaited=None)
 
+    def unlocked(self) -> "JobQuerySet":
+        """Locks them. One that is locked is about to stop waiting, and waiting for it could deadlock."""
+        return self.select_for_update(no_key=True, skip_locked=True, of=["self"])
+
 
 class Job(Stateful):
     """One submission of a job. A retry adds a row and supersedes this one."""
@@ -160,8 +164,9 @@ class Job(Stateful):
     shape = models.CharField(max_length=32, help_text="A digest of the demand.")
     retry_window_from = models.DateTimeField()
     wait_until = models.DateTimeField(help_text="From then on, finding no room fails it.")
-    # The scheduler writes these two to a whole queue at once, apart from the version.
+    # The scheduler writes these three to a whole queue at once, apart from the version.
     waits_for = models.TextField(blank=True)
+    expected_at = models.DateTimeField(null=True, help_text="Its estimated start, while it waits.")
     is_reserving = models.BooleanField(db_default=False, default=False, help_text="Room is held for it.")
     time_limit = models.DurationField(null=True, help_text="Its `max_duration`, and the time to stop it.")
     is_preemptible = models.BooleanField(db_default=False, default=False)

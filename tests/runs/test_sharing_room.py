@@ -7,6 +7,7 @@ import pytest
 from dstackd.core.models import Allowance, Consumption, Project, User
 from fleets.link.reports import Ended
 from runs import scheduler
+from runs.forecasts import store_forecast
 from runs.models import Job, Run
 from runs.reconciler import reconcile_run
 from runs.scheduler import schedule_project
@@ -48,6 +49,25 @@ def test_a_short_run_backfills_and_counts_its_time_to_stop(api, estate):
     submit(api, "short", max_duration="50m")
     estate.settle()
     assert placed_names() == ["short"]
+
+
+def test_a_run_behind_the_next_is_told_its_estimated_start_while_there_is_one(api, estate):
+    estate.add_host(gpus=1)
+    limited = {"max_duration": "1h", "stop_duration": 0}
+    estate.start(submit(api, "first", **limited))
+    second, third = submit(api, "second", **limited), submit(api, "third")
+    estate.settle()
+    store_forecast(estate.project.id, now=estate.now)
+    expected_at = Job.objects.get(run=third["id"]).expected_at
+    assert abs(expected_at - estate.now - timedelta(hours=2)) < timedelta(minutes=2)
+    assert f"Its estimated start is {expected_at:%Y-%m-%d %H:%M} UTC (place 2" in said(api, third)
+    assert "should be free by" in said(api, second)
+    assert "estimated" not in said(api, second)
+
+    submit(api, "endless", priority=1)
+    estate.settle()
+    store_forecast(estate.project.id, now=estate.now)
+    assert "estimated" not in said(api, third)
 
 
 def test_a_preempted_run_is_stopped_gently_and_keeps_its_place(api, estate):

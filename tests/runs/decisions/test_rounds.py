@@ -62,13 +62,16 @@ class Rack:
         self.limits[owner] = Limits("them", **limits)
         return self
 
-    def decide(self):
+    def ask_of(self, decide):
         starts = range(0, len(self.hosts), self.fleet_size)
         supply = Supply([fleet(*self.hosts[it : it + self.fleet_size], is_cluster=True) for it in starts])
         standing = Standing(NOW, self.limits, self.tenants, self.gpu_hours)
-        decisions = decide_round(self.queue, {LAB.project_id: supply, WEB.project_id: supply}, standing)
+        decisions = decide(self.queue, {LAB.project_id: supply, WEB.project_id: supply}, standing)
         names = {it.job_id: it.name for it in self.queue}
         return {names[job_id]: decision for job_id, decision in decisions.items()}
+
+    def decide(self):
+        return self.ask_of(decide_round)
 
     def placed(self):
         return " ".join(name for name, it in self.decide().items() if not isinstance(it, NoRoom))
