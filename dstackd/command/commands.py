@@ -4,6 +4,7 @@ import gc
 import logging
 import shlex
 import socket
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,6 +107,8 @@ def _prepare(*, must_know_token: bool = False) -> Prepared:
 def _serve(shutdown: Shutdown) -> int:
     connection.close()
     gc.freeze()  # What start-up loaded stays for good, so the collector need not pause to look at it.
+    # Each query gives the interpreter up. Beside a long pass, getting it back would take 5 ms every time.
+    sys.setswitchinterval(0.001)
     return shutdown.wait()
 
 

@@ -1,6 +1,7 @@
 """Which link speaks to which instance. A lease's epoch lets the agent refuse every earlier holder."""
 
 import math
+import time
 from datetime import timedelta
 from typing import NamedTuple
 from uuid import UUID
@@ -25,6 +26,7 @@ class Lease(NamedTuple):
 
 class Leases:
     def __init__(self, link_id: UUID, local_machine_id: UUID | None) -> None:
+        self.renewed_at = -math.inf  # On the monotonic clock.
         self._link_id = link_id
         self._local_machine_id = local_machine_id
 
@@ -32,12 +34,17 @@ class Leases:
     def instances(self) -> InstanceQuerySet:
         return Instance.objects.addressable().filter(link_id=self._link_id)
 
+    def show_life(self) -> bool:
+        """Say whether the link is known."""
+        return bool(Link.objects.filter(id=self._link_id).update(seen_at=Now()))
+
     @transaction.atomic
     def renew(self) -> dict[UUID, Lease]:
         """Show that this link lives, move towards its share of the instances, and return its leases."""
-        if not Link.objects.filter(id=self._link_id).update(seen_at=Now()):
+        if not self.show_life():
             Link.objects.filter(seen_at__lt=Now() - FORGOTTEN_AFTER).delete()
             Link.objects.create(id=self._link_id, seen_at=Now())
+        self.renewed_at = time.monotonic()
         alive = set(Link.objects.alive().values_list("id", flat=True))
         reachable = Q(local_machine_id=None) | Q(local_machine_id=self._local_machine_id)
         columns = ("id", "link_id", "link_epoch", "status", "local_machine_id")

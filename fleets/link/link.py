@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 from uuid import UUID, uuid4
 
 from django.db import DatabaseError, IntegrityError, InterfaceError, connection
@@ -19,6 +20,7 @@ from fleets.contact import note_contact, note_route
 from fleets.instances import finish_termination, note_silence
 from fleets.link.dialling import channel_to
 from fleets.link.feeder import Feeder
+from fleets.link.heartbeat import keep_leases
 from fleets.link.inbox import Inbox
 from fleets.link.intent import load_intent
 from fleets.link.leases import Leases
@@ -43,6 +45,9 @@ from fleets.statuses import InstanceStatus
 from fleets.usage import store_samples
 
 TICK_SECONDS = 2.0
+MAX_HANDSHAKES = 64  # With many more at once, none ends in time, and the link is too busy to keep its leases.
+REREAD_AT_ONCE = 100  # Instances. With more, each has its turn within `REREAD_TICKS`.
+REREAD_TICKS = 4
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +76,9 @@ class Link:
         """Work until `stop`. A failure only costs the connections: agents repeat what was not stored."""
         unsubscribe = coordinator().subscribe(Channel.LINK, self._wake)
         self._feeder.start()
+        threading.Thread(
+            target=keep_leases, args=(self._leases, self._stopping), name="heartbeat", daemon=True
+        ).start()
         while not self._stopping.is_set():
             try:
                 self._take_turn()
@@ -110,12 +118,17 @@ class Link:
         self._store(batch)
         if LEASES in batch.stale_ids or time.monotonic() >= self._next_tick_at:
             self._tick()
-            batch.stale_ids.update(self._peers)
+            batch.stale_ids.update(self._longest_unread_ids())
         ready = [
             known for known in batch.stale_ids if known in self._peers and self._peers[known].takes_syncs
         ]
         for instance_id, intents in load_intent(ready).items():
             self._peers[instance_id].sync(intents)
+
+    def _longest_unread_ids(self) -> list[UUID]:
+        """In case that a wake-up was lost."""
+        peers = sorted((it for it in self._peers.values() if it.takes_syncs), key=attrgetter("read_at"))
+        return [peer.id for peer in peers[: max(REREAD_AT_ONCE, math.ceil(len(peers) / REREAD_TICKS))]]
 
     def _take_in(self, peer: Peer, session: Session, report: Report | Closed, batch: _Batch) -> None:
         match report:
@@ -152,24 +165,24 @@ class Link:
                 peer.retire()
             if why := peer.check_pulse():
                 self._lose(peer, why)
-        due = [
-            peer.id
-            for peer in self._peers.values()
-            if not peer.session and peer.connect_at <= time.monotonic()
-        ]
-        for instance in self._leases.instances.filter(id__in=due):
-            self._connect(self._peers[instance.id], instance)
-        soonest = min(
-            (peer.connect_at for peer in self._peers.values() if not peer.session), default=math.inf
-        )
+        self._connect_next()
+
+    def _connect_next(self) -> None:
+        """Those that have never failed go first."""
+        now = time.monotonic()
+        room = max(MAX_HANDSHAKES - sum(peer.is_in_handshake for peer in self._peers.values()), 0)
+        line = sorted((it for it in self._peers.values() if not it.session), key=attrgetter("connect_at"))
+        if due_ids := [peer.id for peer in line[:room] if peer.connect_at <= now]:
+            for instance in self._leases.instances.filter(id__in=due_ids):
+                self._connect(self._peers[instance.id], instance)
+        soonest = min((peer.connect_at for peer in line if not peer.session), default=math.inf)
         self._next_tick_at = min(self._next_tick_at, max(soonest, time.monotonic() + BOOT_PAUSE_SECONDS))
 
     def _connect(self, peer: Peer, instance: Instance) -> None:
         """After a failure, the applied route and its fallback take turns."""
         may_fall_back = instance.silent_for is not None and not peer.is_on_fallback
         peer.is_on_fallback = may_fall_back and instance.fallback_route is not None
-        peer.is_last_try = peer.is_leaving
-        peer.session = Session(peer.id, channel_to(instance, by_fallback=peer.is_on_fallback), self._deliver)
+        peer.begin(Session(peer.id, channel_to(instance, by_fallback=peer.is_on_fallback), self._deliver))
 
     def _greet(self, peer: Peer, hello: Hello) -> None:
         # Each connection outranks all before it, also those from before a restore of the database.

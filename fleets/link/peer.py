@@ -13,6 +13,7 @@ from fleets.link.session import Session
 SET_UP_SECONDS = 45.0  # From connecting to the agent's first word, which waits for the GPUs' tools.
 LONGEST_PAUSE_SECONDS = 30.0
 BOOT_PAUSE_SECONDS = 0.5
+HANDSHAKE_SECONDS = 3.0  # One that takes longer is waiting for its host, and costs the server nothing.
 
 
 @dataclass
@@ -29,6 +30,9 @@ class Peer:
     hello: Hello | None = None  # Until the agent has shown that it can obey a sync.
     is_retiring: bool = False
     connect_at: float = 0.0
+    read_at: float = 0.0  # When its intent was last loaded.
+    _dialled_at: float = 0.0
+    _pinged_at: float = 0.0
     _failing_since: float | None = None
     _sent: dict[UUID, str] | None = None  # What the last sync desired of each allocation.
     _generations: Iterator[int] = field(default_factory=count)
@@ -36,6 +40,15 @@ class Peer:
     @property
     def takes_syncs(self) -> bool:
         return self.has_greeted and not self.is_retiring
+
+    @property
+    def is_in_handshake(self) -> bool:
+        is_taken_in = self.has_greeted and self.hello is None
+        is_recent = time.monotonic() < self._dialled_at + HANDSHAKE_SECONDS
+        return self.session is not None and is_recent and not is_taken_in
+
+    def begin(self, session: Session) -> None:
+        self.session, self.is_last_try, self._dialled_at = session, self.is_leaving, time.monotonic()
 
     def note_success(self) -> None:
         self._failing_since = None
@@ -64,14 +77,19 @@ class Peer:
             return None
         timeout = settings.HOST_TIMEOUT.total_seconds()
         patience = max(timeout / 6, 5) if self.has_greeted else min(SET_UP_SECONDS, max(timeout / 2, 10))
-        quiet = time.monotonic() - self.session.heard_at
-        if quiet > patience:
-            return self.session.explain(f"The host did not answer for {patience:.0f} s.")
-        if self.has_greeted and quiet > patience / 4:
-            self.session.send({"type": "ping"})
-        return None
+        now, heard_at = time.monotonic(), self.session.heard_at
+        if self.has_greeted and self._pinged_at < heard_at:
+            if now - heard_at > patience / 4:
+                self._pinged_at = now
+                self.session.send({"type": "ping"})
+            return None
+        # From the ping, so that a link that is late does not blame the host.
+        deadline = self._pinged_at + patience * 3 / 4 if self.has_greeted else heard_at + patience
+        why = f"The host did not answer for {patience:.0f} s."
+        return self.session.explain(why) if now > deadline else None
 
     def sync(self, intents: Mapping[UUID, Intent]) -> None:
+        self.read_at = time.monotonic()
         desired: dict[UUID, str] = {
             allocation_id: intent.desired for allocation_id, intent in intents.items()
         }

@@ -4,6 +4,7 @@ from uuid import uuid4
 import pytest
 from django.db.models import F
 
+from fleets.link.heartbeat import STUCK_SECONDS, vouch_if_late
 from fleets.link.leases import Leases
 from fleets.local import join_local_fleet
 from fleets.models import Link
@@ -28,6 +29,17 @@ def test_a_lease_passes_on_with_a_higher_epoch_once_its_link_is_silent(instance)
 
     assert (second.renew(), first.renew()) == ({instance.id: (2, False)}, {})
     assert not first.raise_epoch(instance.id, old=1, new=9)
+
+
+@pytest.mark.parametrize(("late_by", "keeps_it"), [(10, True), (STUCK_SECONDS + 1, False)])
+def test_a_link_that_is_late_keeps_its_leases_unless_it_is_stuck(instance, late_by, keeps_it):
+    first = Leases(uuid4(), MACHINE)
+    first.renew()
+    Link.objects.update(seen_at=F("seen_at") - timedelta(seconds=late_by))
+
+    vouch_if_late(first, now=first.renewed_at + late_by)
+
+    assert (Leases(uuid4(), MACHINE).renew() == {}) is keeps_it
 
 
 def test_a_link_that_stops_hands_its_leases_over_at_once(instance):
