@@ -1,12 +1,15 @@
 """Loads projects' machines as the plain values that placement decides on."""
 
+import json
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import cast
+from functools import lru_cache
+from typing import Any, cast
 from uuid import UUID
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q, QuerySet, TextField
+from django.db.models.functions import Cast
 
 from fleets.decisions.blocks import decide_total_blocks
 from fleets.decisions.capacity import DETACHING, FleetCapacity, Growth, Host
@@ -16,6 +19,17 @@ from fleets.models.gateways import Upstream
 from fleets.sharing import load_loans
 from fleets.statuses import READY_STATUSES, FleetStatus, InstanceStatus
 from fleets.volumes.claims import detaching_instance_ids
+
+_COLUMNS = (
+    *("id", "fleet_id", "name", "number", "hostname", "internal_address", "user", "runs_containers"),
+    *("status", "termination_reason", "held_for", "held_blocks", "total_blocks", "requested_blocks"),
+    *("silent_for", "unreachable", "health", "cordoned_at", "cordon_reason", "has_drain", "awaits_split"),
+)
+_JSON_COLUMNS = ("offer_data", "problems")
+# Few instances change between two passes. The key is all that was loaded, so nothing can go stale.
+_ROWS_REMEMBERED = 4096
+
+_Row = Any  # A named tuple of those columns.
 
 
 def load_capacity(project_id: UUID) -> list[FleetCapacity]:
@@ -41,8 +55,8 @@ def load_capacities(project_ids: Collection[UUID]) -> dict[UUID, list[FleetCapac
 
 def load_held(fleet: Fleet, instance_ids: Collection[UUID]) -> FleetCapacity:
     """A fleet as its holder sees it: nothing but these instances, which must be idle."""
-    held = _without_keys(Instance.objects.filter(id__in=instance_ids))
-    return _as_capacity(fleet, [_as_host(instance, ()) for instance in held], None)
+    rows = _load_rows(Instance.objects.filter(id__in=instance_ids))
+    return _as_capacity(fleet, [_as_host(_read_instance(row), ()) for row in rows], None)
 
 
 def as_coming_host(instance: Instance) -> Host:
@@ -88,18 +102,15 @@ def _load_fleets(
     cloud_ids = {fleet.id for fleet in fleets if fleet.kind == FleetKind.CLOUD}
     detaching = detaching_instance_ids(*project_ids) if cloud_ids else set()
     matter = Instance.objects.existing().filter(Q(status__in=READY_STATUSES) | Q(fleet__in=cloud_ids))
-    instances: defaultdict[UUID, list[Instance]] = defaultdict(list)
-    for instance in _without_keys(matter.filter(Q(project__in=project_ids) | Q(fleet__in=imported_ids))):
-        instances[instance.fleet_id].append(instance)
+    rows: defaultdict[UUID, list[_Row]] = defaultdict(list)
+    for row in _load_rows(matter.filter(Q(project__in=project_ids) | Q(fleet__in=imported_ids))):
+        rows[row.fleet_id].append(row)
     capacities = []
     for fleet in fleets:
-        members = instances[fleet.id]
-        hosts = [
-            _as_host(row, taken[row.id], is_detaching=row.id in detaching)
-            for row in members
-            if row.status in READY_STATUSES and row.held_for is None and not is_container(row)
-        ]
-        growth = _growth(fleet, members) if fleet.id in cloud_ids else None
+        ready = (row for row in rows[fleet.id] if row.status in READY_STATUSES and row.held_for is None)
+        read = (_read_host(row, frozenset(taken[row.id]), is_detaching=row.id in detaching) for row in ready)
+        hosts = [host for host in read if not host.offer.is_container]
+        growth = _growth(fleet, [*map(_read_instance, rows[fleet.id])]) if fleet.id in cloud_ids else None
         capacities.append((fleet.project_id, _as_capacity(fleet, hosts, growth)))
     return capacities
 
@@ -110,10 +121,21 @@ def _as_lent(fleet: FleetCapacity, lender: str) -> FleetCapacity:
     return replace(fleet, lender=lender, env=env)
 
 
-def _without_keys(instances: QuerySet[Instance]) -> QuerySet[Instance]:
-    return instances.defer(
-        "encrypted_route", "encrypted_last_route", "encrypted_rental", "host_keys"
-    ).order_by("number")
+def _load_rows(instances: QuerySet[Instance]) -> Iterable[_Row]:
+    texts = {f"{name}_text": Cast(name, TextField()) for name in _JSON_COLUMNS}
+    return instances.annotate(**texts).order_by("number").values_list(*_COLUMNS, *texts, named=True)
+
+
+@lru_cache(maxsize=_ROWS_REMEMBERED)
+def _read_instance(row: _Row) -> Instance:
+    """For reading only: it is shared, and has only these columns."""
+    documents = {name: json.loads(getattr(row, f"{name}_text") or "null") for name in _JSON_COLUMNS}
+    return Instance(**{name: getattr(row, name) for name in _COLUMNS}, **documents)
+
+
+@lru_cache(maxsize=_ROWS_REMEMBERED)
+def _read_host(row: _Row, taken: frozenset[int], *, is_detaching: bool) -> Host:
+    return _as_host(_read_instance(row), taken, is_detaching=is_detaching)
 
 
 def _as_capacity(fleet: Fleet, hosts: Sequence[Host], growth: Growth | None) -> FleetCapacity:

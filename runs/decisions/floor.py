@@ -11,6 +11,8 @@ from fleets.decisions.capacity import Host
 from runs.decisions.seats import Seat, Waiting
 from runs.decisions.standing import Standing, Tenant
 
+Preference = tuple[bool, float, int, int]  # The lowest is the best.
+
 
 @dataclass(frozen=True)
 class Reservation:
@@ -32,6 +34,7 @@ class Floor:
     def __init__(self, standing: Standing) -> None:
         self.now = standing.now
         self.free: dict[UUID, Blocks] = {}
+        self.taken_host_ids: list[UUID] = []  # One for each seat that has been taken, in order.
         self.ports: defaultdict[UUID, set[int]] = defaultdict(set)
         self.tenants: defaultdict[UUID, list[Tenant]] = defaultdict(list)
         self._reservations: dict[UUID, list[tuple[Blocks, Reservation]]] = {}
@@ -47,8 +50,13 @@ class Floor:
 
     def take(self, seat: Seat) -> None:
         self.free[seat.host.id] = without(self.free[seat.host.id], seat.blocks)
+        self.taken_host_ids.append(seat.host.id)
         if seat.port:
             self.ports[seat.host.id].add(seat.port)
+
+    def preference(self, seat: Seat) -> Preference:
+        """The cheapest; then what ties up the fewest GPUs; then the fullest, so whole hosts stay free."""
+        return seat.host.is_silent, seat.price, len(seat.gpus), len(self.free[seat.host.id])
 
     def reserve(self, reservation: Reservation) -> None:
         for seat in reservation.seats:

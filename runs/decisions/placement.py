@@ -1,7 +1,7 @@
 """Finds room for one project's replicas: on its hosts, on those that are starting, or by a launch."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from runs.decisions.quotas import Quotas, Take
 from runs.decisions.reservations import Options
 from runs.decisions.seats import Decision, Launching, NoRoom, Outlook, Placed, Seat, Shape, Waiting
 from runs.decisions.standing import Standing
+from runs.decisions.vacancies import Vacancies
 from runs.statuses import JobReason
 
 MAX_OFFERS_WEIGHED = 100  # Against a quota.
@@ -83,7 +84,7 @@ class Board:
         )
         self._free = floor.free
         self._candidates: dict[Shape, Candidates] = {}
-        self._open: dict[tuple[Shape, UUID], list[Host]] = {}  # By fleet, the hosts that it may still fit.
+        self._vacancies: dict[tuple[Shape, UUID], Vacancies] = {}  # By fleet.
         self._blocked: dict[tuple[Shape, bool], NoRoom] = {}  # One refusal stands for all that are alike.
         self._options: dict[tuple[Shape, Allowed], Options] = {}
         self._takes: dict[Shape, list[Take]] = {}
@@ -163,10 +164,11 @@ class Board:
         fleets, demand = self._suiting_all(waiting), waiting.demand
         if not fleets:
             return NoRoom(self.candidates_of(waiting).why_none, Outlook.NOTHING_FITS)
-        open_hosts = [(it, self._open_hosts(waiting, it)) for it in fleets]
-        attempt.has_free_hosts = any(len(hosts) >= demand.nodes for _, hosts in open_hosts)
-        ready = [(it, self._best_seats(attempt, it, hosts)) for it, hosts in open_hosts]
+        vacancies = [(it, self._vacancies_in(it, waiting)) for it in fleets]
+        attempt.has_free_hosts = any(len(hosts) >= demand.nodes for _, hosts in vacancies)
         replicas = len(self._siblings(waiting))
+        enough = max(demand.nodes, replicas)
+        ready = [(it, tuple(islice(self._seats_on(attempt, it, hosts), enough))) for it, hosts in vacancies]
         roomy = [option for option in ready if replicas > 1 and self._count_room(*option) >= replicas]
         if best := self._best_whole(roomy or ready, demand):
             return Placed(best[0].fleet, best[1], self._take(best[1], demand))
@@ -181,15 +183,14 @@ class Board:
             self._whys[alike] = self._why_none_now(fleets, waiting)
         return self._whys[alike]
 
-    def _open_hosts(self, waiting: Waiting, candidate: Candidate) -> list[Host]:
-        key, free = (waiting.shape, candidate.fleet.id), self._free
-        hosts = self._open.get(key, candidate.hosts)
-        self._open[key] = [it for it in hosts if free[it.id] and candidate.blocks_on(it, free[it.id])]
-        return self._open[key]
+    def _vacancies_in(self, candidate: Candidate, waiting: Waiting) -> Vacancies:
+        if (key := (waiting.shape, candidate.fleet.id)) not in self._vacancies:
+            self._vacancies[key] = Vacancies(candidate, self._floor)
+        return self._vacancies[key]
 
-    def _best_seats(self, attempt: _Attempt, candidate: Candidate, hosts: Iterable[Host]) -> tuple[Seat, ...]:
+    def _seats_on(self, attempt: _Attempt, candidate: Candidate, hosts: Iterable[Host]) -> Iterator[Seat]:
         seats = (self._seat_on(attempt, candidate, it) for it in hosts if self._could_seat(candidate, it))
-        return tuple(sorted(filter(None, seats), key=self._preference))
+        return filter(None, seats)
 
     def _could_seat(self, candidate: Candidate, host: Host) -> bool:
         return host.trouble is None and self._has_volumes_and_port(candidate, host)
@@ -245,9 +246,8 @@ class Board:
 
     def _coming_seats(self, attempt: _Attempt, candidate: Candidate) -> tuple[Seat, ...]:
         unclaimed = (host for host in self._coming[candidate.fleet.id] if self._free[host.id])
-        return self._best_seats(
-            attempt, candidate, (it for it in unclaimed if candidate.mismatch(it) is None)
-        )
+        seats = self._seats_on(attempt, candidate, (it for it in unclaimed if candidate.mismatch(it) is None))
+        return tuple(sorted(seats, key=self._floor.preference))
 
     def _best_whole(
         self, options: Sequence[tuple[Candidate, tuple[Seat, ...]]], demand: Demand
@@ -255,11 +255,7 @@ class Board:
         whole = [
             (candidate, seats[: demand.nodes]) for candidate, seats in options if len(seats) >= demand.nodes
         ]
-        return min(whole, key=lambda option: self._preference(option[1][-1]), default=None)
-
-    def _preference(self, seat: Seat) -> tuple[bool, float, int, int]:
-        """The cheapest; then what ties up the fewest GPUs; then the fullest, so whole hosts stay free."""
-        return seat.host.is_silent, seat.price, len(seat.gpus), len(self._free[seat.host.id])
+        return min(whole, key=lambda option: self._floor.preference(option[1][-1]), default=None)
 
     def _take(self, seats: Sequence[Seat], demand: Demand) -> Sequence[Sequence[VolumeFacts]]:
         for seat in seats:
