@@ -190,7 +190,11 @@ def test_room_is_reserved_backfilled_and_taken_back_after_a_checkpoint(server, c
     wait_until(lambda: "reserved" in api.get(small)["status_message"], what="the small run's reason")
     table = client.cli("ps")
     assert "Room is reserved for it on local-0, and should be free by" in row(table, f"{name}-big")
-    assert f"reserved for run {name}-big" in row(table, small["run_spec"]["run_name"])
+    behind = row(table, small["run_spec"]["run_name"])
+    assert re.search(rf"reserved for run {name}-big.*max_duration.*place 2 of 2 in the queue", behind)
+
+    client.apply({"name": f"{name}-brief", "commands": ["true"], "max_duration": "10m"})
+    assert api.wait(get_run(server, f"{name}-brief"))["status"] == "done"
 
     work = f"[ -e {saved} ] && exit; trap 'echo step 7 > {saved}; exit' TERM; echo ready; {FOREVER} & wait"
     client.apply({"name": name, "commands": [work], "tags": {"dstackd-preemptible": "true"}})

@@ -7,17 +7,22 @@ from tests.support.waiting import wait_until
 
 
 def test_the_client_follows_a_pipeline_with_a_parameter_sweep_in_it(server, tmp_path):
-    api, name, gate = server.api, f"after-{uuid4().hex[:8]}", tmp_path / "gate"
+    api, name, gate, turn = server.api, f"after-{uuid4().hex[:8]}", tmp_path / "gate", tmp_path / "turn"
     client = Client(version_for(server), tmp_path).sign_in(server.url, api.token)
-    api.submit(f"until [ -e {gate} ]; do sleep 0.1; done", name=name)
-    spec = task("exit $STATUS", tags={"dstackd-after": name})
+    wait = "until [ -e {} ]; do sleep 0.1; done".format
+    api.submit(wait(gate), name=name)
+    spec = task(wait(turn), "exit $STATUS", tags={"dstackd-after": name})
     envs = [{"STATUS": 0}, {"STATUS": 1}]
     api.post("parameter_sweeps/submit", {"name": name, "run_spec": spec, "envs": envs, "max_running": 1})
 
     client.apply({"name": f"{name}-next", "commands": ["true"], "tags": {"dstackd-after": f"{name}-0"}})
-    assert f"waiting: run '{name}-0' is not done yet" in row(client.cli("ps"), f"{name}-next")
-
     gate.touch()
+    api.wait(get_run(server, f"{name}-0"), "running")
+    table = client.cli("ps")
+    assert f"waiting: parameter sweep '{name}' runs 1 at a time" in row(table, f"{name}-1")
+    assert f"waiting: run '{name}-0' is not done yet" in row(table, f"{name}-next")
+
+    turn.touch()
     assert api.wait(get_run(server, f"{name}-next"))["status"] == "done"
     wait_until(
         lambda: api.post("parameter_sweeps/get", {"name": name})["failed_runs"] == [f"{name}-1"],
