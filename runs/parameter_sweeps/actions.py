@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from dstackd.core.actions.projects import lock_project
 from dstackd.core.changes import atomic_changes
+from dstackd.core.deadlocks import outlast_deadlocks
 from dstackd.core.errors import AlreadyExists, Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import RESOURCE_NAME
@@ -51,7 +52,7 @@ def submit_parameter_sweep(
     if twice := [each for each, count in Counter(names).items() if count > 1]:
         raise Refused(f"A policy gives several runs the name '{twice[0]}'. Tell the server's operator.")
     try:
-        _create(sweep, members)
+        outlast_deadlocks(lambda: _create(sweep, members))
     except IntegrityError:  # The constraints on names settle every race.
         if earlier := _find_earlier(sweep):
             return earlier
@@ -95,7 +96,7 @@ def _create(sweep: ParameterSweep, members: Sequence[Member]) -> None:
         sweep.save(force_insert=True)
         execute(statements)
         # Last, so that the project's other submissions go on meanwhile. Should one of them want the name of
-        # one of these runs, each waits for the other, and the database turns one back.
+        # one of these runs, each waits for the other, and the database turns one back. That one tries again.
         lock_project(sweep.project)
         await_runs(changes, needed.values(), now=timezone.now())
         changes.record(

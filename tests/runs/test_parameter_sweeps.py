@@ -1,3 +1,5 @@
+import re
+import threading
 from datetime import timedelta
 
 import pytest
@@ -12,11 +14,13 @@ from runs.parameter_sweeps.reconciler import due_parameter_sweep_ids
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids
 from tests.core.policies.conftest import use_policies
+from tests.core.racing import at_once
 from tests.runs.test_code import FILES, with_files
 from tests.runs.test_dependencies import NIGHTLY, SERVICE, after
 from tests.support.api import task
 from tests.support.browser import Console
 from tests.support.code import upload
+from tests.support.waiting import wait_until
 
 __all__ = ["use_policies"]
 
@@ -238,3 +242,45 @@ def test_a_sweep_is_refused_above_its_users_limits(api):
     api.post("allowances/set", {"max_priority": 5})
     assert b"max_priority" in api.request(SUBMIT, grid(2, task(priority=6))).content
     assert not Run.objects.exists()
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("last_to_wait", ["sweep", "run"])
+def test_a_run_and_a_sweep_that_want_one_name_at_once_get_one_refusal_by_name(api, last_to_wait):
+    """The sweep has the name and wants the project's lock. The run has that lock and wants the name."""
+    holding = {"sweep": threading.Event(), "run": threading.Event()}
+
+    def holds_up_the_other():
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))")
+            return cursor.fetchone()
+
+    def send(who, path, body, *, pausing_at):
+        def pause(execute, sql, *arguments):
+            if re.match(pausing_at, sql) and not holding[who].is_set():
+                holding[who].set()
+                assert holding["run"].wait(60)
+                if who == last_to_wait:
+                    wait_until(holds_up_the_other)
+            return execute(sql, *arguments)
+
+        with connection.cursor() as cursor:
+            cursor.execute("SET idle_in_transaction_session_timeout = 0")
+            if who == last_to_wait:  # So it is the one that PostgreSQL turns back.
+                cursor.execute("SET deadlock_timeout = '10ms'")
+        assert who == "sweep" or holding["sweep"].wait(60)
+        with connection.execute_wrapper(pause):
+            return api.request(path, body)
+
+    alone = {"plan": {"run_spec": task(name="grid-1")}}
+    sweep, run = at_once(
+        [
+            lambda: send("sweep", SUBMIT, grid(3), pausing_at='.* FROM "core_project" .* FOR NO KEY UPDATE'),
+            lambda: send("run", "runs/apply", alone, pausing_at='INSERT INTO "runs_run"'),
+        ]
+    )
+
+    assert {sweep.status, run.status} == {200, 400}
+    refusal, runs = (run, 3) if sweep.status == 200 else (sweep, 1)
+    assert "'grid-1'" in refusal.message
+    assert (refusal.code, Run.objects.count()) == ("resource_exists", runs)
