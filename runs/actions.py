@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from dstackd.core.actions.projects import lock_project
 from dstackd.core.changes import Changes, atomic_changes
+from dstackd.core.deadlocks import outlast_deadlocks
 from dstackd.core.errors import AlreadyExists, NotFound, Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import generate_name
@@ -41,7 +42,11 @@ def get_run(project: Project, *, name: str | None = None, run_id: UUID | None = 
 
 def apply_run(project: Project, spec: RunSpec, *, was_planned: Callable[[Run], bool], actor: User) -> Run:
     """Create the run, or update the active one of that name if it is still as the plan saw it."""
-    return apply_admitted(project, admit(spec, project, actor), spec, was_planned=was_planned, actor=actor)
+    admitted = admit(spec, project, actor)
+    # A parameter sweep that is being inserted may have the name, and want the project's lock.
+    return outlast_deadlocks(
+        lambda: apply_admitted(project, admitted, spec, was_planned=was_planned, actor=actor)
+    )
 
 
 def apply_admitted(
