@@ -161,7 +161,9 @@ def _settle(
 def _preempt(changes: Changes, waits: Mapping[Entry, NoRoom], now: datetime) -> bool:
     """The message names no run, since that may be of another project."""
     whys = {
-        run_id: f"Preempted for a run of priority {entry.rank.priority}."
+        run_id: "Preempted, as the owner of a borrowed quota needs it back."
+        if run_id in refusal.borrowers
+        else f"Preempted for a run of priority {entry.rank.priority}."
         for entry, refusal in waits.items()
         for run_id in refusal.victims
     }

@@ -147,7 +147,9 @@ class Round:
         self._charge_seats(waiting, clearing.seats, has_them=False)
         is_forced = any(it.is_requeued or not it.is_leaving for it in clearing.tenants)
         why = f"{'Preemptible runs' if is_forced else 'Jobs that are ending'} are making room for it"
-        return NoRoom(why, Outlook.STARTING, reserves=True, victims=self._preemptions.commit(clearing))
+        victims = self._preemptions.commit(clearing)
+        borrowers = {it.run_id for it in clearing.tenants if not waiting.rank.may_preempt(it.rank)}
+        return NoRoom(why, Outlook.STARTING, reserves=True, victims=victims, borrowers=frozenset(borrowers))
 
     def _evicts(self, waiting: Waiting) -> Callable[[Tenant], bool]:
         """A project within its quota of GPUs takes back what others have borrowed, whatever their rank."""

@@ -109,6 +109,7 @@ class NoRoom:
     is_over_quota: bool = False
     reserves: bool = False
     victims: tuple[UUID, ...] = ()  # The runs to preempt for it.
+    borrowers: frozenset[UUID] = frozenset()  # Those that it does not outrank. They give a quota back.
 
     @property
     def message(self) -> str:

@@ -103,7 +103,7 @@ def test_idle_quota_is_borrowed_until_its_owner_wants_it_back(server, api, fleet
     wait_until(lambda: "quota" in borrower.get(spare)["status_message"], what="the borrower's reason")
     waiting = row(guest.cli("ps"), "spare")
     assert f"quota of project {borrower.project} for H100 GPUs, 1, has too few left" in waiting
-    assert "Preempted" in guest.cli("event", "--within-run", "spare")
+    assert "borrowed quota" in guest.cli("event", "--within-run", "spare")
 
     api.stop(own, abort=True)
     borrower.wait_for_output(spare, b"held")
