@@ -9,6 +9,7 @@ from dstackd.core.text import storable
 from runs.decisions.demand import Demand
 from runs.decisions.retry import WITHOUT_END, decide_wait_until
 from runs.job_specs import JobSpec, build_demand, build_job_specs
+from runs.lanes import lane_of, turn_of
 from runs.models import Job, Run
 from runs.specs.extras import read_extras
 from runs.statuses import JobReason, JobStatus
@@ -71,6 +72,7 @@ def submit_job(
         submitted_at=now,
         **usual | fields,
     )
+    job.lane, job.turn = lane_of(job, run), turn_of(run)
     changes.record(f"Job created, submission {job.submission_num}", changes.create(job))
     if before is not None:
         changes.update(before, superseded=True)

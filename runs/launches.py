@@ -19,6 +19,7 @@ from runs.decisions.demand import Asker, Demand
 from runs.decisions.placement import decide_placements, decide_rented_seats
 from runs.decisions.retry import pause_before
 from runs.decisions.seats import SOON_WITHIN, Launching, NoRoom, Outlook, Placed, Seat, Waiting
+from runs.lanes import UNFILED
 from runs.models import Job
 from runs.seating import Provisions, fail_replica, failing_if_unbuilt, note_seat, seat_replica
 from runs.specs.extras import cloud_tags
@@ -53,7 +54,7 @@ def start_launches(
     for (jobs, launching), instances in zip(holders, hold_instances(changes, holds, now=now), strict=True):
         for job, instance in zip(jobs, instances, strict=True):
             changes.update(job, awaited_id=instance.id, waits_for=f"Instance {instance} is being launched")
-            changes.update(job, gpu_name=launching.gpu_name, gpu_count=launching.gpu_count)
+            changes.update(job, gpu_name=launching.gpu_name, gpu_count=launching.gpu_count, turn=UNFILED)
         _keep_volumes(changes, jobs[0], now)
         changes.update(
             jobs[0].run, fleet_id=instances[0].fleet_id, due_at=now + LAUNCH_CHECK_INTERVAL, processed_at=now

@@ -3,6 +3,8 @@
 from typing import Any
 from uuid import UUID
 
+from django.utils import timezone
+
 from dstackd.core.changes import atomic_changes
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
@@ -32,6 +34,9 @@ def change_priority(
             changes.record(f"Run priority changed: {run.priority} -> {granted}", run)
             given = run.given_spec and _with_priority(run.given_spec, priority)
             changes.update(run, priority=granted, spec=_with_priority(run.spec, granted), given_spec=given)
+            if not run.held_for:  # Its pass gives the jobs their new turn.
+                changes.update(run, due_at=timezone.now())
+                changes.nudge(Task.PROCESS_RUN, run.id)
             changes.nudge(Task.PROCESS_DOMAIN, project.id)
         return run
 

@@ -15,37 +15,70 @@ from runs.decisions.advice import expected_start
 from runs.decisions.demand import Asker, Demand
 from runs.decisions.seats import Shape, Waiting
 from runs.decisions.standing import Owner, Rank
+from runs.lanes import UNFILED
 from runs.models import Job
 from runs.statuses import JobStatus
 
 MAX_HEAD = 200  # Of each lane in one pass. It bounds the pass's transaction.
 
-# Plain SQL, the same on both databases: the ORM takes longer to compile a filter on a window than to run it.
-_FROM_WAITING = """
-    FROM runs_job job
-    JOIN runs_run run ON run.id = job.run_id
-    WHERE job.status = 'submitted' AND job.project_id IN ({projects}) AND job.job_num = 0
-        AND job.awaited_id IS NULL AND run.status IN ('submitted', 'provisioning', 'running')
+# Plain SQL, the same on both databases. The ORM has no recursion, and compiles a filter on a window slowly.
+_IS_WAITING = """
+    job.job_num = 0 AND job.awaited_id IS NULL AND run.status IN ('submitted', 'provisioning', 'running')
+"""
+# Hops from lane to lane in the index, and takes each one's front. Then those who matter wherever they are.
+# The limit on the lanes has the database work out each cut only once.
+_CANDIDATES = f"""
+WITH RECURSIVE lanes (project_id, lane) AS (
+    SELECT id, (SELECT MIN(lane) FROM runs_job WHERE status = 'submitted' AND project_id = project.id)
+    FROM core_project project WHERE id IN ({{projects}})
+    UNION ALL
+    SELECT project_id, (
+        SELECT MIN(job.lane) FROM runs_job job
+        WHERE job.status = 'submitted' AND job.project_id = lanes.project_id AND job.lane > lanes.lane
+    ) FROM lanes WHERE lane IS NOT NULL
+), cuts AS (
+    SELECT project_id, lane, COALESCE((
+        SELECT turn FROM runs_job job JOIN runs_run run ON run.id = job.run_id
+        WHERE job.status = 'submitted' AND job.project_id = lanes.project_id AND job.lane = lanes.lane
+            AND turn > {UNFILED} AND NOT is_reserving AND wait_until > %(now)s AND {_IS_WAITING}
+        ORDER BY turn LIMIT 1 OFFSET %(depth)s
+    ), {2**63 - 1}) AS last_turn
+    FROM lanes WHERE lane IS NOT NULL LIMIT {2**31 - 1}
+), candidates AS (
+    SELECT id FROM cuts JOIN runs_job job
+        ON status = 'submitted' AND job.project_id = cuts.project_id AND job.lane = cuts.lane
+        AND turn <= last_turn
+    UNION
+    SELECT id FROM runs_job
+    WHERE status = 'submitted' AND project_id IN ({{projects}}) AND wait_until <= %(now)s
+    UNION
+    SELECT id FROM runs_job
+    WHERE status = 'submitted' AND project_id IN ({{projects}}) AND (is_reserving OR waits_for = '')
+)
 """
 # Those who reserve do not count towards the head, so that one more can make room in each pass.
 _HEAD = f"""
+{_CANDIDATES}
 SELECT job.id, job.run_id, job.project_id, job.shape, job.wait_until, job.waits_for, job.time_limit,
     job.is_preemptible, job.is_reserving, CASE WHEN place = 1 THEN job.demand END AS demand,
-    run_name, run_user, run_fleet, priority, is_paused, place, lane_size, untold,
+    run_name, run_user, run_fleet, priority, is_paused, place, place < lane_size AS has_followers, untold,
     project.name AS project_name, owner.global_role = 'admin' AS by_admin
 FROM (
     SELECT job.id, run.name AS run_name, run.user_id AS run_user, run.fleet_id AS run_fleet,
         run.priority, run.triggered_at, job.is_reserving,
-        job.wait_until <= %s AS is_last_chance,
-        COALESCE(job.launch_after > %s, FALSE) AS is_paused,
-        ROW_NUMBER() OVER lane AS place,
-        COUNT(*) OVER lane AS lane_size,
-        SUM(CASE WHEN job.is_reserving THEN 1 ELSE 0 END) OVER lane AS reserving,
-        SUM(CASE WHEN job.waits_for = '' THEN 1 ELSE 0 END) OVER lane AS untold
-    {_FROM_WAITING}
-    WINDOW lane AS (
+        job.wait_until <= %(now)s AS is_last_chance,
+        COALESCE(job.launch_after > %(now)s, FALSE) AS is_paused,
+        ROW_NUMBER() OVER alike AS place,
+        COUNT(*) OVER alike AS lane_size,
+        SUM(CASE WHEN job.is_reserving THEN 1 ELSE 0 END) OVER alike AS reserving,
+        SUM(CASE WHEN job.waits_for = '' THEN 1 ELSE 0 END) OVER alike AS untold
+    FROM candidates
+    JOIN runs_job job ON job.id = candidates.id
+    JOIN runs_run run ON run.id = job.run_id
+    WHERE {_IS_WAITING}
+    WINDOW alike AS (
         PARTITION BY run.user_id, job.project_id, job.shape, run.fleet_id, job.time_limit, job.is_preemptible,
-            job.wait_until <= %s, COALESCE(job.launch_after > %s, FALSE)
+            job.wait_until <= %(now)s, COALESCE(job.launch_after > %(now)s, FALSE)
         ORDER BY run.priority DESC, job.is_reserving DESC, run.triggered_at, job.run_id, job.replica_num
         ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING
     )
@@ -53,13 +86,15 @@ FROM (
 JOIN runs_job job ON job.id = queue.id
 JOIN core_user owner ON owner.id = run_user
 JOIN core_project project ON project.id = job.project_id
-WHERE queue.is_reserving OR place <= CASE WHEN is_last_chance THEN %s ELSE %s + reserving END
+WHERE queue.is_reserving OR place <= CASE WHEN is_last_chance THEN {MAX_HEAD} ELSE %(depth)s + reserving END
 ORDER BY priority DESC, triggered_at, job.run_id, job.replica_num
 """
 _PLACES = f"""
 SELECT id, place, size FROM (
     SELECT job.id, ROW_NUMBER() OVER queue AS place, COUNT(*) OVER queue AS size
-    {_FROM_WAITING}
+    FROM runs_job job
+    JOIN runs_run run ON run.id = job.run_id
+    WHERE job.status = 'submitted' AND job.project_id IN ({{projects}}) AND {_IS_WAITING}
     WINDOW queue AS (
         PARTITION BY job.project_id
         ORDER BY run.priority DESC, job.is_preemptible, job.is_reserving DESC, run.triggered_at, job.run_id,
@@ -90,7 +125,7 @@ class Entry:
     is_reserving: bool
     waits_for: str
     place: int  # In its lane.
-    lane_size: int
+    has_followers: bool
     lane_has_untold: bool
 
 
@@ -100,9 +135,10 @@ def waiting_project_ids() -> list[UUID]:
 
 def load_head(*project_ids: UUID, room: int, now: datetime) -> list[Entry]:
     """The front of the queue, in order: of each lane one more than can be placed, and those out of time."""
-    moments = [connection.ops.adapt_datetimefield_value(now)] * 2
-    parameters = [*moments, *(it.hex for it in project_ids), *moments, MAX_HEAD, min(room + 1, MAX_HEAD)]
-    rows: Iterable[Any] = Job.objects.raw(_HEAD.format(projects=_marks(project_ids)), parameters)
+    projects = {f"project_{number}": it.hex for number, it in enumerate(project_ids)}
+    sql = _HEAD.format(projects=", ".join(f"%({name})s" for name in projects))
+    values = {"now": connection.ops.adapt_datetimefield_value(now), "depth": min(room + 1, MAX_HEAD)}
+    rows: Iterable[Any] = Job.objects.raw(sql, values | projects)
     return [
         Entry(
             row.id,
@@ -118,7 +154,7 @@ def load_head(*project_ids: UUID, room: int, now: datetime) -> list[Entry]:
             row.is_reserving,
             row.waits_for,
             row.place,
-            row.lane_size,
+            bool(row.has_followers),
             row.untold > 0,
         )
         for row in rows

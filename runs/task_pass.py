@@ -2,17 +2,19 @@
 
 from datetime import datetime
 
+from dstackd.core.nudges import Task
 from fleets.allocations import desire
 from fleets.specs.profile import StopCriteria
 from fleets.statuses import Desired
 from runs.decisions.retry import decide_retry_count, pause_before
 from runs.decisions.run_status import JobFacts, Outcome, decide_run_status
 from runs.jobs import submit_jobs
+from runs.lanes import UNFILED, turn_of
 from runs.launches import LAUNCH_CHECK_INTERVAL
 from runs.limits import next_check_at
 from runs.models import Job
 from runs.passes import Pass
-from runs.statuses import JOB_PROGRESS, RUN_PROGRESS, JobReason, RunStatus
+from runs.statuses import JOB_PROGRESS, RUN_PROGRESS, JobReason, JobStatus, RunStatus
 
 
 class TaskPass(Pass):
@@ -32,6 +34,7 @@ class TaskPass(Pass):
         if all(job.is_finished for job in self.jobs):
             self.finish_or_resume()
         self._follow_deployment()
+        self._follow_priority()
         self.conclude(self._next_due_at())
 
     def resubmit(self, *, is_retry: bool) -> None:
@@ -74,6 +77,12 @@ class TaskPass(Pass):
         for job in self.jobs_in(*JOB_PROGRESS):
             if job.deployment_num != self.run.deployment_num:
                 self.changes.update(job, deployment_num=self.run.deployment_num)
+
+    def _follow_priority(self) -> None:
+        for job in self.jobs_in(JobStatus.SUBMITTED):
+            if job.turn not in (UNFILED, turn := turn_of(self.run)):
+                self.changes.update(job, turn=turn)
+                self.changes.nudge(Task.PROCESS_DOMAIN, job.project_id)
 
     def _next_due_at(self) -> datetime | None:
         """Only clocks need a due time. Hosts' reports and the scheduler announce themselves."""

@@ -39,7 +39,7 @@ def _tell_tails(told: Mapping[Entry, NoRoom], now: datetime) -> None:
         refusal = told[entry]
         # Some may have been in a longer head, and still have a detail that is no longer true.
         is_news = entry.lane_has_untold or entry.waits_for not in (refusal.why, refusal.message)
-        if is_news and entry.place < entry.lane_size and refusal.outlook is not Outlook.STARTING:
+        if is_news and entry.has_followers and refusal.outlook is not Outlook.STARTING:
             stale[refusal.why, entry.owner].append(entry)
     head_ids: defaultdict[Owner, list[UUID]] = defaultdict(list)
     for entry in told if stale else ():

@@ -15,6 +15,8 @@ from runs.models.parameter_sweeps import ParameterSweep
 from runs.specs.run import RunSpec
 from runs.statuses import FINAL_JOB_STATUSES, JOB_STEPS, RUN_STEPS, JobReason, JobStatus, RunReason, RunStatus
 
+_SUBMITTED = Q(status="submitted")
+
 
 class RunQuerySet(models.QuerySet["Run"]):
     def existing(self) -> "RunQuerySet":
@@ -162,6 +164,8 @@ class Job(Stateful):
 
     demand = models.JSONField()
     shape = models.CharField(max_length=32, help_text="A digest of the demand.")
+    lane = models.CharField(max_length=32, blank=True, db_default="", default="")
+    turn = models.BigIntegerField(db_default=0, default=0, help_text="In its lane.")
     retry_window_from = models.DateTimeField()
     wait_until = models.DateTimeField(help_text="From then on, finding no room fails it.")
     # The scheduler writes these three to a whole queue at once, apart from the version.
@@ -239,7 +243,13 @@ class Job(Stateful):
             ),
         ]
         indexes = [
-            models.Index(fields=["project", "shape"], condition=Q(status="submitted"), name="jobs_waiting"),
+            models.Index(fields=["project", "lane", "turn"], condition=_SUBMITTED, name="jobs_by_turn"),
+            models.Index(fields=["project", "wait_until"], condition=_SUBMITTED, name="jobs_by_patience"),
+            models.Index(
+                fields=["project"],
+                condition=_SUBMITTED & (Q(is_reserving=True) | Q(waits_for="")),
+                name="jobs_reserving_or_untold",
+            ),
             models.Index(fields=["project"], condition=Q(awaited__isnull=False), name="jobs_awaiting"),
             models.Index(fields=["probe_due_at"], condition=Q(probe_due_at__isnull=False), name="probes_due"),
             models.Index(fields=["submitted_at", "id"], name="jobs_by_time"),

@@ -75,6 +75,7 @@ def fill(server, postgres, count, **fields):
 
 def copies_of_queued(count):
     run = {"id": made_id("run"), "name": "'wait-' || n", "triggered_at": "now() + n * interval '1 ms'"}
-    job = {"id": made_id("job"), "run_id": made_id("run"), "time_limit": "(n % 4 + 1) * interval '1 h'"}
+    job = {"id": made_id("job"), "run_id": made_id("run"), "turn": "(found.old).turn + n"}
+    job |= {"time_limit": "(n % 4 + 1) * interval '1 h'", "lane": "n % 4"}
     yield copy("runs_run", "name = 'queued'", count, **run)
     yield copy("runs_job", "name = 'queued-0-0'", count, **job)
