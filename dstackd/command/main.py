@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -30,6 +31,7 @@ OPERATIONS = {
 
 def main() -> NoReturn:
     arguments = _parse_arguments()
+    warnings.filterwarnings("ignore", module="asyncssh")  # It names algorithms that are deprecated.
     gc.set_threshold(20_000)  # An import or a query makes more objects than the default 700.
     atexit.register(gc.freeze)  # Or the exit would collect all that was loaded.
     if arguments.data_dir is not None:

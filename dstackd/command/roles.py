@@ -4,7 +4,6 @@ import asyncio
 import socket
 import threading
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -122,16 +121,12 @@ def _pulse(shutdown: Shutdown) -> Pulse:
 
 
 def _serve_ssh(listener: socket.socket) -> None:
-    warnings.filterwarnings(
-        "ignore", module="asyncssh"
-    )  # It names algorithms that `cryptography` deprecates.
     from runs.attach.endpoint import serve  # Loaded here, so that the API does not wait for it.
 
     asyncio.run(serve(listener))
 
 
 def _run_prober(machine_id: UUID | None) -> None:
-    warnings.filterwarnings("ignore", module="asyncssh")
     from runs.probes.prober import run_prober  # Loaded here, so that the start does not wait for it.
 
     run_prober(machine_id)

@@ -25,7 +25,6 @@ def logging_config(level: str, log_format: str) -> dict[str, Any]:
         "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": log_format}},
         "root": {"handlers": ["stderr"], "level": "WARNING"},
         "loggers": {
-            "paramiko": {"level": "CRITICAL"},  # It logs a traceback for each host that is away.
             "django_celery_beat.schedulers": {"filters": ["one_line"]},
             "django": {"handlers": [], "level": "ERROR"},
             **{app: {"level": level} for app in OWN_LOGGERS},

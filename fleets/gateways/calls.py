@@ -1,30 +1,27 @@
 """The server's side of the talk with a keeper. A worker keeps its connection from one pass to the next."""
 
+import asyncio
 import json
-import threading
 import time
 from contextlib import suppress
 from typing import cast
 from uuid import UUID
 
 from fleets.gateways.keeper.protocol import MAX_LINE_BYTES, Plan, Report
-from fleets.link.channel import Channel, HostError
+from fleets.link import wire
+from fleets.link.channel import Channel, HostError, describe_os_error
 from fleets.models import Instance
 
 FIRST_CALL_SECONDS = 45
 CALL_SECONDS = 10
 KEPT_SECONDS = 60
 
-_guard = threading.Lock()
-_idle: dict[UUID, tuple[Channel, float]] = {}
+_idle: dict[UUID, tuple[Channel, float]] = {}  # Only the wire's loop touches it.
 
 
 def call_keeper(gateway_id: UUID, instance: Instance, plan: Plan) -> Report:
     """Install and start it if need be. Raises `HostError`."""
-    if (kept := _take(instance.id)) is not None:
-        with suppress(HostError):  # It may have ended meanwhile.
-            return _call(kept, instance.id, plan, is_open=True)
-    from fleets.ssh.channel import SshChannel  # A server without SSH hosts never loads paramiko.
+    from fleets.ssh.channel import SshChannel  # It loads asyncssh, which takes long.
 
     channel = SshChannel(
         gateway_id,
@@ -34,39 +31,38 @@ def call_keeper(gateway_id: UUID, instance: Instance, plan: Plan) -> Report:
         is_booting=False,
         package="fleets.gateways.keeper",
     )
-    return _call(channel, instance.id, plan, is_open=False)
+    return wire.start(_call_by_either(channel, instance.id, plan)).result()
 
 
-def _call(channel: Channel, instance_id: UUID, plan: Plan, *, is_open: bool) -> Report:
-    timer = threading.Timer(CALL_SECONDS if is_open else FIRST_CALL_SECONDS, channel.abort)
-    timer.daemon = True
-    timer.start()
+async def _call_by_either(fresh: Channel, instance_id: UUID, plan: Plan) -> Report:
+    if (kept := _take(instance_id)) is not None:
+        with suppress(HostError):  # It may have ended meanwhile.
+            return await _call(kept, instance_id, plan, is_open=True)
+    return await _call(fresh, instance_id, plan, is_open=False)
+
+
+async def _call(channel: Channel, instance_id: UUID, plan: Plan, *, is_open: bool) -> Report:
     try:
-        if not is_open:
-            channel.open()
-        channel.send(json.dumps(plan).encode() + b"\n")
-        line = b""
-        while not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES:
-            line += channel.receive()
+        async with asyncio.timeout(CALL_SECONDS if is_open else FIRST_CALL_SECONDS):
+            if not is_open:
+                await channel.open()
+            await channel.send(json.dumps(plan).encode() + b"\n")
+            line = b""
+            while not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES:
+                line += await channel.receive()
         report = cast(Report, json.loads(line))
     except (HostError, OSError, ValueError) as error:
         channel.close()
-        raise HostError(f"The server cannot talk to its machine. {error}") from None
-    finally:
-        timer.cancel()
-    with _guard:
-        rival = _idle.get(instance_id)
-        _idle[instance_id] = (channel, time.monotonic())
-    if rival is not None:
+        cause = describe_os_error(error) if isinstance(error, OSError) else error
+        raise HostError(f"The server cannot talk to its machine. {cause}") from None
+    if rival := _idle.get(instance_id):
         rival[0].close()
+    _idle[instance_id] = (channel, time.monotonic())
     return report
 
 
 def _take(instance_id: UUID) -> Channel | None:
-    with _guard:
-        own = _idle.pop(instance_id, None)
-        old = [known for known, (_, since) in _idle.items() if since < time.monotonic() - KEPT_SECONDS]
-        unused = [_idle.pop(known)[0] for known in old]
-    for channel in unused:
-        channel.close()
+    own = _idle.pop(instance_id, None)
+    for known in [it for it, (_, since) in _idle.items() if since < time.monotonic() - KEPT_SECONDS]:
+        _idle.pop(known)[0].close()
     return own[0] if own else None

@@ -1,22 +1,23 @@
 """The line in a host's authorized_keys by which a gateway may forward to one port, and do nothing else."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
 from shlex import quote
 from uuid import UUID
 
-import paramiko
+import asyncssh
 from cryptography.hazmat.primitives import serialization
 
 from fleets.gateways.keeper.protocol import Hop
+from fleets.link import wire
 from fleets.link.channel import HostError
 from fleets.models import Instance
-from fleets.ssh.channel import as_host_error
-from fleets.ssh.connection import SshConnection
+from fleets.ssh.connection import SshConnection, as_host_error
 from fleets.ssh.hosts import Login, Route
 
 EDIT_SECONDS = 30
+_MOST_OUTPUT_BYTES = 1024 * 1024
 
 # `port-forwarding` would also let it listen, so it is left a port of no use. The tunnel's session is idle.
 _OPTIONS = (
@@ -63,19 +64,18 @@ def grant(instance: Instance, allocation_id: UUID, private_key: str, port: int) 
     public = key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()
     hops: list[Hop] = []
     if jump := _providers_jump(instance):
-        with _signed_in(Route(host=jump), _jump_pins(instance)) as (_, transport):
-            hops.append(_as_hop(jump, transport))
+        hops.append(wire.start(_look_at(jump, _jump_pins(instance))).result())
     for role, route, pins, onward in _stops(instance):
         mark = f"dstackd-{role}-{allocation_id}"
         options = _OPTIONS.format(target=onward or f"localhost:{port}", session=quote(_SESSION), mark=mark)
-        hops.append(_edit(route, pins, mark, f"{options} {public}"))
+        hops.append(wire.start(_edit(route, pins, mark, f"{options} {public}")).result())
     return hops
 
 
 def revoke(instance: Instance, allocation_id: UUID) -> None:
     """Also ends the tunnel that is open. Safe to repeat. Raises `HostError`."""
     for role, route, pins, _ in _stops(instance):
-        _edit(route, pins, f"dstackd-{role}-{allocation_id}", "")
+        wire.start(_edit(route, pins, f"dstackd-{role}-{allocation_id}", "")).result()
 
 
 def _stops(instance: Instance) -> Iterator[tuple[str, Route, dict[str, str], str | None]]:
@@ -96,38 +96,42 @@ def _jump_pins(instance: Instance) -> dict[str, str]:
     return {"host": instance.host_keys["jump"]}
 
 
-def _as_hop(login: Login, transport: paramiko.Transport) -> Hop:
-    key = transport.get_remote_server_key()
-    host_key = f"{key.get_name()} {key.get_base64()}"
+def _as_hop(login: Login, opened: asyncssh.SSHClientConnection) -> Hop:
+    key = opened.get_server_host_key()
+    assert key is not None
+    host_key = key.export_public_key().decode().strip()
     return {"hostname": login.hostname, "port": login.port, "user": login.user, "host_key": host_key}
 
 
-def _edit(route: Route, pins: dict[str, str], mark: str, line: str) -> Hop:
+async def _look_at(login: Login, pins: dict[str, str]) -> Hop:
+    async with _signed_in(SshConnection(Route(host=login), pins)) as opened:
+        return _as_hop(login, opened)
+
+
+async def _edit(route: Route, pins: dict[str, str], mark: str, line: str) -> Hop:
     """Leave the file with this line, or none, under the mark."""
-    with _signed_in(route, pins) as (connection, transport):
+    async with _signed_in(connection := SshConnection(route, pins)) as opened:
         connection.step = f"Editing ~/.ssh/authorized_keys on {route.host}"
-        session = transport.open_session(timeout=EDIT_SECONDS)
-        session.set_combine_stderr(True)
-        session.exec_command("exec sh -s")
-        session.sendall(f"mark={quote(mark)}\nline={quote(line)}\n{_EDIT}".encode())
-        session.shutdown_write()
-        said = session.makefile("rb").read(1024 * 1024).decode(errors="replace")
-        if f"{mark} is done" not in said:
+        script = f"mark={quote(mark)}\nline={quote(line)}\n{_EDIT}".encode()
+        shell = await opened.create_process("exec sh -s", stderr=asyncssh.STDOUT, encoding=None)
+        with suppress(BrokenPipeError):  # What it has said tells more.
+            shell.stdin.write(script)
+            shell.stdin.write_eof()
+        output = b""
+        while len(output) < _MOST_OUTPUT_BYTES and (more := await shell.stdout.read(_MOST_OUTPUT_BYTES)):
+            output += more
+        if f"{mark} is done" not in (said := output.decode(errors="replace")):
             raise HostError(" ".join(said.split())[-300:] or "It ran no command.")
-        return _as_hop(route.host, transport)
+        return _as_hop(route.host, opened)
 
 
-@contextmanager
-def _signed_in(route: Route, pins: dict[str, str]) -> Iterator[tuple[SshConnection, paramiko.Transport]]:
-    connection = SshConnection(route, pins, is_booting=False)
-    timer = threading.Timer(EDIT_SECONDS, connection.abort)
-    timer.daemon = True
-    timer.start()
+@asynccontextmanager
+async def _signed_in(connection: SshConnection) -> AsyncIterator[asyncssh.SSHClientConnection]:
     try:
         with as_host_error():
-            yield connection, connection.open()
-    except (HostError, OSError) as error:
+            async with asyncio.timeout(EDIT_SECONDS):
+                yield await connection.open()
+    except HostError as error:
         raise HostError(f"{connection.step} failed. {error}") from None
     finally:
-        timer.cancel()
         connection.close()

@@ -53,7 +53,7 @@ def _admit(upstream: Upstream, instance: Instance) -> None:
 
 
 def _open_way(upstream: Upstream, instance: Instance, port: int) -> None:
-    from fleets.gateways.grants import grant, imposed_key  # A server without SSH hosts never loads paramiko.
+    from fleets.gateways.grants import grant, imposed_key  # It loads asyncssh, which takes long.
 
     own = Upstream.objects.filter(pk=upstream.pk)
     if key := imposed_key(instance):

@@ -1,3 +1,4 @@
+import os
 from typing import Protocol
 
 
@@ -6,7 +7,7 @@ class HostError(Exception):
 
 
 class Channel(Protocol):
-    """A stream to an agent. One thread opens, reads and closes it, and another writes.
+    """A stream to an agent, which lives on the wire's loop.
 
     Each call that waits may raise `HostError` or `OSError`.
     """
@@ -19,14 +20,19 @@ class Channel(Protocol):
     def host_keys(self) -> dict[str, str]:
         """By which the host is to be recognised from now on."""
 
-    def open(self) -> None: ...
+    async def open(self) -> None: ...
 
-    def receive(self) -> bytes:
+    async def receive(self) -> bytes:
         """Wait for some bytes. Raises when there will be no more."""
 
-    def send(self, data: bytes) -> None: ...
+    async def send(self, data: bytes) -> None: ...
 
-    def abort(self) -> None:
-        """From any thread, without blocking, make every call fail. The agent exits; its workloads go on."""
+    def close(self) -> None:
+        """At once, whatever its state. The agent exits; its workloads go on."""
 
-    def close(self) -> None: ...
+
+def describe_os_error(error: OSError) -> str:
+    """asyncio puts an address in place of the system's words."""
+    if error.errno and error.errno > 0:
+        return f"{os.strerror(error.errno)}."
+    return f"{error.strerror or str(error) or 'Timed out'}."

@@ -9,7 +9,7 @@ MAX_PREDECESSORS = 10
 def channel_to(instance: Instance, *, by_fallback: bool) -> Channel:
     if instance.local_machine_id is not None:
         return LocalChannel(instance.id)
-    from fleets.ssh.channel import SshChannel  # A server without SSH hosts never loads paramiko.
+    from fleets.ssh.channel import SshChannel  # It loads asyncssh, which takes long.
 
     route = (by_fallback and instance.fallback_route) or instance.route
     return SshChannel(

@@ -1,7 +1,9 @@
+import asyncio
 import os
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from uuid import UUID
@@ -14,6 +16,7 @@ from fleets.link.channel import HostError
 
 # For finding the GPUs' tools and the container engine. Nothing else of the server's reaches the agent.
 _PASSED_ON = ("PATH", "DOCKER_HOST")
+_READ_BYTES = 1024 * 1024
 
 
 class LocalChannel:
@@ -24,41 +27,40 @@ class LocalChannel:
 
     def __init__(self, instance_id: UUID) -> None:
         self._instance_id = instance_id
-        self._socket, self._agents_end = socket.socketpair()
+        self._writer: asyncio.StreamWriter | None = None
 
-    def open(self) -> None:
+    async def open(self) -> None:
         folder = settings.DATA_DIR / "agent"
-        with self._agents_end:
+        paths = _install_agent(folder), folder / str(self._instance_id)
+        own_end, agents_end = socket.socketpair()
+        with agents_end:
+            self._reader, self._writer = await asyncio.open_connection(sock=own_end, limit=_READ_BYTES)
             self._agent = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-I",
-                    "-S",
-                    str(_install_agent(folder)),
-                    str(folder / str(self._instance_id)),
-                ],
-                stdin=self._agents_end.fileno(),
-                stdout=self._agents_end.fileno(),
+                [sys.executable, "-I", "-S", *paths],
+                stdin=agents_end.fileno(),
+                stdout=agents_end.fileno(),
                 env={name: os.environ[name] for name in _PASSED_ON if name in os.environ},
                 cwd="/",
                 start_new_session=True,  # Keeps a Ctrl-C from it.
             )
+        threading.Thread(target=self._agent.wait, name="agent", daemon=True).start()  # It reaps it.
 
-    def receive(self) -> bytes:
-        with suppress(ConnectionResetError):
-            if data := self._socket.recv(1024 * 1024):
+    async def receive(self) -> bytes:
+        with suppress(ConnectionError):
+            if data := await self._reader.read(_READ_BYTES):
                 return data
-        raise HostError(f"It ended with status {self._agent.wait()}. The server's log may say why.")
+        while self._agent.returncode is None:
+            await asyncio.sleep(0.01)
+        raise HostError(f"It ended with status {self._agent.returncode}. The server's log may say why.")
 
-    def send(self, data: bytes) -> None:
-        self._socket.sendall(data)
-
-    def abort(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+    async def send(self, data: bytes) -> None:
+        assert self._writer is not None
+        self._writer.write(data)
+        await self._writer.drain()
 
     def close(self) -> None:
-        self._socket.close()
+        if self._writer is not None:
+            self._writer.transport.abort()
 
 
 def _install_agent(folder: Path) -> Path:

@@ -1,14 +1,14 @@
+import asyncio
 import logging
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
 from uuid import UUID
 
 from fleets.agent.protocol import PIECE_WINDOW, FrameDecoder, ProtocolError, ToAgent, encode_frame
-from fleets.link.channel import Channel, HostError
+from fleets.link import wire
+from fleets.link.channel import Channel, HostError, describe_os_error
 from fleets.link.reports import Fetch, Report, read_report
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class Closed:
 
 
 class Session:
-    """One connection to one agent. Its own threads do all the waiting, so a hung host holds up no other."""
+    """One connection to one agent, for any thread. No call waits, so a hung host holds up no other."""
 
     def __init__(
         self, instance_id: UUID, channel: Channel, deliver: Callable[["Session", Report | Closed], None]
@@ -31,54 +31,57 @@ class Session:
         self.channel = channel
         self.heard_at = time.monotonic()
         self.blob_hashes: frozenset[str] = frozenset()  # What the agent may fetch.
-        self._window = threading.Semaphore(PIECE_WINDOW)
+        self._pieces_owed = 0
         self._has_heard = False
         self._deliver = deliver
-        self._outbox: SimpleQueue[tuple[ToAgent, bytes] | None] = SimpleQueue()
-        threading.Thread(target=self._run, name=f"read-{instance_id}", daemon=True).start()
+        self._outbox: asyncio.Queue[tuple[ToAgent, bytes]] = asyncio.Queue()
+        self._running = wire.start(self._run())
 
     def send(self, message: ToAgent, payload: bytes = b"") -> None:
-        self._outbox.put((message, payload))
+        wire.call_soon(lambda: self._outbox.put_nowait((message, payload)))
 
     def close(self) -> None:
-        self._outbox.put(None)
-        self.channel.abort()
+        self._running.cancel()
 
     def explain(self, cause: str) -> str:
         return f"{'The connection to the agent' if self._has_heard else self.channel.step} failed. {cause}"
 
-    def _run(self) -> None:
+    async def _run(self) -> None:
+        cause, writing = "The connection was closed.", None
         try:
-            self.channel.open()
-            threading.Thread(target=self._write, name=f"write-{self.instance_id}", daemon=True).start()
-            self._read()
+            await self.channel.open()
+            writing = asyncio.create_task(self._write())
+            await self._read()
         except HostError as error:
             cause = str(error)
         except OSError as error:
-            cause = f"{error.strerror or str(error).capitalize()}."
+            cause = describe_os_error(error)
         except ProtocolError as error:
             cause = f"The agent's output is garbled, as by a shell profile that goes on printing: {error}."
         except Exception:
             logger.exception("The session with instance %s crashed", self.instance_id)
             cause = "The server's log says why."
-        self._deliver(self, Closed(self.explain(cause)))
-        self.close()
-        self.channel.close()
+        finally:
+            self._deliver(self, Closed(self.explain(cause)))
+            if writing is not None:
+                writing.cancel()
+            self.channel.close()
 
-    def _read(self) -> None:
+    async def _read(self) -> None:
         decoder = FrameDecoder()
         while True:
-            for message, payload in decoder.feed(self.channel.receive()):
+            for message, payload in decoder.feed(await self.channel.receive()):
                 self.heard_at, self._has_heard = time.monotonic(), True
                 report = read_report(message, payload)
+                self._pieces_owed += isinstance(report, Fetch)
                 # Otherwise an agent that asks and does not read would fill the server's memory.
-                if isinstance(report, Fetch) and not self._window.acquire(blocking=False):
+                if self._pieces_owed > PIECE_WINDOW:
                     raise ProtocolError("it asks for more pieces than its window holds")
                 self._deliver(self, report)
 
-    def _write(self) -> None:
+    async def _write(self) -> None:
         with suppress(HostError, OSError):  # The reader meets the same end, and reports it.
-            while (frame := self._outbox.get()) is not None:
-                if frame[0]["type"] == "piece":
-                    self._window.release()
-                self.channel.send(encode_frame(*frame))
+            while True:
+                message, payload = await self._outbox.get()
+                self._pieces_owed -= message["type"] == "piece"
+                await self.channel.send(encode_frame(message, payload))

@@ -1,27 +1,60 @@
 """The agent of an SSH host. Setting a host up, reconnecting and upgrading its agent are the same steps."""
 
+import asyncio
 import base64
 import secrets
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from uuid import UUID
 
-import paramiko
+import asyncssh
 
 from fleets.link.bundle import bundle_of
 from fleets.link.channel import HostError
-from fleets.ssh.connection import STEP_SECONDS, SshConnection
+from fleets.ssh.connection import SshConnection, as_host_error
 from fleets.ssh.hosts import Route
 
 MAX_NOISE_BYTES = 1024 * 1024
 _COMMAND_NOT_FOUND = 127
 
 
+class _Streams(asyncssh.SSHClientSession[bytes]):
+    """asyncssh's own would stall once the errors, which nobody awaits, had filled the window."""
+
+    def __init__(self) -> None:
+        self.output: asyncio.Queue[bytes] = asyncio.Queue()  # Empty bytes are its end.
+        self.last_errors = b""
+        self.has_room, self.has_closed = asyncio.Event(), asyncio.Event()
+        self.has_room.set()
+
+    def data_received(self, data: bytes, datatype: int | None) -> None:
+        if datatype == asyncssh.EXTENDED_DATA_STDERR:
+            self.last_errors = (self.last_errors + data)[-2000:]
+        elif data:
+            self.output.put_nowait(data)
+
+    def eof_received(self) -> bool:
+        self.output.put_nowait(b"")
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.output.put_nowait(b"")
+        self.has_closed.set()
+        self.has_room.set()
+
+    def pause_writing(self) -> None:
+        self.has_room.clear()
+
+    def resume_writing(self) -> None:
+        self.has_room.set()
+
+
 class SshChannel:
-    _session: paramiko.Channel
+    _session: asyncssh.SSHClientChannel[bytes]
+    _streams: _Streams
 
     def __init__(
         self,
@@ -39,7 +72,6 @@ class SshChannel:
         self._connection = SshConnection(route, pinned_keys, is_booting=is_booting)
         self._marker = f"dstackd-{secrets.token_hex(4)}"
         self._unread = b""
-        self._last_errors = b""
 
     @property
     def step(self) -> str:
@@ -49,37 +81,36 @@ class SshChannel:
     def host_keys(self) -> dict[str, str]:
         return self._connection.host_keys
 
-    def open(self) -> None:
+    async def open(self) -> None:
+        bundle = bundle_of(self._package)
+        arguments = f"{self._marker} {self._instance_id} {bundle.name} {len(bundle.content)}"
         with as_host_error():
-            transport = self._connection.open()
+            connection = await self._connection.open()
             self._connection.step = "Starting Python through the user's shell profile"
-            self._session = transport.open_session(timeout=STEP_SECONDS)
-            bundle = bundle_of(self._package)
-            arguments = f"{self._marker} {self._instance_id} {bundle.name} {len(bundle.content)}"
-            self._session.exec_command(f"{_bootstrap_command()} {arguments} {' '.join(self._errand)}")
-            while (said := self._read_marked_line()) != "running":
-                self._connection.step = "Installing the agent"
-                if said != "send":
-                    raise HostError(said.removeprefix("failed "))
-                self._session.sendall(bundle.content)
-            self._connection.step = "Starting the agent"
+            self._streams = _Streams()
+            command = f"{_bootstrap_command()} {arguments} {' '.join(self._errand)}"
+            self._session, _ = await connection.create_session(lambda: self._streams, command, encoding=None)
+        while (said := await self._read_marked_line()) != "running":
+            self._connection.step = "Installing the agent"
+            if said != "send":
+                raise HostError(said.removeprefix("failed "))
+            with suppress(HostError):  # What it says next tells more.
+                await self.send(bundle.content)
+        self._connection.step = "Starting the agent"
 
-    def receive(self) -> bytes:
+    async def receive(self) -> bytes:
         data, self._unread = self._unread, b""
-        with as_host_error():
-            return data or self._receive()
+        return data or await self._receive()
 
-    def send(self, data: bytes) -> None:
+    async def send(self, data: bytes) -> None:
         with as_host_error():
-            self._session.sendall(data)
-
-    def abort(self) -> None:
-        self._connection.abort()
+            self._session.write(data)
+        await self._streams.has_room.wait()
 
     def close(self) -> None:
         self._connection.close()
 
-    def _read_marked_line(self) -> str:
+    async def _read_marked_line(self) -> str:
         """Skip whatever the shell's profile prints."""
         while True:
             _, marker, rest = self._unread.partition(f"\n{self._marker} ".encode())
@@ -89,38 +120,24 @@ class SshChannel:
                 return line.decode(errors="replace")
             if len(self._unread) > MAX_NOISE_BYTES:
                 raise HostError("The user's shell profile prints without end.")
-            self._unread += self._receive()
+            self._unread += await self._receive()
 
-    def _receive(self) -> bytes:
-        data = self._session.recv(1024 * 1024)
-        if not data:
-            self._session.status_event.wait(
-                1
-            )  # The exit status and the last errors follow the end of output.
-        while self._session.recv_stderr_ready():  # Left unread, it would use up the channel's window.
-            self._last_errors = (self._last_errors + self._session.recv_stderr(65536))[-2000:]
-        if not data:
-            raise HostError(self._why_it_ended())
-        return data
+    async def _receive(self) -> bytes:
+        if data := await self._streams.output.get():
+            return data
+        with suppress(TimeoutError):  # The exit status and the last errors follow the end of output.
+            async with asyncio.timeout(1):
+                await self._streams.has_closed.wait()
+        raise HostError(self._why_it_ended())
 
     def _why_it_ended(self) -> str:
-        status = self._session.exit_status
-        if status == -1:
+        status, errors = self._session.get_exit_status(), self._streams.last_errors
+        if status in (None, -1):
             return "The connection was closed."
-        if status == _COMMAND_NOT_FOUND and b"python3" in self._last_errors:
+        if status == _COMMAND_NOT_FOUND and b"python3" in errors:
             return "The host has no `python3` on the user's PATH. Install Python 3.8 or later."
-        lines = (self._last_errors.strip() or self._unread.strip()).decode(errors="replace").splitlines()
+        lines = (errors.strip() or self._unread.strip()).decode(errors="replace").splitlines()
         return f"It ended with status {status}" + (f": {lines[-1][-300:]}" if lines else ".")
-
-
-@contextmanager
-def as_host_error() -> Iterator[None]:
-    try:
-        yield
-    except paramiko.ChannelException as error:
-        raise HostError(f"The request was refused: {error.text}.") from None
-    except (paramiko.SSHException, EOFError, UnicodeError) as error:
-        raise HostError(f"{str(error).rstrip('.') or 'The connection was closed'}.") from None
 
 
 @cache

@@ -10,12 +10,11 @@ import asyncssh
 from django.conf import settings
 
 from dstackd.core.async_database import in_database
-from dstackd.core.streams import FAST_CIPHERS
 from fleets.models import Instance
-from fleets.ssh.hosts import Login, Route
+from fleets.ssh.connection import SshConnection
+from fleets.ssh.hosts import Route
 
-CONNECT_SECONDS = 15
-_KEEPALIVES = 8  # Spread over the time for which a host may be silent.
+SIGN_IN_SECONDS = 15
 
 Connection = asyncssh.SSHClientConnection
 Opened = TypeVar("Opened")
@@ -87,41 +86,11 @@ async def _connect_by_any_route(stack: AsyncExitStack, instance: Instance) -> Co
 
 
 async def _connect(stack: AsyncExitStack, route: Route, pins: dict[str, str]) -> Connection:
+    if "host" not in pins:
+        raise ConnectionError("it has not been reached yet")
     if route.jump and "jump" not in pins:
         raise ConnectionError("its jump host is new, and has not been reached yet")
-    tunnel = await _sign_in(stack, route.jump, pins["jump"], None) if route.jump else None
-    return await _sign_in(stack, route.host, pins["host"], tunnel)
-
-
-async def _sign_in(stack: AsyncExitStack, login: Login, pin: str, tunnel: Connection | None) -> Connection:
-    key_type = pin.split()[0]
-    connection = await asyncssh.connect(
-        login.hostname,
-        login.port,
-        tunnel=tunnel,
-        username=login.user,
-        client_keys=[asyncssh.import_private_key(login.key.openssh, unsafe_skip_rsa_key_validation=True)],
-        client_factory=lambda: _Pinned(pin),
-        known_hosts=([], [], []),
-        server_host_key_algs="rsa-sha2-512,rsa-sha2-256" if key_type == "ssh-rsa" else key_type,
-        encryption_algs="^" + ",".join(FAST_CIPHERS),
-        compression_algs=None,
-        connect_timeout=CONNECT_SECONDS,
-        keepalive_interval=settings.HOST_TIMEOUT.total_seconds() / _KEEPALIVES,
-        keepalive_count_max=_KEEPALIVES,
-        # Nothing of the server's own account may play a part.
-        config=None,
-        agent_path=None,
-        gss_host=None,
-        x509_trusted_certs=None,
-    )
-    stack.callback(connection.abort)
-    return connection
-
-
-class _Pinned(asyncssh.SSHClient):
-    def __init__(self, pin: str) -> None:
-        self._pin = pin
-
-    def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
-        return f"{key.get_algorithm()} {key.get_fingerprint()}" == self._pin
+    connection = SshConnection(route, pins, patience=settings.HOST_TIMEOUT.total_seconds())
+    stack.callback(connection.close)
+    async with asyncio.timeout(SIGN_IN_SECONDS * (2 if route.jump else 1)):
+        return await connection.open()

@@ -1,18 +1,18 @@
 """The script that a rented container starts with, on images that lack things."""
 
+import asyncio
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import closing
 from uuid import uuid4
 
 import pytest
-from paramiko import ChannelException
 
 from backends.boot import BAD_IMAGE_STATUS, CONTAINER_USER, container_script, why_bad_image
 from dstackd.core.encryption import encrypt
 from fleets.gateways.grants import grant, imposed_key, revoke
 from fleets.link.channel import HostError
 from fleets.models import Instance
-from fleets.ssh.connection import SshConnection
+from fleets.ssh.connection import SshConnection, as_host_error
 from fleets.ssh.hosts import Login, Route
 from fleets.ssh.keys import read_private_key
 from tests.hosts.marks import needs_namespace
@@ -102,25 +102,28 @@ def test_a_gateway_gets_to_one_port_through_a_providers_jump_host_which_is_left_
     def login(address, port, user, key):
         return Login(hostname=address, port=port, user=user, key=read_private_key(key))
 
-    def connect(key):
-        route = Route(host=login(container.address, 2222, CONTAINER_USER, key), jump=hop)
-        connection = stack.enter_context(closing(SshConnection(route, {}, is_booting=False)))
-        return route, connection.open(), connection.host_keys
+    def route_with(key):
+        return Route(host=login(container.address, 2222, CONTAINER_USER, key), jump=hop)
+
+    async def greeting(key, port):
+        with closing(SshConnection(route_with(key), pins)) as connection, as_host_error():
+            reader, _ = await (await connection.open()).open_connection("localhost", port)
+            pins.update(connection.host_keys)
+            return await reader.readexactly(4)
 
     jump, container, replica_id = lab.jump_host(key_type="ed25519"), lab.container("private"), uuid4()
-    hop = login(jump.address, jump.port, jump.user, jump.key.private)
+    hop, pins = login(jump.address, jump.port, jump.user, jump.key.private), {}
     start_script(lab, container)
-    with ExitStack() as stack:
-        route, _, pins = connect(lab.key.private)
-        instance = Instance(requisition={}, encrypted_route=encrypt(route.model_dump_json()), host_keys=pins)
-        key = imposed_key(instance)
-        hops = grant(instance, replica_id, key, 2222)
-        assert ([it["hostname"] for it in hops], jump.files()) == ([jump.address, container.address], [])
+    assert asyncio.run(greeting(lab.key.private, 2222)) == b"SSH-"
+    route = encrypt(route_with(lab.key.private).model_dump_json())
+    instance = Instance(requisition={}, encrypted_route=route, host_keys=pins)
+    key = imposed_key(instance)
+    hops = grant(instance, replica_id, key, 2222)
+    assert ([it["hostname"] for it in hops], jump.files()) == ([jump.address, container.address], [])
 
-        _, tunnel, _ = connect(key)
-        assert tunnel.open_channel("direct-tcpip", ("localhost", 2222), ("localhost", 0)).recv(4) == b"SSH-"
-        with pytest.raises(ChannelException, match="prohibited"):
-            tunnel.open_channel("direct-tcpip", ("localhost", 80), ("localhost", 0))
-        revoke(instance, replica_id)
-        with pytest.raises(HostError, match="did not accept the key"):
-            connect(key)
+    assert asyncio.run(greeting(key, 2222)) == b"SSH-"
+    with pytest.raises(HostError, match="The request was refused"):
+        asyncio.run(greeting(key, 80))
+    revoke(instance, replica_id)
+    with pytest.raises(HostError, match="did not accept the key"):
+        asyncio.run(greeting(key, 2222))

@@ -29,7 +29,7 @@ _PRELOADED = {
         asyncssh celery.app.base celery.beat celery.worker.consumer celery.apps.worker cron_descriptor crontab
         cryptography.fernet django.contrib.admin django.core.handlers.wsgi django.core.management
         django.db.backends.postgresql.base django.db.backends.sqlite3.base django.db.migrations.executor
-        django.template.defaulttags django.test kombu.transport.redis paramiko pygments.lexers requests
+        django.template.defaulttags django.test kombu.transport.redis pygments.lexers requests
         uvicorn.protocols.http.httptools_impl uvloop yaml
         backends.capabilities backends.market fleets.agent.protocol
         fleets.decisions. fleets.specs. runs.decisions. runs.specs.

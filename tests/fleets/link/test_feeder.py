@@ -1,3 +1,4 @@
+import asyncio
 import io
 import socket
 from contextlib import closing
@@ -22,19 +23,22 @@ class PairedChannel:
 
     def __init__(self):
         self._socket, self.agent = socket.socketpair()
-        self.send, self.close = self._socket.sendall, self._socket.close
         self.agent.settimeout(30)
 
-    def open(self):
-        pass
+    async def open(self):
+        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
 
-    def abort(self):
-        self.agent.close()
-
-    def receive(self):
-        if data := self._socket.recv(65536):
+    async def receive(self):
+        if data := await self._reader.read(65536):
             return data
         raise HostError("The connection was closed.")
+
+    async def send(self, data):
+        self._writer.write(data)
+
+    def close(self):
+        self._writer.close()
+        self.agent.close()
 
     def fetch(self, content):
         self.agent.sendall(encode_frame({"type": "fetch", "hash": digest(content), "offset": 0}))
