@@ -28,7 +28,8 @@ class Evidence:
 
 
 def find_violations(task, seen):
-    if seen.starts > 1 or (seen.starts == 0 and task.kind != "withdrawn"):
+    may_be_cut_short = task.kind in ("withdrawn", "times_out")  # Even before its first line.
+    if seen.starts > 1 or (seen.starts == 0 and not may_be_cut_short):
         yield f"started {seen.starts} times"
     if seen.submissions != 1:
         yield f"has {seen.submissions} submissions"
@@ -36,7 +37,7 @@ def find_violations(task, seen):
         yield f"ended {seen.status}, {seen.reason}"
     if task.kind in ("succeeds", "fails") and seen.exit_status != task.exit_status:
         yield f"shows the exit status {seen.exit_status}, not {task.exit_status}"
-    if not seen.printed_all and task.kind not in ("withdrawn", "times_out"):
+    if not seen.printed_all and not may_be_cut_short:
         yield "was cut short"
     if seen.printed_all and seen.gpus != task.gpus:
         yield f"had {seen.gpus} GPUs, not {task.gpus}"

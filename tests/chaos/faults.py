@@ -82,4 +82,5 @@ def freeze_agent(host):
 
 def _agents(host):
     """Supervisors have the same command line, but are not sshd's children."""
-    return host.select(lambda process: "python" in process.name() and process.parent().name() == "sshd")
+    sshds = {process.pid for process in host.select(lambda process: process.name() == "sshd")}
+    return host.select(lambda process: "python" in process.name() and process.ppid() in sshds)

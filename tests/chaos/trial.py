@@ -17,7 +17,8 @@ from tests.support.api import Api, Unavailable, latest
 from tests.support.deployments import TOKEN, Deployment
 from tests.support.fleets import SshFleet
 from tests.support.lab import Lab
-from tests.support.services import Redis, free_port
+from tests.support.ports import free_port
+from tests.support.services import Redis
 from tests.support.waiting import wait_until
 
 GPUS_PER_HOST = 4

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import MARKUP
 from tests.support.journeys import admins_page, plan, press, region
-from tests.support.proxied import free_ports
+from tests.support.ports import free_ports
 
 TASK = """
 type: task

@@ -17,7 +17,7 @@ from dstackd.core.ssh_keys import generate_key_pair
 from tests.support.api import latest
 from tests.support.attachments import Attachment, exchange
 from tests.support.machines import is_alive
-from tests.support.services import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 HOLD = "echo held; until [ -e release ]; do sleep 0.05; done; echo released"
@@ -113,7 +113,7 @@ def test_files_are_copied_by_scp_sftp_and_rsync(attach):
 
 def test_one_connection_carries_what_an_ide_needs(attach):
     port, _, job = echo_job(attach)
-    shared = ["-S", str(job.folder / "master"), "-o", "ServerAliveInterval=1"]
+    shared = ["-S", str(job.folder / "master"), "-o", "ServerAliveInterval=1", "-oServerAliveCountMax=60"]
     local, socks = free_port(), free_port()
     job.console(*shared, "-MN", "-L", f"{local}:127.0.0.1:{port}", "-D", str(socks), "job")
     wait_until((job.folder / "master").exists)
@@ -248,11 +248,11 @@ def test_a_dev_environment_ends_once_nobody_has_been_attached_for_a_while(server
         return latest(api.get(run))["inactivity_secs"]
 
     run = apply()
-    wait_until(inactive_seconds)
+    wait_until(lambda: (inactive_seconds() or 0) >= 3)
     with Attachment(api, run) as job:
         job.forward(10999)
         wait_until(lambda: inactive_seconds() == 0)
-        configuration["inactivity_duration"] = "1s"
+        configuration["inactivity_duration"] = "3s"  # With the lease, it outlasts a stall of the server.
         apply()
         wait_until(lambda: latest(api.get(run))["deployment_num"] == 1)
         assert api.get(run)["status"] == "running"

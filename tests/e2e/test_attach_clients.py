@@ -7,8 +7,8 @@ import urllib.request
 import pytest
 
 from tests.support.clients import version_for
+from tests.support.ports import free_port
 from tests.support.researchers import Researcher
-from tests.support.services import free_port
 from tests.support.waiting import wait_until
 
 

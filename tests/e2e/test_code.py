@@ -42,7 +42,8 @@ def server(git_server, tmp_path_factory):
     with Deployment.embedded(folder, upload_limit_mib=LIMIT_MIB, log_level="debug") as server:
         yield server
         assert "Traceback" not in server.log()
-        assert not [path for path, content in read_files(folder).items() if TOKEN.encode() in content]
+    # Only now does no file vanish under the reader.
+    assert not [path for path, content in read_files(folder).items() if TOKEN.encode() in content]
 
 
 @pytest.fixture(params=CLIENT_VERSIONS)

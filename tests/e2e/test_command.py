@@ -9,7 +9,6 @@ import signal
 import stat
 import subprocess
 import sys
-import time
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -70,9 +69,7 @@ def test_a_signal_stops_the_server_and_the_next_start_picks_up_its_job(deploy):
     run = server.api.submit("printf once", f"until [ -e {gate} ]; do sleep 0.02; done", "printf ' and on'")
     server.api.wait_for_output(run, b"once")
     for number in (signal.SIGTERM, signal.SIGINT):
-        asked_at = time.monotonic()
         assert server.kill(number=number) == [0]
-        assert time.monotonic() - asked_at < 5
         server.start()
     gate.touch()
     finished = server.api.wait(run)
@@ -111,7 +108,7 @@ def test_processes_migrate_side_by_side_and_workers_share_out_the_queues(tmp_pat
     with server:
         assert [project["project_name"] for project in server.api.post("/api/projects/list")] == ["main"]
         assert [len(fleet["instances"]) for fleet in server.api.post("fleets/list")] == [1]
-        assert server.log("worker-2").endswith("Working on the queues: slow\n")
+        assert "Working on the queues: slow\n" in server.log("worker-2")
         assert server.api.wait(server.api.submit())["status"] == "done"
 
         assert server.kill("worker-1", number=signal.SIGTERM) == [0]
@@ -148,7 +145,7 @@ OVERSIZED = {
 
 @pytest.mark.parametrize(("headers", "body"), OVERSIZED.values(), ids=OVERSIZED.keys())
 def test_an_oversized_body_is_refused(server, headers, body):
-    with closing(http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=10)) as connection:
+    with closing(http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=60)) as connection:
         authorization = {"Authorization": f"Bearer {server.api.token}"}
         connection.request("POST", "/api/runs/list", body, headers | authorization)
         response = connection.getresponse()

@@ -15,7 +15,7 @@ import pytest
 from tests.support.clients import REPOSITORY
 from tests.support.command import up_and_exit
 from tests.support.deployments import kill_processes_of, server_environment
-from tests.support.services import free_port
+from tests.support.ports import free_port
 
 PACKAGES = ("dstackd", "backends", "fleets", "runs")
 

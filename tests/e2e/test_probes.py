@@ -34,6 +34,7 @@ def test_probes_are_sent_as_written_once_an_interval_and_ps_shows_them(server, s
 
     assert asked[0]["headers"]["Authorization"] == "Bearer k3y"
     assert min(later["at"] - earlier["at"] for earlier, later in pairwise(asked)) >= 1
+    wait_until(lambda: all(service.streaks()[:2]))
     assert "✓~××" in client.cli("ps", "-v")  # noqa: RUF001
     assert [len(service.requests(path=path)) for path in ("/elsewhere", "/hang")] == [0, 1]
     assert service.events("registered") == []
@@ -78,14 +79,14 @@ def test_no_request_reaches_a_new_replica_until_its_probes_pass(server, service)
 
 FAILURES = {
     "500": "got status 500",
-    "hang": "got no full answer within 1 s",
-    "clogged": "got no connection within 1 s",
+    "hang": "got no full answer within 2 s",
+    "clogged": "got no connection within 2 s",
 }
 
 
 @in_production
 def test_replicas_that_start_to_fail_are_replaced_and_the_sound_one_stays(service):
-    service.apply(probe("/health?key=k3y", timeout=1), replicas=4)
+    service.apply(probe("/health?key=k3y", timeout=2), replicas=4)
     service.wait_until_registered(4)
     *sick, sound = [service.replica(num)["id"] for num in range(4)]
 
@@ -95,6 +96,9 @@ def test_replicas_that_start_to_fail_are_replaced_and_the_sound_one_stays(servic
     service.wait_until_registered(7)
     jobs = {row["id"]: row for job in service.get()["jobs"] for row in job["job_submissions"]}
     assert jobs[sound]["status"] == "running"
-    for problem in FAILURES.values():
-        assert service.events(f"Its probe GET /health {problem}")
+    for job_id, problem in zip(sick, FAILURES.values(), strict=True):
+        # Its first failure and its last are told. On a busy machine, any one try can run out of time.
+        told = "\n".join(service.api.events(target_jobs=[job_id]))
+        assert "Its probe GET /health got" in told
+        assert f"probe GET /health {problem}" in told
     assert service.events("k3y") == []

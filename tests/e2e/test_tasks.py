@@ -90,7 +90,8 @@ def test_max_duration_ends_the_web_server_under_the_shell_too(server):
     serve = f"setsid {sys.executable} -m http.server --bind 127.0.0.1 0 >/dev/null &"
     run = server.api.wait(server.api.submit(serve, "echo $!", "wait", max_duration=1))
     assert latest(run)["termination_reason"] == "max_duration_exceeded"
-    assert not psutil.pid_exists(int(server.api.logs(run)))
+    # On a busy machine the second may be over before the shell has begun.
+    assert not [pid for pid in server.api.logs(run).split() if psutil.pid_exists(int(pid))]
 
 
 def test_a_retry_on_the_same_host_really_starts_in_a_clean_folder(server, tmp_path):

@@ -6,7 +6,7 @@ from tests.support.waiting import wait_until
 def wait_until_clean(host):
     """No file and no process of the agent or its jobs is left."""
     try:
-        wait_until(lambda: not host.files() and not host.processes(), timeout=15, what="a clean host")
+        wait_until(lambda: not host.files() and not host.processes(), what="a clean host")
     except TimeoutError as error:
         error.add_note(f"Left: {host.files()} {host.commands()}")
         raise

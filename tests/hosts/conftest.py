@@ -47,9 +47,15 @@ def hasty_server(request, tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="module")
+def apart_server(request, tmp_path_factory):
+    with _deployed("production", tmp_path_factory.mktemp("apart"), request) as server:
+        yield server
+
+
 @pytest.fixture
 def server(request):
-    """The shared server that the test's mark names: `patient` with the default time limits, or `hasty`."""
+    """The shared server that the test's mark names. Only `hasty` has other time limits than the default."""
     (group,) = request.node.get_closest_marker("xdist_group").args
     server = request.getfixturevalue(f"{group}_server")
     logged = {name: len(server.log(name)) for name in server.commands}

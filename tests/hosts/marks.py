@@ -7,5 +7,7 @@ needs_namespace = pytest.mark.skipif(not in_namespace(), reason="needs root and 
 # Each names a shared server, and keeps its tests in one process so that it is started once.
 patient = pytest.mark.xdist_group("patient")
 hasty = pytest.mark.xdist_group("hasty")
+apart = pytest.mark.xdist_group("apart")  # Patient too, but for one module, so that the load is shared out.
 
-HASTY_SETTINGS = {"host_timeout_seconds": 12, "host_setup_seconds": 8}
+# A host that is restored once it shows as unreachable may need 14 s of its silence to be connected again.
+HASTY_SETTINGS = {"host_timeout_seconds": 24, "host_setup_seconds": 15}

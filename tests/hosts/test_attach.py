@@ -13,8 +13,8 @@ from tests.support.api import Api, latest
 from tests.support.attachments import Attachment, exchange
 from tests.support.clients import CLIENT_VERSIONS
 from tests.support.fleets import SMALL, SshFleet
+from tests.support.ports import free_port
 from tests.support.researchers import Researcher
-from tests.support.services import free_port
 from tests.support.waiting import wait_until
 
 

@@ -9,6 +9,7 @@ from tests.hosts.checks import wait_until_clean
 from tests.hosts.marks import patient
 from tests.support.clients import CLIENT_VERSIONS, Client
 from tests.support.fleets import SMALL, SshFleet
+from tests.support.waiting import wait_until
 
 pytestmark = patient
 
@@ -64,7 +65,7 @@ def test_hosts_come_and_go_in_place_under_a_running_job(client, fleet, lab):
     apply_fleet(client, busy, joining)
 
     wait_until_clean(leaving)
-    assert sorted(row["status"] for row in fleet.instances()) == ["busy", "idle"]
+    wait_until(lambda: sorted(row["status"] for row in fleet.instances()) == ["busy", "idle"])
     assert joining.files()
     fleet.release(run, busy)
 
@@ -76,7 +77,7 @@ def test_one_instance_is_deleted_by_its_number(client, fleet, lab):
     client.cli("fleet", "delete", "rack", "-i", "1", "-y")
 
     wait_until_clean(leaving)
-    assert [(row["name"], row["status"]) for row in fleet.instances()] == [("rack-0", "idle")]
+    wait_until(lambda: [(row["name"], row["status"]) for row in fleet.instances()] == [("rack-0", "idle")])
 
 
 def test_the_list_shows_why_a_host_is_pending(client, fleet, lab):

@@ -8,14 +8,14 @@ import psutil
 import pytest
 
 from tests.hosts.checks import logins, wait_until_clean
-from tests.hosts.marks import hasty, needs_namespace
+from tests.hosts.marks import apart, needs_namespace
 from tests.support.api import latest
 from tests.support.fleets import SshFleet
 from tests.support.keys import KEY_TYPES
-from tests.support.services import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
-pytestmark = hasty
+pytestmark = apart
 
 
 def internal_ip(fleet, **fields):

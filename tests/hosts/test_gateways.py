@@ -162,6 +162,7 @@ def test_a_service_is_served_by_https_through_a_rollout_an_outage_a_reboot_and_a
     assert "connection refused" in complaint
     assert "no certificate" in Visitor(machine.address).ask("astray")[1]["detail"]
     api.stop(astray)
+    api.wait(astray)
     wait_until(lambda: not wait_for_gateway(api)["status_message"], what="the complaint to go")
     wait_until(
         lambda: "no service" in str(Visitor(machine.address).ask("astray", "/x")), what="nginx's reload"
@@ -218,7 +219,7 @@ def test_a_service_is_served_by_https_through_a_rollout_an_outage_a_reboot_and_a
 
 
 def test_a_gateway_outlives_a_killed_server_and_a_lost_machine_and_serves_every_kind_of_request(start, lab):
-    world = start("aws", "embedded", wake_seconds=30)
+    world = start("aws", "embedded")
     api, client, cloud, server = world.api, world.client, world.cloud, world.server
     reached, released = threading.Event(), threading.Event()
     cloud.hook("after", "launch", lambda: (reached.set(), released.wait(60)))
@@ -331,7 +332,7 @@ def check_choice_of_replica(visitor):
     wait_until(lambda: len(answerers()) == 2, what="both replicas to be idle")
     with visitor.open("chat", "/events") as stream:
         assert stream.readline() == b"data: first\n"
-        wait_until(lambda: len(answerers()) == 1, timeout=10, what="the idle replica to get all")
+        wait_until(lambda: len(answerers()) == 1, what="the idle replica to get all")
     wait_until(lambda: len(answerers()) == 2, what="the vanished client to free its replica")
     deaf = visitor.ask("chat", "/stop-listening")[1]["pid"]
     assert deaf not in answerers()

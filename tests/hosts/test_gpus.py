@@ -4,6 +4,7 @@ import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from uuid import UUID
 
 import pytest
@@ -79,6 +80,12 @@ def test_jobs_that_share_a_host_never_share_a_gpu(api, fleet, lab):
     assert docker.engine.inspect(latest(whole)["id"])["HostConfig"]["NetworkMode"] == "bridge"
 
 
+def sample_with_gpu(api, run):
+    """One for which the tool answered too late shows 0."""
+    metrics = api.metrics(run)
+    return any(metrics.get("gpu_util_percent_gpu0", ())) and metrics
+
+
 def repeat_the_last_five_minutes(server, *runs):
     """No policy has a shorter window. Make it as if each job had given its latest sample for that long."""
     readings = "cpu_percent, memory_bytes, working_set_bytes, gpu_busy_percent, gpu_memory_bytes"
@@ -107,7 +114,7 @@ def test_each_job_s_own_gpu_is_measured_and_an_idle_one_ends_it(server, api, fle
     busy, idle = (submit(fleet, 1, name=name, utilization_policy=policy) for name in ("busy", "idle"))
 
     for run, percent in ((busy, 87), (idle, 3)):
-        metrics = wait_until(lambda run=run: api.metrics(run))
+        metrics = wait_until(partial(sample_with_gpu, api, run))
         assert (metrics["gpu_util_percent_gpu0"], metrics["gpus_detected_num"]) == ([percent], [1])
         assert 0 < metrics["memory_working_set_bytes"][0] < metrics["memory_usage_bytes"][0]
     repeat_the_last_five_minutes(server, busy, idle)

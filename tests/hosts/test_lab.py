@@ -12,7 +12,7 @@ BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 
 
 def ssh_command(host):
-    options = ["-F", "none", "-oBatchMode=yes", "-oConnectTimeout=1", "-oIdentitiesOnly=yes"]
+    options = ["-F", "none", "-oBatchMode=yes", "-oConnectTimeout=60", "-oIdentitiesOnly=yes"]
     options += ["-oStrictHostKeyChecking=accept-new", f"-oUserKnownHostsFile={host.folder}/known_hosts"]
     return ["ssh", *options, "-i", str(host.key.path), "-p", str(host.port), f"{host.user}@{host.address}"]
 
@@ -55,9 +55,9 @@ def test_a_reboot_keeps_the_disk_and_restarts_only_daemons(lab):
 def test_a_host_is_silent_until_it_is_repaired(lab, fault, repair):
     host = lab.host()
     getattr(host, fault)()
-    assert ssh(host, "echo up") is None
+    assert ssh(host, "echo up", "-oConnectTimeout=1") is None
     getattr(host, repair)()
-    wait_until(lambda: ssh(host, "echo up"))
+    wait_until(lambda: ssh(host, "echo up", "-oConnectTimeout=5"))
 
 
 @needs_namespace

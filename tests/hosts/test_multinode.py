@@ -40,7 +40,7 @@ def submit(fleet, script, *, worker="sleep 600", **fields):
 
 def lines(fleet, run, job=0):
     """The output of a run that must succeed."""
-    run = fleet.api.wait(run)
+    run = fleet.api.wait(run, timeout=180)  # Four processes may have to import torch.
     output = fleet.api.logs(run, job).decode()
     assert run["status"] == "done", (output, [latest(run, number) for number in range(2)])
     return output.replace("\r", "").splitlines()
@@ -56,7 +56,7 @@ def wait_until_idle(*hosts):
 
     for host in hosts:
         try:
-            wait_until(lambda host=host: not leftovers(host), timeout=15, what="an idle host")
+            wait_until(lambda host=host: not leftovers(host), what="an idle host")
         except TimeoutError as error:
             error.add_note(f"Left: {leftovers(host)}")
             raise

@@ -92,31 +92,27 @@ def test_a_reboot_loses_the_jobs_at_once_and_the_host_comes_back_idle(fleet, lab
 
     host.reboot()
 
-    assert latest(fleet.api.wait(run, timeout=15))["termination_reason"] == "instance_unreachable"
+    # Silence alone would take 120 s.
+    assert latest(fleet.api.wait(run, timeout=60))["termination_reason"] == "instance_unreachable"
     assert fleet.api.logs(run).split() == [b"held"]
     fleet.wait(status="idle", unreachable=False)
     assert fleet.run("echo back") == "back\n"
 
 
-@patient
-def test_ten_hung_hosts_delay_no_other_job(api, fleet, lab):
-    hung, hung_hosts = SshFleet(api, "hung"), lab.hosts(10)
+def test_ten_hung_hosts_delay_no_other_job(deploy, lab):
+    api = deploy("embedded", host_timeout_seconds=86400).api  # Whatever waits for an agent waits for hours.
+    fleet, hung, hung_hosts = SshFleet(api), SshFleet(api, "hung"), lab.hosts(10)
     hung.start(*hung_hosts[:5])
     fleet.start(lab.host())
     for host in hung_hosts:
         host.freeze()
     hung.apply(*hung_hosts)  # Five hang with an agent, and five in their set-up.
     for run in [hung.submit() for _ in range(5)]:
-        api.wait(run, "provisioning")
+        assert api.wait(run, "provisioning")["status"] == "provisioning"
 
-    started = time.monotonic()
-    for _ in range(3):
-        fleet.run("true")
-    elapsed = time.monotonic() - started
+    fleet.run("true")
 
-    for host in hung_hosts:
-        host.thaw()
-    assert elapsed < 10, "Waiting for one hung host would take 20 s."
+    assert [event for event in api.events() if "did not answer" in event] == [], "It sat out a set-up."
 
 
 @hasty

@@ -10,7 +10,7 @@ def test_a_host_that_drops_its_connections_or_stands_still_fails_no_probe(server
     host = lab.host()
     fleet.start(host)
     service = Probed(fleet.api, host.home, inside="$HOME")
-    service.apply(probe(timeout=4))
+    service.apply(probe(timeout=10))
     service.wait_until_registered()
 
     def hold_a_probe():

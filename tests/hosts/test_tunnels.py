@@ -1,6 +1,7 @@
 """A keeper's tunnels, with the keys that the server grants, to a real sshd."""
 
 import asyncio
+import os
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -51,11 +52,13 @@ def test_a_silent_tunnel_comes_last_and_a_revoked_one_ends_alone(lab, tmp_path, 
 
         await ask()  # It waits for the first connection.
         await until(lambda: first.is_serving and second.is_serving)
-        (ssh,) = (it for it in psutil.Process().children() if ids[0].hex in " ".join(it.cmdline()))
+        ours = (it for it in psutil.process_iter(["ppid", "cmdline"]) if it.info["ppid"] == os.getpid())
+        (ssh,) = (it for it in ours if ids[0].hex in str(it.info["cmdline"]))
         freeze(ssh.pid)
         try:
             second.in_flight += 5
             await ask()
+            await until(lambda: not second.is_silent)  # On a busy machine it may have been late too.
             assert (first.is_silent, pool.least_busy(besides=())) == (True, second)
         finally:
             ssh.resume()

@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 
 from tests.support.api import latest
 from tests.support.consoles import Console
-from tests.support.services import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 _CONFIG = """
@@ -93,7 +93,7 @@ class Attachment:
 
     def logs(self, query="", **options):
         url = f"ws://localhost:{self.forward(10999)}/logs_ws{query}"
-        return self._stack.enter_context(connect(url, proxy=None, **options))
+        return self._stack.enter_context(connect(url, proxy=None, open_timeout=60, **options))
 
 
 def exchange(port, request):

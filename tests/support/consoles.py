@@ -57,6 +57,7 @@ class Console:
         if self.process.poll() is None:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.kill()  # It may not have its group yet.
             self.process.wait()
 
     def _read(self, deadline):

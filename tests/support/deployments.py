@@ -13,7 +13,7 @@ import psutil
 from tests.support import migrated
 from tests.support.api import Api
 from tests.support.forks import Fork
-from tests.support.services import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 DSTACKD = Path(sys.executable).with_name("dstackd")

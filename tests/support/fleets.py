@@ -1,5 +1,7 @@
 """SSH fleets through the REST API."""
 
+from contextlib import suppress
+
 from tests.support.waiting import wait_until
 
 SMALL = {"cpu": "1..", "memory": "0.1GB..", "disk": "0.1GB.."}  # The default minimums rule out a test host.
@@ -8,7 +10,8 @@ SMALL = {"cpu": "1..", "memory": "0.1GB..", "disk": "0.1GB.."}  # The default mi
 def signal_release(host):
     """Put the file `release` in the folder of each job that runs there as a process."""
     for folder in host.home.glob(".dstackd-agent/*/workloads/*/work"):
-        (folder / "release").touch()
+        with suppress(FileNotFoundError):  # An earlier job's, which is being removed.
+            (folder / "release").touch()
 
 
 def fleet_spec(name, hosts, *, ssh_config=None, **fields):

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from tests.support.cloud_hosts import LabHosts
 from tests.support.machines import SYSTEM_PATH
-from tests.support.services import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 DOMAIN = "gw.test"

@@ -28,7 +28,7 @@ from tests.support.machines import (
     is_alive,
     send_signal,
 )
-from tests.support.services import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 _SSHD = shutil.which("sshd", path=SYSTEM_PATH) or "sshd"

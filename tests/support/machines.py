@@ -170,6 +170,7 @@ class NamespaceMachine:
         if not silently:
             self._init.suspend()  # Or it would end with its command, before the cables are out.
             doomed = self.processes()
+            send_signal(doomed, signal.SIGSTOP)  # Or one could see another die, and tell of it.
             send_signal(doomed, signal.SIGKILL)
             wait_until(lambda: not any(map(is_alive, doomed)), what="the host's processes to die")
         # The kernel would take the cables away too, but only once the last socket has timed out.

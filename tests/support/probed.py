@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from tests.support.api import latest
-from tests.support.proxied import free_ports
+from tests.support.ports import free_ports
 from tests.support.waiting import wait_until
 
 _REPLICA = Path(__file__).with_name("probed_replica.py").read_text()

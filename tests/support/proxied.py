@@ -3,15 +3,14 @@
 import http.client
 import json
 import os
-import random
-import socket
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 from uuid import uuid4
 
 from tests.support.api import Reply
+from tests.support.ports import free_ports
 from tests.support.waiting import wait_until
 
 SOURCE = Path(__file__).with_name("web_replica.py").read_text()
@@ -21,16 +20,6 @@ SERVE = 'exec python3 -c "$SOURCE" $DSTACKD_PORT'
 @dataclass(frozen=True)
 class Answer(Reply):
     headers: http.client.HTTPMessage
-
-
-def free_ports(count=4):
-    """The first of several, as replicas take the next ones. They are below those of outgoing connections."""
-    while True:
-        first = random.SystemRandom().randrange(12000, 20000, count)
-        with suppress(OSError):
-            for port in range(first, first + count):
-                socket.create_server(("127.0.0.1", port)).close()
-            return first
 
 
 def connect(url):

@@ -10,6 +10,8 @@ import psutil
 
 from tests.support.clients import Client, client_python
 from tests.support.consoles import Console
+from tests.support.ports import claim
+from tests.support.waiting import wait_until
 
 UID = 2001
 # In a user namespace, so that it needs no root. Root's own files there may look like nobody's to ssh.
@@ -28,6 +30,8 @@ class Researcher(Client):
         self._consoles = ExitStack()
 
     def __enter__(self):
+        # The client lets go of its local port for logs before ssh takes it, and every client tries the same.
+        self._turn = wait_until(lambda: claim("researcher"), timeout=600, what="another researcher to leave")
         return self
 
     def __exit__(self, *_):
@@ -35,6 +39,7 @@ class Researcher(Client):
         for process in self.tunnels():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+        self._turn.close()
         shutil.rmtree(self.home)
 
     def environment(self):

@@ -13,12 +13,8 @@ from uuid import uuid4
 import psycopg2
 import redis
 
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 class Service:
