@@ -2,25 +2,33 @@ import gc
 import os
 import signal
 from contextlib import ExitStack
+from datetime import timedelta
 
 import psutil
 import pytest
 from django.conf import settings
+from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
+from hypothesis.internal.conjecture import providers
 
 from backends import calls
 from dstackd.core.actions.projects import create_project
 from dstackd.core.actions.users import add_token, create_user
 from dstackd.core.models import GlobalRole, Member
 from tests.support.api import Api
+from tests.support.clock import hold_clock
 from tests.support.cloud_estate import CloudEstate
 from tests.support.clouds import new_cloud, publish_catalogue
 from tests.support.deployments import Deployment
 from tests.support.estate import Estate
 from tests.support.services import Postgres, Redis
 
-hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 hypothesis_settings.load_profile("seeded")
+# It would also draw the constants of loaded modules, and so examples would depend on the tests before.
+providers._get_local_constants = lambda: providers._local_constants
 
 Deployment.FORKS = True
 gc.set_threshold(20_000)  # As in the server.
@@ -102,7 +110,12 @@ def api_as(project):
 
 
 @pytest.fixture
-def estate(project):
+def held_clock(monkeypatch):
+    hold_clock(monkeypatch)
+
+
+@pytest.fixture
+def estate(project, held_clock):
     return Estate(project)
 
 
@@ -110,6 +123,10 @@ def estate(project):
 def start_cloud(monkeypatch, settings, tmp_path):
     """Starts a stand-in cloud of a type, and points this process's SDK and catalogue at it."""
     settings.CATALOGUE_URL = str(tmp_path / "catalogue")
+    # A stall of the machine must not pass for a provider that hangs.
+    monkeypatch.setattr("backends.asking.TIME_LIMIT", timedelta(minutes=1))
+    monkeypatch.setattr("backends.actions.FIRST_SURVEY_TIME_LIMIT", timedelta(minutes=1))
+    monkeypatch.setattr("backends.runpod.api.LISTENING_SECONDS", 60)
 
     def start(kind):
         cloud = stack.enter_context(new_cloud(kind))
@@ -132,6 +149,6 @@ def cloud(request, start_cloud):
 
 
 @pytest.fixture
-def sky(project, api, cloud):
+def sky(project, api, cloud, held_clock):
     """The project's estate, with the `cloud` as a backend."""
     return CloudEstate(project, api, cloud)

@@ -66,7 +66,8 @@ def answer(client, status=200):
 @pytest.fixture
 def web(api, redis, settings, monkeypatch):
     """Unless a test says otherwise, only a wake-up ends a wait."""
-    settings.REDIS_URL = redis.url
+    settings.REDIS_URL = f"{redis.url}?socket_timeout=60"  # A stall must lose no wake-up.
+    monkeypatch.setattr("dstackd.core.coordination.on_redis.TIMEOUT_SECONDS", 60)
     monkeypatch.setattr(watching, "REREAD_SECONDS", NEVER)
     sit_out = watching.sit_out
 

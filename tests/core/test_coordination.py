@@ -1,7 +1,6 @@
 """One suite for Redis and its in-process twin."""
 
 import threading
-import time
 from datetime import timedelta
 from queue import SimpleQueue
 from uuid import uuid4
@@ -10,12 +9,13 @@ import pytest
 
 from backends.errors import Throttled
 from backends.pacing import RateLimit
+from dstackd.core import locks
 from dstackd.core.coordination import Unavailable, coordinator
 from dstackd.core.locks import exclusively
 from tests.core.racing import at_once
 from tests.support.waiting import freeze, wait_until
 
-LONG, SHORT = timedelta(seconds=60), timedelta(milliseconds=100)
+LONG, SHORT = timedelta(hours=1), timedelta(milliseconds=100)
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def let_pass(shared, duration):
     """Wait by the coordinator's own clock."""
     flag = [uuid4().hex]
     shared.raise_flags(flag, duration)
-    wait_until(lambda: shared.raise_flags(flag, duration)[0], timeout=5)
+    wait_until(lambda: shared.raise_flags(flag, duration)[0])
 
 
 def is_free(*subjects):
@@ -66,15 +66,19 @@ def test_only_the_owner_renews_or_releases(shared, names):
 
 def test_a_lock_expires_though_others_keep_asking_and_its_owner_cannot_get_it_back(shared, names):
     shared.acquire(names, "frozen", SHORT)
-    wait_until(lambda: shared.acquire(names[:1], "next", LONG), timeout=5)
+    wait_until(lambda: shared.acquire(names[:1], "next", LONG))
     assert not shared.renew(names, "frozen", LONG)
     shared.release(names, "frozen")
     assert shared.renew(names[:1], "next", LONG)
 
 
 def test_renewing_moves_the_expiry(shared, names):
-    shared.acquire(names, "owner", 3 * SHORT)
-    assert shared.renew(names, "owner", LONG)
+    def take_and_renew():
+        """After a stall between the two, nothing is left to renew."""
+        shared.release(names, "owner")
+        return shared.acquire(names, "owner", 3 * SHORT) and shared.renew(names, "owner", LONG)
+
+    wait_until(take_and_renew)
     let_pass(shared, 3 * SHORT)
     assert not shared.acquire(names[-1:], "other", LONG)
 
@@ -97,34 +101,42 @@ def test_a_flag_stays_up_until_it_is_lowered(shared, names):
 
 def test_raising_a_flag_again_does_not_put_off_its_expiry(shared, names):
     shared.raise_flags(names, SHORT)
-    wait_until(lambda: any(shared.raise_flags(names, LONG)), timeout=5)
+    wait_until(lambda: any(shared.raise_flags(names, LONG)))
 
 
-def test_a_message_reaches_those_who_subscribe_to_its_channel_now(shared, names):
+def test_a_message_reaches_those_who_subscribe_to_its_channel_now(shared, names, monkeypatch):
+    monkeypatch.setattr("dstackd.core.coordination.on_redis.TIMEOUT_SECONDS", 60)  # For a subscription.
     channel, other, _ = names
     staying, leaving = SimpleQueue(), SimpleQueue()
     shared.publish(channel, "too early")
     end, leave = shared.subscribe(channel, staying.put), shared.subscribe(channel, leaving.put)
     shared.publish(other, "elsewhere")
     shared.publish(channel, "one")
-    assert staying.get(timeout=5) == leaving.get(timeout=5) == "one"
+    assert staying.get(timeout=60) == leaving.get(timeout=60) == "one"
     leave()
     shared.publish(channel, "two")
-    assert staying.get(timeout=5) == "two"
+    assert staying.get(timeout=60) == "two"
     assert leaving.empty()
     end()
 
 
-def test_work_keeps_its_lock_past_the_expiry(shared, subject):
-    others_got_in = []
+def test_the_lock_of_work_is_renewed_again_and_again_before_it_expires(shared, subject, monkeypatch):
+    """The lock itself lasts long, or a stall would let it expire."""
+    acquire, renew, renewals, others_got_in = shared.acquire, shared.renew, [], []
+    monkeypatch.setattr(shared, "acquire", lambda keys, owner, _: acquire(keys, owner, LONG))
+    monkeypatch.setattr(
+        shared, "renew", lambda keys, owner, ttl: renewals.append((ttl, renew(keys, owner, LONG)))
+    )
 
     def work():
         if not others_got_in:
-            let_pass(shared, 7 * SHORT)
+            wait_until(lambda: len(renewals) >= 3)
             others_got_in.append(is_free(subject))
 
     exclusively([subject], work, ttl=5 * SHORT)
-    assert others_got_in == [False]
+
+    assert (renewals[:3], others_got_in) == ([(5 * SHORT, True)] * 3, [False])
+    assert locks._renewer._pause < (5 * SHORT).total_seconds() / 2
 
 
 @pytest.mark.parametrize(("contenders", "expected"), [(0, 1), (1, 2), (5, 2)])
@@ -136,7 +148,7 @@ def test_the_holder_goes_round_once_more_for_all_who_came_meanwhile(shared, subj
         if len(rounds) == 1:
             assert not any(is_free(subject) for _ in range(contenders))
 
-    exclusively([subject, ("fleet", uuid4())], work)
+    exclusively([subject, ("fleet", uuid4())], work, ttl=LONG)
     assert len(rounds) == expected
 
 
@@ -160,7 +172,7 @@ def test_many_threads_never_overlap_and_leave_nothing_undone(shared, subject):
     def ask_often():
         for _ in range(25):
             pending.append(True)
-            exclusively([subject], work)
+            exclusively([subject], work, ttl=LONG)
 
     at_once([ask_often] * 12)
     assert (overlaps, pending) == ([], [])
@@ -171,7 +183,7 @@ def test_a_subscription_outlives_a_restart_of_redis(on_redis):
     end = coordinator().subscribe("channel", heard.append)
     on_redis.stop()
     on_redis.start()
-    wait_until(lambda: coordinator().publish("channel", "again") or heard, timeout=10)
+    wait_until(lambda: coordinator().publish("channel", "again") or heard)
     end()
 
 
@@ -205,11 +217,10 @@ def test_every_call_says_that_redis_is_down_and_works_once_it_is_back(on_redis):
         call()
 
 
-def test_work_is_left_for_a_sweep_while_redis_is_frozen(on_redis, subject):
+def test_work_is_left_for_a_sweep_while_redis_is_frozen(on_redis, subject, timeouts):
     freeze(on_redis.process.pid)
-    started = time.monotonic()
     assert not is_free(subject)
-    assert time.monotonic() - started < 4
+    assert 0 < sum(timeouts) < 4
 
 
 def test_losing_redis_during_work_is_no_error(on_redis, subject):

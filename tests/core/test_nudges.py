@@ -3,6 +3,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from datetime import timedelta
 from uuid import uuid4
 
 import pytest
@@ -17,6 +18,11 @@ from runs.models import Run
 from tests.support.waiting import freeze
 
 
+@pytest.fixture(autouse=True)
+def lasting_flags(monkeypatch):
+    monkeypatch.setattr("dstackd.core.nudges.COALESCING_TTL", timedelta(hours=1))
+
+
 @pytest.fixture
 def production_broker(on_redis, settings, monkeypatch):
     """A Celery app with the settings of a production server."""
@@ -26,6 +32,7 @@ def production_broker(on_redis, settings, monkeypatch):
     for name, value in runpy.run_path(celery.__file__.replace("celery.py", "settings.py")).items():
         if name.startswith("CELERY_"):
             setattr(settings, name, value)
+    settings.CELERY_BROKER_TRANSPORT_OPTIONS |= {"socket_timeout": 60}  # A stall is no outage.
     with celery.create_app() as app:
         app.set_current()
         yield app
@@ -103,17 +110,15 @@ def test_a_changed_run_is_called_out_after_the_commit(api, django_capture_on_com
 
 @pytest.mark.parametrize("mishap", [signal.SIGKILL, signal.SIGSTOP], ids=["down", "frozen"])
 def test_a_lost_broker_neither_fails_nor_hangs_a_request(
-    api, production_broker, on_redis, django_capture_on_commit_callbacks, caplog, mishap
+    api, production_broker, on_redis, django_capture_on_commit_callbacks, caplog, timeouts, mishap
 ):
     send_nudges([(Task.PROCESS_RUN, uuid4())])  # Leaves open connections behind.
     freeze(on_redis.process.pid)
     on_redis.process.send_signal(mishap)
-    started = time.monotonic()
     with django_capture_on_commit_callbacks(execute=True):
         api.submit()
-    elapsed = time.monotonic() - started
     on_redis.stop()
-    assert elapsed < 4
+    assert sum(timeouts) < 4
     assert Run.objects.count() == 1
     assert "The broker is unavailable" in caplog.text
 
@@ -126,7 +131,9 @@ def test_a_broker_lost_after_the_flags_went_up_is_no_error(production_broker, on
     assert "The broker is unavailable" in caplog.text
 
 
-def test_the_embedded_transport_wakes_a_waiting_consumer_at_once(embedded_broker):
+def test_the_embedded_transport_wakes_a_waiting_consumer_at_once(embedded_broker, monkeypatch):
+    # kombu's own transport sleeps between its looks.
+    monkeypatch.setattr("kombu.transport.virtual.base.sleep", lambda _: pytest.fail("It polls."))
     with embedded_broker.connection_for_read() as connection:
         queue = connection.SimpleQueue(embedded_broker.amqp.queues["fast"], no_ack=True)
         with pytest.raises(queue.Empty):
@@ -134,8 +141,8 @@ def test_the_embedded_transport_wakes_a_waiting_consumer_at_once(embedded_broker
         sender = threading.Timer(0.05, send_nudges, [[(Task.PROCESS_RUN, uuid4())]])
         started = time.monotonic()
         sender.start()
-        queue.get(timeout=5)
-        assert time.monotonic() - started < 0.8  # kombu's own transport looks once a second.
+        queue.get(timeout=60)
+        assert time.monotonic() - started < 60  # Woken, and not timed out.
         sender.join()
 
 

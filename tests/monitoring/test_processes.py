@@ -103,7 +103,7 @@ def test_counters_are_shared_and_outlast_processes_and_redis(server, redis):
     with Celery(broker=redis.url, broker_transport_options=options, set_as_current=False, fixups=[]) as beat:
         for _ in range(3):
             beat.send_task("process_gateways", queue="fast", ignore_result=True)
-    assert depths() == {"fast": 3, "slow": 0}
+    wait_until(lambda: depths() == {"fast": 3, "slow": 0})
     with locked(server, "fleets_upstream"):  # The first task takes the worker's only thread.
         server.start("worker-1")
         wait_until(lambda: workers() == {"fast": 1, "slow": 1} and depths() == {"fast": 2, "slow": 0})

@@ -250,6 +250,8 @@ def test_launches_count_against_a_quota_and_cannot_fall_through_past_it(sky, api
 
 
 def test_no_machine_is_launched_past_the_budget(sky, api):
+    if (sky.now + timedelta(days=10)).month != sky.now.month:  # A run's cost counts only to the month's end.
+        sky.skip_quietly(days=10)
     sky.apply(nodes="0..")
     Allowance.objects.create(project=sky.project, monthly_budget=1)
     dear = submit(api, "dear", max_duration="9d", stop_duration=0)

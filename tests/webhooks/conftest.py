@@ -40,12 +40,13 @@ class Hooks:
 
 
 @pytest.fixture
-def receiver(settings):
+def receiver(settings, monkeypatch):
+    monkeypatch.setattr("dstackd.webhooks.admission.LOOK_UP_LIMIT", timedelta(minutes=1))
     settings.WEBHOOK_NETWORKS = (ip_network("127.0.0.1/32"),)
     with Receiver() as server:
         yield server
 
 
 @pytest.fixture
-def hooks(api, receiver):
+def hooks(api, receiver, held_clock):
     return Hooks(api, receiver)

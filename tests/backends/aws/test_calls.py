@@ -1,4 +1,5 @@
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -90,10 +91,11 @@ def test_workers_together_keep_to_the_bucket_for_launches(cloud, backend):
             workers[number % 2].launch(tickets[number])
         return outcome.value
 
+    began = time.monotonic()  # Not the first call, which may arrive long after its turn.
     with ThreadPoolExecutor(len(tickets)) as pool:
         waiting = [it for it in pool.map(send, range(len(tickets))) if isinstance(it, Throttled)]
     times = [at for action, at in cloud.calls if action == "launch"]
-    assert 5 <= len(times) == len(tickets) - len(waiting) <= 5 + 2 * (times[-1] - times[0] + 1)
+    assert 5 <= len(times) == len(tickets) - len(waiting) <= 5 + 2 * (times[-1] - began + 1)
     # Each keeps a turn of its own, and other actions and regions do not wait for them.
     assert len({round(it.retry_after.total_seconds()) for it in waiting}) >= len(waiting) / 4
     cloud.mend()

@@ -15,11 +15,6 @@ on_vast = on_clouds("vastai")
 B200 = {"gpu_name": "B200", "gpu_ram": 183359}
 
 
-@pytest.fixture(autouse=True)
-def time_enough(monkeypatch):
-    monkeypatch.setattr(asking, "TIME_LIMIT", timedelta(minutes=1))
-
-
 def planned(api, gpu="B200", **fields):
     """The types of its offers, and the backends that it names."""
     (plan,) = api.plan(image="team/trainer:1", resources={"gpu": gpu}, **fields)["job_plans"]

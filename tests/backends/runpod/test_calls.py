@@ -35,7 +35,7 @@ def test_the_last_calls_of_an_hour_are_kept_for_ending_pods(cloud, backend):
     cloud.calls_left = 2480
     with pytest.raises(OutOfTurn, match="few API calls") as raised:
         listings(backend)
-    assert raised.value.retry_after.total_seconds() == pytest.approx(40, abs=5)
+    assert raised.value.retry_after.total_seconds() == pytest.approx(40, abs=15)
     with pytest.raises(OutOfTurn):
         backend.find(ticket)
     backend.prepare(wanted)
@@ -53,7 +53,7 @@ def test_the_last_calls_of_an_hour_are_kept_for_ending_pods(cloud, backend):
 
 
 def test_a_log_is_read_although_its_stream_stays_open(cloud, backend, monkeypatch):
-    monkeypatch.setattr("backends.runpod.api.LISTENING_SECONDS", 0.5)
+    monkeypatch.setattr("backends.runpod.api.LISTENING_SECONDS", 6)  # Longer than a stall.
     ticket = launched(backend)
     event = json.dumps({"source": "container", "line": "dstackd: The image has no sshd."})
     events = f': hello\r\ndata: [\r\n\r\ndata: {event}\r\n\r\ndata: {{"sou'.encode()

@@ -36,7 +36,6 @@ def test_dstacks_own_models_and_client_agree_that_a_second_apply_changes_nothing
 ):
     for name, configuration in (FILES | {"friday": FILES["train"]}).items():
         (tmp_path / f"{name}.yml").write_text(json.dumps(configuration | {"name": name}))
-    settings.PLUGIN_TIME_LIMIT = timedelta(minutes=2)
     server = LiveServer("127.0.0.1")
     client = Client("0.22.5", tmp_path).sign_in(server.url, api.token)
     command = [client_python(client.version), "-I", Path(__file__).with_name("dstack_service.py")]

@@ -20,7 +20,8 @@ from fleets.agent.protocol import PIECE_BYTES, Assignment, Blob, Desired, FrameD
 from fleets.link.bundle import agent_bundle
 
 AGENT_PYTHON = os.environ.get("DSTACKD_TEST_AGENT_PYTHON", sys.executable)
-PATIENCE_SECONDS = 20
+PATIENCE_SECONDS = 60
+TIME_TO_SET_A_TRAP = 7  # In seconds: a limit that a stalled job still gets ready within.
 FOREVER = "sleep 600"
 
 Message = dict[str, Any]

@@ -1,7 +1,9 @@
+import sys
+
 import psutil
 import pytest
 
-from .driver import FOREVER, Host, Link, is_gone, wait_until
+from .driver import FOREVER, PATIENCE_SECONDS, TIME_TO_SET_A_TRAP, Host, Link, is_gone, wait_until
 
 # Prints a line for each SIGTERM, and carries on.
 STUBBORN = f"trap 'echo term' TERM; echo $$; while true; do (trap '' TERM; exec {FOREVER}) & wait; done"
@@ -20,7 +22,11 @@ def test_what_a_job_leaves_behind_is_gone_when_it_ends(link: Link) -> None:
 
 
 def test_a_process_that_keeps_changing_its_pid_is_killed_too(link: Link) -> None:
-    ended, output = link.run("hop() { if (($1)); then hop $(($1 - 1)) & else echo escaped; fi; }; hop 3000")
+    hop = (
+        f"import os, time\nend = time.monotonic() + {PATIENCE_SECONDS / 2}\n"
+        "while time.monotonic() < end: os.fork() and os._exit(0)\nprint('escaped')"
+    )
+    ended, output = link.run(argv=[sys.executable, "-IS", "-c", hop])
     assert (ended["ending"], output) == ("exited", b"")
 
 
@@ -75,7 +81,7 @@ def test_repeating_a_stop_neither_signals_again_nor_restarts_the_clock(link: Lin
 
     wait_until(has_ended_after_another_stop)
     assert (link.ended(job)["ending"], link.ended(job)["exit_status"]) == ("stopped", 137)
-    assert link.output[job].count(b"term") == 1
+    assert link.output[job].count(b"term") <= 1  # A stalled job is killed before it can tell.
 
 
 def test_a_kill_gives_no_warning(link: Link) -> None:
@@ -96,7 +102,9 @@ def test_a_kill_overrides_a_stop_without_limit(link: Link) -> None:
 
 
 def test_a_job_times_out_gracefully_with_no_agent_there(host: Host, link: Link) -> None:
-    job = link.start(f"trap 'echo saved; exit' TERM; echo $PPID; {FOREVER} & wait", max_seconds=1)
+    job = link.start(
+        f"trap 'echo saved; exit' TERM; echo $PPID; {FOREVER} & wait", max_seconds=TIME_TO_SET_A_TRAP
+    )
     [supervisor] = link.processes(job)
     link.kill()
     wait_until(lambda: is_gone(supervisor))

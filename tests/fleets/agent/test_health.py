@@ -1,9 +1,12 @@
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 import pytest
+
+from tests.support.waiting import freeze
 
 from .driver import FOREVER, PATIENCE_SECONDS, Host, Link, is_gone, wait_until, workload
 from .machine import BRISK_SECONDS, Machine, next_message
@@ -131,7 +134,8 @@ def test_a_hung_tool_is_a_failure_that_holds_up_nothing_and_is_run_once_at_a_tim
     calls = len(gpus.calls())
     link.sync(sample_seconds=BRISK_SECONDS)
     wait_until(lambda: len(gpus.calls()) > calls)
-    stuck = agent.children(recursive=True)
+    [checker], stuck = agent.children(), agent.children(recursive=True)
+    freeze(checker.pid)  # Or its patience could run out before the test has looked.
 
     job = machine.host.assign(workload(f"echo $PPID; {FOREVER}", gpus=[0], gpu_vendor="nvidia"))
     link.sync(sample_seconds=BRISK_SECONDS)
@@ -144,6 +148,7 @@ def test_a_hung_tool_is_a_failure_that_holds_up_nothing_and_is_run_once_at_a_tim
     link.ping()
     assert not any(map(is_gone, stuck))
     assert len(gpus.calls()) == calls + 1
+    checker.resume()
 
     assert verdict(next_facts(link)) == ("failure", ["nvidia-smi does not answer."])
     assert all(map(is_gone, stuck))
@@ -168,7 +173,7 @@ def test_an_engine_that_starts_later_is_told_and_a_slow_one_delays_no_pong(machi
         engine.bind(machine.host.docker_host.removeprefix("unix://"))
         engine.listen()
         while not link.received("changed"):
-            with engine.accept()[0] as caller:
+            with engine.accept()[0] as caller, suppress(ConnectionError):  # After a stall, it calls again.
                 is_greeting = caller.recv(4096).startswith(b"GET /version")
                 link.ping()
                 caller.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + (versions if is_greeting else b""))

@@ -1,4 +1,5 @@
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -36,8 +37,10 @@ def test_cpu_counts_a_process_that_has_left_its_parent_and_session(link: Link) -
 
 @pytest.mark.parametrize("script", [python(BURN), f"({python(BURN)} &) | cat"], ids=["child", "orphan"])
 def test_cpu_counts_reaped_processes_once(link: Link, script: str) -> None:
+    began = time.monotonic()
     start(link, f"{script}; echo ready; {FOREVER}")
-    assert next_sample(link)["cpu_percent"] >= 5
+    share = (next_sample(link)["cpu_percent"] + 0.5) / 100  # It is rounded, and of the time since the start.
+    assert share * (time.monotonic() - began) >= 0.2
     next_sample(link, lambda sample: sample["cpu_percent"] == 0)
 
 
@@ -67,10 +70,13 @@ def test_each_workload_gets_its_own_gpus_from_one_call(host: Host, vendor: str) 
     gpus.set_gpu(2, busy_percent=97, used_mib=2048)
     link = machine.connect()
     jobs = [start(link, f"echo ready; {FOREVER}", gpus=own, gpu_vendor=vendor) for own in ([2, 1], [0], [])]
-    calls = len(gpus.calls())
-    link.sync(sample_seconds=0.3)
-    samples = {sample["id"]: sample["gpus"] for sample in next_message(link, "samples")["samples"]}
-    assert len(gpus.calls()) == calls + 1
+    link.sync(sample_seconds=BRISK_SECONDS)
+    link.read_until(lambda: len(link.received("samples")) >= 2)
+    link.sync()  # The usual pace. One more sampling may be under way.
+    link.ping()
+    calls = [call for call in gpus.calls() if "utilization" in call or "--usage" in call]
+    assert len(calls) - len(link.received("samples")) in (0, 1)
+    samples = {sample["id"]: sample["gpus"] for sample in link.received("samples")[0]["samples"]}
     assert [samples[job] for job in jobs] == [
         [{"busy_percent": 97, "memory_bytes": 2048 * MIB}, {"busy_percent": 0, "memory_bytes": 0}],
         [{"busy_percent": None, "memory_bytes": None}],

@@ -10,11 +10,12 @@ from functools import partial
 
 import pytest
 
+from tests.support.services import free_port
 from tests.support.waiting import wait_until
 
 from .docker.conftest import engine, shared_stand_in  # noqa: F401
 from .driver import FOREVER, Host
-from .visiting import TERMINAL, Job, free_port, job_workload
+from .visiting import TERMINAL, Job, job_workload
 from .visitor import Refused
 
 DATA = random.Random(0).randbytes(4_000_000) + b"\r\n\0\x10\x11\x04"

@@ -1,8 +1,8 @@
 """A running job of either runtime, as tests of visits use it."""
 
-import socket
 from contextlib import ExitStack, closing
 
+from tests.support.services import free_port
 from tests.support.waiting import wait_until
 
 from .docker.driver import CONTAINER
@@ -17,11 +17,6 @@ def job_workload(script=FOREVER, *, in_container, **fields):
     container = {name: fields.pop(name, default) for name, default in CONTAINER.items()}
     defaults = {"argv": ["/bin/sh", "-c", script], "container": container if in_container else None}
     return workload(**defaults | fields)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Job(ExitStack):

@@ -18,8 +18,10 @@ from fleets.gateways.keeper.nginx import Nginx
 from fleets.gateways.keeper.nginx_config import Ports, Server, render, render_server
 from fleets.gateways.keeper.programs import Failure, find
 from fleets.gateways.sites import MAX_PREFIX_BYTES
+from tests.fleets.agent.driver import is_gone
 from tests.support.gateways import DOMAIN, Visitor
 from tests.support.services import free_port
+from tests.support.waiting import wait_until
 
 PIECES = [
     *";{}\"'\\$#~*^ \n\r\t\0é",
@@ -58,9 +60,10 @@ def serve(folder, ports, monkeypatch):
     nginx = Nginx(folder, ports)
     yield lambda *servers, is_balanced=False: asyncio.run(nginx.serve(servers, is_balanced=is_balanced))
     master = psutil.Process(int((folder.nginx / "pid").read_text()))
-    for process in [master, *master.children()]:
+    for process in (family := [master, *master.children()]):
         with suppress(psutil.NoSuchProcess):
             process.kill()
+    wait_until(lambda: all(map(is_gone, family)))  # The next test has the same ports.
 
 
 @pytest.fixture

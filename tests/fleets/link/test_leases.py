@@ -10,6 +10,12 @@ from fleets.local import join_local_fleet
 from fleets.models import Link
 
 MACHINE = uuid4()
+LEASE_TTL = timedelta(minutes=10)  # Longer than any stall of the test.
+
+
+@pytest.fixture(autouse=True)
+def lasting_leases(monkeypatch):
+    monkeypatch.setattr("fleets.models.machines.LEASE_TTL", LEASE_TTL)
 
 
 @pytest.fixture
@@ -25,7 +31,7 @@ def test_a_lease_passes_on_with_a_higher_epoch_once_its_link_is_silent(instance)
         {instance.id: (1, False)},
     )
 
-    Link.objects.update(seen_at=F("seen_at") - timedelta(seconds=10))
+    Link.objects.update(seen_at=F("seen_at") - LEASE_TTL)
 
     assert (second.renew(), first.renew()) == ({instance.id: (2, False)}, {})
     assert not first.raise_epoch(instance.id, old=1, new=9)

@@ -30,7 +30,7 @@ def party(admin, api):
 
 
 @pytest.fixture
-def main(project, api):
+def main(project, api, held_clock):
     return Party(project, api)
 
 

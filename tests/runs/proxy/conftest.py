@@ -7,8 +7,9 @@ from tests.support.proxied import Proxied
 from tests.support.services import Redis, free_port
 
 HASTY = {
-    "DSTACKD_CLIENT_TIMEOUT_SECONDS": "1",
-    "DSTACKD_REPLICA_TIMEOUT_SECONDS": "1",
+    # Longer than a stall of the machine, since sound requests pass through it too.
+    "DSTACKD_CLIENT_TIMEOUT_SECONDS": "7",
+    "DSTACKD_REPLICA_TIMEOUT_SECONDS": "7",
     "DSTACKD_WAKE_SECONDS": "1",
     "DSTACKD_SERVICES_HOST": "apps.test",
 }

@@ -236,9 +236,9 @@ def test_a_client_that_stalls_frees_its_slot(server, service):
     with closing(connect(server.hasty_url)) as reader, closing(connect(server.hasty_url)) as writer:
         reader.request("GET", f"{service.prefix}/download?mib=1000", headers=service.headers())
         writer.request("PUT", f"{service.prefix}/mirror", b"a", service.headers(Content_Length="1000000"))
-        wait_until(lambda: service.seen("cut downloads") and service.seen("cut uploads"), timeout=30)
+        wait_until(lambda: service.seen("cut downloads") and service.seen("cut uploads"))
 
 
 def test_a_replica_that_never_answers_is_a_504(server, service):
     answer = service.call("/late", url=server.hasty_url)
-    assert (answer.status, answer.message) == (504, f"Service '{service.name}' did not answer within 1 s.")
+    assert (answer.status, answer.message) == (504, f"Service '{service.name}' did not answer within 7 s.")

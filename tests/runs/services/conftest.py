@@ -82,7 +82,7 @@ class Web:
         self.work()
 
     def use(self, num):
-        proxy = Proxy.objects.create(seen_at=Now())
+        proxy = Proxy.objects.create(seen_at=Now() + timedelta(hours=1))  # Alive, however long a test takes.
         return ReplicaUse.objects.create(proxy=proxy, job=self.jobs().get(replica_num=num))
 
     def load(self, requests, **skipped):

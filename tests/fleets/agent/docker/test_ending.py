@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fleets.agent.docker.console import Newlines
 from tests.support.waiting import wait_until
 
-from ..driver import Host
+from ..driver import TIME_TO_SET_A_TRAP, Host
 from .driver import Docker
 
 # In a session of its own, under a shell that dies of the signal at once.
@@ -61,7 +61,7 @@ def test_a_job_that_outgrows_its_memory_is_told_so(docker):
 
 
 def test_a_stop_or_a_time_limit_lets_a_trainer_under_a_shell_save(docker):
-    timed = docker.hold(TRAINER, max_seconds=1.5)
+    timed = docker.hold(TRAINER, max_seconds=TIME_TO_SET_A_TRAP)
     stopped = docker.hold(TRAINER, user="nobody")
 
     docker.link.desire(stopped, "stop")

@@ -75,7 +75,7 @@ def test_a_job_on_some_blocks_is_held_to_them_and_measured(docker):
 
 
 def greeting(port):
-    with socket.create_connection(("127.0.0.1", port), timeout=10) as connection:
+    with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
         try:
             return connection.recv(100)
         except ConnectionResetError:

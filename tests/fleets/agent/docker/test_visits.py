@@ -8,8 +8,9 @@ from contextlib import ExitStack
 import pytest
 
 from tests.fleets.agent.driver import FOREVER
-from tests.fleets.agent.visiting import TERMINAL, Job, free_port, job_workload
+from tests.fleets.agent.visiting import TERMINAL, Job, job_workload
 from tests.fleets.agent.visitor import Refused
+from tests.support.services import free_port
 from tests.support.waiting import wait_until
 
 DATA = random.Random(0).randbytes(2_000_000)
