@@ -33,6 +33,8 @@ def _decide(project_ids: list[UUID], now: datetime) -> dict[UUID, datetime]:
     standing = load_standing(project_ids, load_limits(project_ids, now=now), now=now)
     if not any(tenant.ends_by for tenant in standing.tenants):
         return {}
-    queue = as_queue(load_head(*project_ids, room=MAX_STARTS, now=now), now=now)
+    head = load_head(*project_ids, room=MAX_STARTS, now=now)
+    queue = as_queue(head, now=now)
     supplies = load_supplies(queue, load_capacities(project_ids), now=now)
-    return {job_id: at for job_id, at in decide_starts(queue, supplies, standing).items() if at > now}
+    starts = decide_starts(queue, supplies, standing, {it.job_id: it.wait_until for it in head})
+    return {job_id: at for job_id, at in starts.items() if at > now}
