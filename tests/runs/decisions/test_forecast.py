@@ -79,7 +79,10 @@ STARTS = {
         full(firm=False, is_leaving=True, is_requeued=True).ask("a", 8, hours=1).ask("spare", 8, firm=False),
         {"a": 0},
     ),
-    "a service keeps its port": (asking(full(), "a", "b", hours=3, port=80), {"a": 2, "b": 5}),
+    "a service keeps its port": (
+        asking(Rack().hold(4, hours_left=2).hold(4, hours_left=3), "a", "b", hours=3, port=80),
+        {"a": 2, "b": 5},
+    ),
     "to the next minute": (full(0.99).ask("a", 8), {"a": 1}),
 }
 
