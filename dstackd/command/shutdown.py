@@ -25,6 +25,7 @@ class Shutdown:
         self.requested = threading.Event()
         self.signal_number = 0
         self._has_failed = False
+        self._status: int | None = None  # Once the main thread is on its way out.
         self._stoppable: list[tuple[threading.Thread, Callable[[], None]]] = []
         # Python runs handlers only in the main thread, which does not wake if another gets the signal, and
         # may be stuck in start-up. The number reaches this pipe either way.
@@ -47,6 +48,7 @@ class Shutdown:
 
     def exit(self, status: int) -> NoReturn:
         self.requested.set()
+        self._status = 1 if self._has_failed else status
         deadline = time.monotonic() + GRACE_SECONDS
         for _, stop in self._stoppable:
             stop()
@@ -54,7 +56,7 @@ class Shutdown:
             thread.join(max(0.0, deadline - time.monotonic()))
         with suppress(OSError):
             sys.stdout.flush()
-        os._exit(1 if self._has_failed else status)  # A normal exit would wait for every pool's threads.
+        os._exit(self._status)  # A normal exit would wait for every pool's threads.
 
     def _watch(self, name: str, run: Callable[[], None]) -> None:
         try:
@@ -71,4 +73,4 @@ class Shutdown:
         self.signal_number = number
         self.requested.set()
         time.sleep(GRACE_SECONDS + 1)
-        os._exit(128 + self.signal_number)
+        os._exit(128 + self.signal_number if self._status is None else self._status)

@@ -17,6 +17,7 @@ from runs.decisions.replicas import Phase, Replica, decide_replicas, is_rolled_o
 from runs.decisions.retry import decide_retry_count, pause_before
 from runs.decisions.run_status import JobFacts, Outcome, decide_run_status
 from runs.decisions.scaling import decide_count, window_of
+from runs.jobs import terminate_job
 from runs.models import Job, Run, Service
 from runs.passes import OUTAGE, Pass
 from runs.services.registration import Registry
@@ -83,6 +84,8 @@ class ServicePass(Pass):
         self.registry.admit(self.jobs)
         if failure := self._site.failure:
             self.service.note = failure
+            for job in self.jobs_in(*JOB_PROGRESS):  # Also if the registry has read the gateway just before.
+                terminate_job(self.changes, job, JobReason.GATEWAY_ERROR, failure)
             self.changes.transition(self.run, RunStatus.TERMINATING, why=failure, reason=RunReason.JOB_FAILED)
             return
         self._check_health()

@@ -88,7 +88,7 @@ def test_ps_prints_runs_in_every_state(server, client, name):
     retrying = api.submit("exit 1", name=f"{name}-retrying", retry={"on_events": ["error"], "duration": "1h"})
     api.wait(retrying, "pending")
     for number in range(4):
-        api.wait(api.submit(FOREVER, name=f"{name}-busy{number}"), "running")
+        api.wait(api.submit(FOREVER, name=f"{name}-busy{number}", retry=WAITS_FOR_CAPACITY), "running")
     queued = api.submit(name=f"{name}-queued", retry=WAITS_FOR_CAPACITY)
     wait_until(lambda: api.get(queued)["status_message"].startswith("waiting"))
 

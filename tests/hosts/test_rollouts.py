@@ -109,7 +109,7 @@ def test_an_attached_service_shows_its_address_and_ends_at_its_max_duration(serv
     with Researcher(version) as ada:
         ada.sign_in(server.url, api.token, api.project)
         commands = [f"{SERVE}; echo never"]
-        ada.write(SERVICE | {"files": [], "commands": commands, "max_duration": 6})
+        ada.write(SERVICE | {"files": [], "commands": commands, "max_duration": 15})
         console = ada.start("dstack", "apply", "-y")
         console.expect(f"/proxy/services/{api.project}/web/")
         run = api.wait(api.post("runs/get", {"run_name": "web"}))

@@ -268,6 +268,15 @@ def test_a_replica_is_replaced_even_if_the_only_other_is_done(web):
     assert list(web.state().values()) == [(0, "provisioning")]
 
 
+def test_a_gateway_that_is_deleted_in_the_middle_of_a_pass_is_still_the_replicas_reason(web, monkeypatch):
+    web.serve()
+    Service.objects.update(is_on_gateway=True)
+    deleted = SiteState("Gateway 'main' was deleted.", is_counted=False)
+    monkeypatch.setattr("runs.services.reconciler.load_site", lambda *_, **__: deleted)
+    web.work(minutes=1)
+    assert web.get()["latest_job_submission"]["termination_reason"] == "gateway_error"
+
+
 def test_a_gateway_out_of_reach_scales_nothing_down_and_a_deleted_one_ends_the_service(web, monkeypatch):
     web.serve(replicas=2)
     web.apply(replicas="0..2", scaling=SCALING)
