@@ -6,13 +6,22 @@ from contextlib import nullcontext
 from typing import Any
 
 from celery import Celery, Task
+from celery.signals import task_received
 from django.conf import settings
 from django.db import InterfaceError, OperationalError, close_old_connections
 
+from dstackd.core.backlog import Backlog
 from dstackd.core.connections import borrowed_connection
 from dstackd.core.tallies import TASK_TIMES
 
 logger = logging.getLogger(__name__)
+
+_backlogs = {is_slow: Backlog() for is_slow in (False, True)}
+
+
+@task_received.connect
+def _note_arrival(request: Any, **_: object) -> None:
+    request.request_dict["received_at"] = time.monotonic()
 
 
 class DatabaseTask(Task):  # type: ignore[type-arg]  # Only its stubs are generic.
@@ -20,6 +29,9 @@ class DatabaseTask(Task):  # type: ignore[type-arg]  # Only its stubs are generi
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         is_slow = self.name in settings.CELERY_TASK_ROUTES
+        received_at, work = self.request.get("received_at"), (self.name, *arguments)
+        if received_at and not _backlogs[is_slow].begin(work, received_at=received_at, now=time.monotonic()):
+            return
         with borrowed_connection() if is_slow else nullcontext():
             close_old_connections()
             started_at, outcome = time.monotonic(), "failed"

@@ -4,13 +4,12 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from uuid import UUID
 
-from django.db.models import Q, QuerySet, TextField
-from django.db.models.functions import Cast
+from django.db.models import Q, QuerySet
 
+from dstackd.core.recall import Recall, as_text
 from fleets.decisions.blocks import decide_total_blocks
 from fleets.decisions.capacity import DETACHING, FleetCapacity, Growth, Host
 from fleets.instances import is_container
@@ -26,10 +25,13 @@ _COLUMNS = (
     *("silent_for", "unreachable", "health", "cordoned_at", "cordon_reason", "has_drain", "awaits_split"),
 )
 _JSON_COLUMNS = ("offer_data", "problems")
-# Few instances change between two passes. The key is all that was loaded, so nothing can go stale.
-_ROWS_REMEMBERED = 4096
 
 _Row = Any  # A named tuple of those columns.
+
+
+class _Member(NamedTuple):
+    instance: Instance  # For reading only: it is shared, and has only those columns.
+    host: Host | None  # If any job may have it.
 
 
 def load_capacity(project_id: UUID) -> list[FleetCapacity]:
@@ -67,10 +69,10 @@ def as_coming_host(instance: Instance) -> Host:
 
 
 def taken_blocks(claims: QuerySet[BlockClaim]) -> defaultdict[UUID, set[int]]:
-    taken: defaultdict[UUID, set[int]] = defaultdict(set)
-    for instance_id, block in claims.values_list("instance_id", "block"):
+    taken: defaultdict[str, set[int]] = defaultdict(set)
+    for instance_id, block in claims.values_list(as_text("instance_id"), "block"):
         taken[instance_id].add(block)
-    return taken
+    return defaultdict(set, {UUID(instance_id): blocks for instance_id, blocks in taken.items()})
 
 
 def load_taken_ports(*project_ids: UUID) -> dict[UUID, set[int]]:
@@ -102,15 +104,15 @@ def _load_fleets(
     cloud_ids = {fleet.id for fleet in fleets if fleet.kind == FleetKind.CLOUD}
     detaching = detaching_instance_ids(*project_ids) if cloud_ids else set()
     matter = Instance.objects.existing().filter(Q(status__in=READY_STATUSES) | Q(fleet__in=cloud_ids))
-    rows: defaultdict[UUID, list[_Row]] = defaultdict(list)
-    for row in _load_rows(matter.filter(Q(project__in=project_ids) | Q(fleet__in=imported_ids))):
-        rows[row.fleet_id].append(row)
+    rows = _load_rows(matter.filter(Q(project__in=project_ids) | Q(fleet__in=imported_ids)))
+    states = ((row, frozenset(taken[row.id]), row.id in detaching) for row in rows)
+    members: defaultdict[UUID, list[_Member]] = defaultdict(list)
+    for member in _members.values(frozenset(project_ids), states):
+        members[member.instance.fleet_id].append(member)
     capacities = []
     for fleet in fleets:
-        ready = (row for row in rows[fleet.id] if row.status in READY_STATUSES and row.held_for is None)
-        read = (_read_host(row, frozenset(taken[row.id]), is_detaching=row.id in detaching) for row in ready)
-        hosts = [host for host in read if not host.offer.is_container]
-        growth = _growth(fleet, [*map(_read_instance, rows[fleet.id])]) if fleet.id in cloud_ids else None
+        hosts = [it.host for it in members[fleet.id] if it.host]
+        growth = _growth(fleet, [it.instance for it in members[fleet.id]]) if fleet.id in cloud_ids else None
         capacities.append((fleet.project_id, _as_capacity(fleet, hosts, growth)))
     return capacities
 
@@ -122,20 +124,23 @@ def _as_lent(fleet: FleetCapacity, lender: str) -> FleetCapacity:
 
 
 def _load_rows(instances: QuerySet[Instance]) -> Iterable[_Row]:
-    texts = {f"{name}_text": Cast(name, TextField()) for name in _JSON_COLUMNS}
+    texts = {f"{name}_text": as_text(name) for name in _JSON_COLUMNS}
     return instances.annotate(**texts).order_by("number").values_list(*_COLUMNS, *texts, named=True)
 
 
-@lru_cache(maxsize=_ROWS_REMEMBERED)
 def _read_instance(row: _Row) -> Instance:
-    """For reading only: it is shared, and has only these columns."""
     documents = {name: json.loads(getattr(row, f"{name}_text") or "null") for name in _JSON_COLUMNS}
     return Instance(**{name: getattr(row, name) for name in _COLUMNS}, **documents)
 
 
-@lru_cache(maxsize=_ROWS_REMEMBERED)
-def _read_host(row: _Row, taken: frozenset[int], *, is_detaching: bool) -> Host:
-    return _as_host(_read_instance(row), taken, is_detaching=is_detaching)
+def _read_member(state: tuple[_Row, frozenset[int], bool]) -> _Member:
+    row, taken, is_detaching = state
+    instance = _read_instance(row)
+    is_open = row.status in READY_STATUSES and row.held_for is None and not is_container(instance)
+    return _Member(instance, _as_host(instance, taken, is_detaching=is_detaching) if is_open else None)
+
+
+_members = Recall(_read_member)
 
 
 def _as_capacity(fleet: Fleet, hosts: Sequence[Host], growth: Growth | None) -> FleetCapacity:

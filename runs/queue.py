@@ -1,7 +1,7 @@
 """A domain's queue: the replicas that wait for room."""
 
 import logging
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -15,50 +15,15 @@ from runs.decisions.advice import expected_start
 from runs.decisions.demand import Asker, Demand
 from runs.decisions.seats import Shape, Waiting
 from runs.decisions.standing import Owner, Rank
-from runs.lanes import UNFILED
+from runs.lanes import IS_QUEUED, as_literals, front_job_ids
 from runs.models import Job
 from runs.statuses import JobStatus
 
 MAX_HEAD = 200  # Of each lane in one pass. It bounds the pass's transaction.
 
-# Plain SQL, the same on both databases. The ORM has no recursion, and compiles a filter on a window slowly.
-_IS_WAITING = """
-    job.job_num = 0 AND job.awaited_id IS NULL AND run.status IN ('submitted', 'provisioning', 'running')
-"""
-# Hops from lane to lane in the index, and takes each one's front. Then those who matter wherever they are.
-# The limit on the lanes has the database work out each cut only once.
-_CANDIDATES = f"""
-WITH RECURSIVE lanes (project_id, lane) AS (
-    SELECT id, (SELECT MIN(lane) FROM runs_job WHERE status = 'submitted' AND project_id = project.id)
-    FROM core_project project WHERE id IN ({{projects}})
-    UNION ALL
-    SELECT project_id, (
-        SELECT MIN(job.lane) FROM runs_job job
-        WHERE job.status = 'submitted' AND job.project_id = lanes.project_id AND job.lane > lanes.lane
-    ) FROM lanes WHERE lane IS NOT NULL
-), cuts AS (
-    SELECT project_id, lane, COALESCE((
-        SELECT turn FROM runs_job job JOIN runs_run run ON run.id = job.run_id
-        WHERE job.status = 'submitted' AND job.project_id = lanes.project_id AND job.lane = lanes.lane
-            AND turn > {UNFILED} AND NOT is_reserving AND wait_until > %(now)s AND {_IS_WAITING}
-        ORDER BY turn LIMIT 1 OFFSET %(depth)s
-    ), {2**63 - 1}) AS last_turn
-    FROM lanes WHERE lane IS NOT NULL LIMIT {2**31 - 1}
-), candidates AS (
-    SELECT id FROM cuts JOIN runs_job job
-        ON status = 'submitted' AND job.project_id = cuts.project_id AND job.lane = cuts.lane
-        AND turn <= last_turn
-    UNION
-    SELECT id FROM runs_job
-    WHERE status = 'submitted' AND project_id IN ({{projects}}) AND wait_until <= %(now)s
-    UNION
-    SELECT id FROM runs_job
-    WHERE status = 'submitted' AND project_id IN ({{projects}}) AND (is_reserving OR waits_for = '')
-)
-"""
+# Plain SQL, the same on both databases: the ORM takes longer to compile a filter on a window than to run it.
 # Those who reserve do not count towards the head, so that one more can make room in each pass.
 _HEAD = f"""
-{_CANDIDATES}
 SELECT job.id, job.run_id, job.project_id, job.shape, job.wait_until, job.waits_for, job.time_limit,
     job.is_preemptible, job.is_reserving, CASE WHEN place = 1 THEN job.demand END AS demand,
     run_name, run_user, run_fleet, priority, is_paused, place, place < lane_size AS has_followers, untold,
@@ -72,10 +37,9 @@ FROM (
         COUNT(*) OVER alike AS lane_size,
         SUM(CASE WHEN job.is_reserving THEN 1 ELSE 0 END) OVER alike AS reserving,
         SUM(CASE WHEN job.waits_for = '' THEN 1 ELSE 0 END) OVER alike AS untold
-    FROM candidates
-    JOIN runs_job job ON job.id = candidates.id
+    FROM runs_job job
     JOIN runs_run run ON run.id = job.run_id
-    WHERE {_IS_WAITING}
+    WHERE job.id IN ({{jobs}}) AND job.status = 'submitted' AND {IS_QUEUED}
     WINDOW alike AS (
         PARTITION BY run.user_id, job.project_id, job.shape, run.fleet_id, job.time_limit, job.is_preemptible,
             job.wait_until <= %(now)s, COALESCE(job.launch_after > %(now)s, FALSE)
@@ -94,7 +58,7 @@ SELECT id, place, size FROM (
     SELECT job.id, ROW_NUMBER() OVER queue AS place, COUNT(*) OVER queue AS size
     FROM runs_job job
     JOIN runs_run run ON run.id = job.run_id
-    WHERE job.status = 'submitted' AND job.project_id IN ({{projects}}) AND {_IS_WAITING}
+    WHERE job.status = 'submitted' AND job.project_id IN ({{projects}}) AND {IS_QUEUED}
     WINDOW queue AS (
         PARTITION BY job.project_id
         ORDER BY run.priority DESC, job.is_preemptible, job.is_reserving DESC, run.triggered_at, job.run_id,
@@ -135,10 +99,11 @@ def waiting_project_ids() -> list[UUID]:
 
 def load_head(*project_ids: UUID, room: int, now: datetime) -> list[Entry]:
     """The front of the queue, in order: of each lane one more than can be placed, and those out of time."""
-    projects = {f"project_{number}": it.hex for number, it in enumerate(project_ids)}
-    sql = _HEAD.format(projects=", ".join(f"%({name})s" for name in projects))
-    values = {"now": connection.ops.adapt_datetimefield_value(now), "depth": min(room + 1, MAX_HEAD)}
-    rows: Iterable[Any] = Job.objects.raw(sql, values | projects)
+    depth = min(room + 1, MAX_HEAD)
+    if not (job_ids := front_job_ids(project_ids, depth=depth + 1, now=now)):  # One more tells of a tail.
+        return []
+    values = {"now": connection.ops.adapt_datetimefield_value(now), "depth": depth}
+    rows: Iterable[Any] = Job.objects.raw(_HEAD.format(jobs=as_literals(job_ids)), values)
     return [
         Entry(
             row.id,
@@ -180,24 +145,19 @@ def as_queue(head: Sequence[Entry], *, now: datetime) -> list[Waiting]:
 
 
 def show_places(jobs: Iterable[Job]) -> None:
-    """Add its estimate and place to what each job waits for, in memory: each start changes all places."""
-    waiting = {
-        it.id: it for it in jobs if it.status == JobStatus.SUBMITTED and it.waits_for and not it.awaited_id
-    }
+    """Add its estimate and place to what each replica waits for, in memory: each start changes all places."""
+    masters = (it for it in jobs if it.status == JobStatus.SUBMITTED and it.job_num == 0)
+    waiting = {it.id: it for it in masters if it.waits_for and not it.awaited_id}
     if not waiting:
         return
     for job in waiting.values():  # One that reserves has been told more exactly.
         if job.expected_at and job.expected_at > timezone.now() and not job.is_reserving:
             job.waits_for += f". {expected_start(job.expected_at)}"
     project_ids = {job.project_id for job in waiting.values()}
-    sql = _PLACES.format(projects=_marks(project_ids), jobs=_marks(waiting))
-    rows: Iterable[Any] = Job.objects.raw(sql, [it.hex for it in (*project_ids, *waiting)])
+    sql = _PLACES.format(projects=as_literals(project_ids), jobs=as_literals(waiting))
+    rows: Iterable[Any] = Job.objects.raw(sql)
     for row in rows:
         waiting[row.id].waits_for += f" (place {row.place} of {row.size} in the queue)"
-
-
-def _marks(values: Sized) -> str:
-    return ", ".join(["%s"] * len(values))
 
 
 def _as_id(value: UUID | str | None) -> UUID | None:

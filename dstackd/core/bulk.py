@@ -1,9 +1,11 @@
 from collections import defaultdict
 from collections.abc import Mapping, Set
+from itertools import chain
 from typing import TypeVar
 
 from django.db import connection
-from django.db.models import Case, Model, QuerySet, Value, When
+from django.db.models import Model, QuerySet
+from django.db.models.expressions import RawSQL
 from django.db.models.functions import Cast
 
 Row = TypeVar("Row", bound=Model)
@@ -33,6 +35,12 @@ def _new_value(rows: list[Row], name: str) -> object:
     # By their text, since Python takes the JSON values 1 and true for equal.
     if len(set(map(repr, values))) == 1:
         return values[0]
-    cases = [When(pk=row.pk, then=Value(value, field)) for row, value in zip(rows, values, strict=True)]
-    choice = Case(*cases, output_field=field)
+    # Plain SQL, since the ORM takes twenty times as long to compile a `When` as the database to run it.
+    key = rows[0]._meta.pk
+    pairs = (
+        (key.get_db_prep_value(row.pk, connection), field.get_db_prep_save(value, connection))
+        for row, value in zip(rows, values, strict=True)
+    )
+    column = connection.ops.quote_name(str(key.column))
+    choice = RawSQL(f"CASE {column}{' WHEN %s THEN %s' * len(rows)} END", [*chain(*pairs)], field)
     return Cast(choice, field) if connection.features.requires_casted_case_in_updates else choice

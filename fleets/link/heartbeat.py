@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from django.db import DatabaseError, InterfaceError, connection
 
@@ -15,9 +15,8 @@ STUCK_SECONDS = 30  # From then on, another link is the better choice.
 
 def keep_leases(leases: Leases, stopping: threading.Event) -> None:
     while not stopping.wait(LATE_SECONDS / 2):
-        with suppress(DatabaseError, InterfaceError):
+        with suppress(DatabaseError, InterfaceError), closing(connection):  # It is seldom needed.
             vouch_if_late(leases, now=time.monotonic())
-        connection.close()  # It is seldom needed.
 
 
 def vouch_if_late(leases: Leases, *, now: float) -> None:

@@ -4,7 +4,6 @@ import logging
 import math
 import threading
 import time
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -240,13 +239,9 @@ class Link:
         if batch.reports:
             for instance_id in store_reports(batch.reports, now=timezone.now()):
                 self._peers[instance_id].hang_up()
-        sizes: Counter[UUID] = Counter()
         for instance_id, report in batch.reports:
             if isinstance(report, Output):
-                sizes[instance_id] += report.size
-        for instance_id, size in sizes.items():
-            if session := self._peers[instance_id].session:
-                session.send({"type": "ack", "size": size})
+                self._peers[instance_id].acknowledge(report.size)
         store_samples(batch.samples, now=timezone.now())
 
     def _hang_up_all(self) -> None:

@@ -6,6 +6,7 @@ from uuid import UUID
 
 from django.conf import settings
 
+from fleets.agent.protocol import MAX_CHUNK_BYTES
 from fleets.link.intent import Intent, as_assignments, blob_hashes
 from fleets.link.reports import Hello
 from fleets.link.session import Session
@@ -33,6 +34,7 @@ class Peer:
     read_at: float = 0.0  # When its intent was last loaded.
     _dialled_at: float = 0.0
     _pinged_at: float = 0.0
+    _unacknowledged_bytes: int = 0
     _failing_since: float | None = None
     _sent: dict[UUID, str] | None = None  # What the last sync desired of each allocation.
     _generations: Iterator[int] = field(default_factory=count)
@@ -70,6 +72,7 @@ class Peer:
             self.session.close()
         self.session, self.hello, self._sent = None, None, None
         self.has_greeted = self.is_retiring = False
+        self._unacknowledged_bytes = 0
 
     def check_pulse(self) -> str | None:
         """Ping a quiet agent. Return why it is to be given up, if it is."""
@@ -108,6 +111,14 @@ class Peer:
             )
             if self.hello is not None:
                 self.session.send({"type": "ping"})
+
+    def acknowledge(self, size: int) -> None:
+        """For output that is stored. The agent needs that only for its window, so a trickle is summed up."""
+        if self.session is not None:
+            self._unacknowledged_bytes += size
+            if self._unacknowledged_bytes >= MAX_CHUNK_BYTES:
+                self.session.send({"type": "ack", "size": self._unacknowledged_bytes})
+                self._unacknowledged_bytes = 0
 
     def retire(self) -> None:
         if self.session is not None and self.takes_syncs:

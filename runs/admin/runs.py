@@ -81,7 +81,7 @@ class RunAdmin(LongListAdmin[Run]):
         return ("change_priority", *["roll_back"] * has_past, "stop", "abort")
 
     def facts(self, request: HttpRequest, row: Any) -> list[Section]:
-        show_places(row.current_jobs[:1])
+        show_places(row.current_jobs)
         note = row.service.note if row.is_service and row.finished_at is None else ""
         deletion = "It has been deleted, or replaced by a run of the same name" if row.deleted_at else ""
         why = note or explain_run(row, row.current_jobs) or describe_progress(row.current_jobs)

@@ -59,7 +59,7 @@ def present_runs(runs: Sequence[Run], call: Call, *, submissions: int | None) ->
     current: defaultdict[UUID, list[Job]] = defaultdict(list)
     for job in Job.objects.current().filter(run__in=[run.id for run in runs]).defer(*unread):
         current[job.run_id].append(job)
-    show_places(jobs[0] for jobs in current.values())
+    show_places(job for jobs in current.values() for job in jobs)
     retried = {run_id for run_id, jobs in current.items() if any(job.submission_num for job in jobs)}
     earlier = _load_earlier(retried, (submissions or 1) - 1)
 

@@ -32,7 +32,7 @@ class Migration(migrations.Migration):
             model_name="job",
             index=models.Index(
                 condition=models.Q(("status", "submitted")),
-                fields=["project", "lane", "turn"],
+                fields=["project", "lane", "turn", "run"],
                 name="jobs_by_turn",
             ),
         ),

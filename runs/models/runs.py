@@ -243,7 +243,9 @@ class Job(Stateful):
             ),
         ]
         indexes = [
-            models.Index(fields=["project", "lane", "turn"], condition=_SUBMITTED, name="jobs_by_turn"),
+            models.Index(
+                fields=["project", "lane", "turn", "run"], condition=_SUBMITTED, name="jobs_by_turn"
+            ),
             models.Index(fields=["project", "wait_until"], condition=_SUBMITTED, name="jobs_by_patience"),
             models.Index(
                 fields=["project"],

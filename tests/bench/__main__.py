@@ -22,7 +22,7 @@ SUITES = {
     "production": local_fleet.production,
     "embedded": local_fleet.embedded,
     "ssh": ssh_hosts.ssh,
-    "scale": scale.scale,
+    "scale": scale.tenth,
     "queue": queue.queue,
     "attach": attach.attach,
     "attach-embedded": attach.attach_embedded,

@@ -1,4 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
+from datetime import timedelta
+from random import Random
 
 import pytest
 from django.db import IntegrityError, connection, transaction
@@ -7,6 +10,7 @@ from django.test.utils import CaptureQueriesContext
 from dstackd.core.changes import Conflict
 from fleets.link.reports import Ended
 from fleets.models import Allocation, BlockClaim, Instance
+from runs.lanes import UNFILED
 from runs.models import Job
 from runs.queue import load_head
 from runs.reconciler import reconcile_run
@@ -84,6 +88,33 @@ def test_a_pass_loads_only_the_head_of_each_shape(api, estate):
         for _ in range(6):
             api.submit(retry=QUEUED, resources={"cpu": cpus})
     assert len(load_head(estate.project.id, room=1, now=estate.now)) == 4
+
+
+def test_the_index_gives_the_same_head_as_a_look_at_every_job(api, api_as, estate):
+    def heads():
+        loaded = (load_head(estate.project.id, room=room, now=later) for room in (0, 2))
+        return [list(map(astuple, head)) for head in loaded]
+
+    dice, users = Random(1), [api, api_as("ann", "user")]
+    for _ in range(30):
+        fields = {"priority": dice.choice([0, 0, 5]), "max_duration": dice.choice([None, "1h"])}
+        dice.choice(users).submit(retry={"duration": dice.choice(["1m", "1d", "1d"])}, **fields)
+    estate.settle()
+    api.submit(retry=QUEUED)
+    later = estate.now + timedelta(minutes=2)
+    indexed = heads()
+    Job.objects.update(turn=UNFILED)
+    assert indexed == heads()
+    assert len(indexed[0]) < len(indexed[1]) < 31
+
+
+def test_a_run_deep_in_the_queue_comes_forward_with_a_higher_priority(api, estate):
+    estate.add_host()
+    first, *_ = [api.submit(name=f"run-{number}", retry=QUEUED) for number in range(8)]
+    estate.start(first)
+    api.post("runs/set_priority", {"run_name": "run-7", "priority": 1})
+    estate.end(first)
+    assert placed_names() == ["run-7"]
 
 
 def test_a_pass_makes_as_many_queries_for_forty_jobs_as_for_four(api, estate):

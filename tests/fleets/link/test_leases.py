@@ -41,7 +41,7 @@ def test_a_lease_passes_on_with_a_higher_epoch_once_its_link_is_silent(instance)
 def test_a_link_that_is_late_keeps_its_leases_unless_it_is_stuck(instance, late_by, keeps_it):
     first = Leases(uuid4(), MACHINE)
     first.renew()
-    Link.objects.update(seen_at=F("seen_at") - timedelta(seconds=late_by))
+    Link.objects.update(seen_at=F("seen_at") - LEASE_TTL)
 
     vouch_if_late(first, now=first.renewed_at + late_by)
 
