@@ -43,6 +43,7 @@ def note_contact(
         note_silence(changes, instance, f"Checking the host failed. {why}", now=now)
         return False
 
+    before = _as_the_queue_sees(instance)
     if instance.silent_for is not None and not is_new:
         changes.record("Instance answers again", instance)
     changes.update(instance, silent_for=None, unreachable=False, status_message="")
@@ -59,7 +60,8 @@ def note_contact(
     if is_new:
         become_idle(changes, instance, now=now)
     follow_requested_blocks(changes, instance)
-    changes.nudge(Task.PROCESS_DOMAIN, instance.project_id)
+    if _as_the_queue_sees(instance) != before:  # Else a restart would set off a pass for every host.
+        changes.nudge(Task.PROCESS_DOMAIN, instance.project_id)
     return True
 
 
@@ -71,6 +73,11 @@ def note_route(changes: Changes, instance: Instance, *, is_fallback: bool) -> No
         changes.record(message, instance)
     else:
         changes.update(instance, encrypted_last_route=instance.encrypted_route)
+
+
+def _as_the_queue_sees(instance: Instance) -> object:
+    """Without its free disk, which is never quite the same, and is left to the sweep."""
+    return instance.status, instance.trouble, instance.runs_containers
 
 
 def _internal_address(instance: Instance, facts: HostFacts) -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import NamedTuple
 from uuid import UUID
@@ -10,6 +11,7 @@ from django.db import transaction
 from django.db.models import F, Q
 from django.db.models.functions import Now
 
+from dstackd.core.bulk import update_rows
 from dstackd.core.nudges import LEASES, Channel, send_nudges
 from fleets.models import Instance, Link
 from fleets.models.machines import InstanceQuerySet
@@ -68,9 +70,15 @@ class Leases:
             if row.link_id == self._link_id
         }
 
-    def raise_epoch(self, instance_id: UUID, *, old: int, new: int) -> bool:
-        """Say whether this link still holds the lease that it took at `old`, now at `new`."""
-        return bool(self.instances.filter(id=instance_id, link_epoch=old).update(link_epoch=new))
+    @transaction.atomic
+    def raise_epochs(self, steps: Mapping[UUID, tuple[int, int]]) -> set[UUID]:
+        """Take each from its old epoch to its new one. Return the instances whose leases are still held."""
+        locked = self.instances.filter(id__in=steps).locked().only("link_epoch")
+        held = [row for row in locked if row.link_epoch == steps[row.id][0]]
+        for row in held:
+            row.link_epoch = steps[row.id][1]
+        update_rows(Instance.objects.all(), {row: {"link_epoch"} for row in held})
+        return {row.id for row in held}
 
     def give_up(self) -> None:
         Link.objects.filter(id=self._link_id).delete()

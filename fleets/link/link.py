@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -57,6 +58,8 @@ class _Batch:
 
     reports: list[tuple[UUID, WorkloadReport]] = field(default_factory=list)
     samples: list[tuple[UUID, Sample]] = field(default_factory=list)
+    hellos: dict[UUID, Hello] = field(default_factory=dict)
+    facts: dict[UUID, Changed] = field(default_factory=dict)
     stale_ids: set[UUID] = field(default_factory=set)
 
 
@@ -113,7 +116,9 @@ class Link:
             if isinstance(news, list):
                 batch.stale_ids.update(news)
             elif (peer := self._peers.get(news[0].instance_id)) and peer.session is news[0]:
-                self._take_in(peer, *news, batch)
+                self._take_in(peer, news[1], batch)
+        self._greet(batch.hellos)
+        self._note_facts(batch.facts)
         self._store(batch)
         if LEASES in batch.stale_ids or time.monotonic() >= self._next_tick_at:
             self._tick()
@@ -129,19 +134,21 @@ class Link:
         peers = sorted((it for it in self._peers.values() if it.takes_syncs), key=attrgetter("read_at"))
         return [peer.id for peer in peers[: max(REREAD_AT_ONCE, math.ceil(len(peers) / REREAD_TICKS))]]
 
-    def _take_in(self, peer: Peer, session: Session, report: Report | Closed, batch: _Batch) -> None:
+    def _take_in(self, peer: Peer, report: Report | Closed, batch: _Batch) -> None:
         match report:
             case WorkloadReport():
                 batch.reports.append((peer.id, report))
             case Samples():
                 batch.samples += [(peer.id, sample) for sample in report.samples]
             case Hello():
-                self._greet(peer, report)
+                batch.hellos[peer.id] = report
                 batch.stale_ids.add(peer.id)
             case Pong() if peer.hello and peer.takes_syncs:
-                self._note_facts(peer, session, peer.hello)
+                batch.facts[peer.id], peer.hello = peer.hello, None
+            case Changed() if peer.id in batch.hellos:
+                batch.hellos[peer.id] = batch.hellos[peer.id].model_copy(update={"host": report.host})
             case Changed() if peer.takes_syncs:
-                self._note_facts(peer, session, report)
+                batch.facts[peer.id], peer.hello = report, None
             case Retired():
                 self._see_off(peer, is_clean=True)
             case Superseded():
@@ -183,33 +190,45 @@ class Link:
         peer.is_on_fallback = may_fall_back and instance.fallback_route is not None
         peer.begin(Session(peer.id, channel_to(instance, by_fallback=peer.is_on_fallback), self._deliver))
 
-    def _greet(self, peer: Peer, hello: Hello) -> None:
-        # Each connection outranks all before it, also those from before a restore of the database.
-        epoch = max(peer.epoch, hello.epoch + 1)
-        if not self._leases.raise_epoch(peer.id, old=peer.epoch, new=epoch):
-            peer.hang_up()
-            return
-        peer.epoch, peer.has_greeted = epoch, True
-        if peer.is_leaving:
-            peer.retire()
-        else:  # Taken in only after a sync: an agent that greets and dies is as good as silent.
-            peer.hello = hello
+    def _still_connected(self, instance_ids: Iterable[UUID]) -> dict[UUID, Peer]:
+        return {it: self._peers[it] for it in instance_ids if self._peers[it].session}
 
-    def _note_facts(self, peer: Peer, session: Session, report: Changed) -> None:
-        peer.hello = None
+    def _greet(self, hellos: Mapping[UUID, Hello]) -> None:
+        if not (peers := self._still_connected(hellos)):
+            return
+        # Each connection outranks all before it, also those from before a restore of the database.
+        epochs = {it: (peer.epoch, max(peer.epoch, hellos[it].epoch + 1)) for it, peer in peers.items()}
+        held_ids = self._leases.raise_epochs(epochs)
+        for peer in peers.values():
+            if peer.id in held_ids:
+                peer.greet(hellos[peer.id], epochs[peer.id][1])
+            else:
+                peer.hang_up()
+
+    def _note_facts(self, facts: Mapping[UUID, Changed]) -> None:
+        if not (peers := self._still_connected(facts)):
+            return
+        usable, now = {}, timezone.now()
         try:
             with atomic_changes() as changes:
-                for instance in self._leases.instances.in_service().filter(id=peer.id).locked():
-                    if note_contact(
-                        changes, instance, report.host, session.channel.host_keys, now=timezone.now()
-                    ):
-                        peer.note_success()
+                for instance in self._leases.instances.in_service().filter(id__in=peers).locked():
+                    peer, host = peers[instance.id], facts[instance.id].host
+                    usable[peer.id] = note_contact(changes, instance, host, peer.host_keys, now=now)
+                    if usable[peer.id]:
                         note_route(changes, instance, is_fallback=peer.is_on_fallback)
-                    else:
-                        peer.note_failure(is_set_up=False)
-                        peer.retire()  # A set-up that fails leaves nothing on the host.
-        except IntegrityError:  # Another link met the same machine just now. The next try will say so.
-            peer.hang_up()
+        except IntegrityError:  # Two instances are one machine. Whichever comes second will be told so.
+            for peer in peers.values():
+                if len(peers) > 1:
+                    self._note_facts({peer.id: facts[peer.id]})
+                else:
+                    peer.hang_up()
+            return
+        for instance_id, is_usable in usable.items():
+            if is_usable:
+                peers[instance_id].note_success()
+            else:
+                peers[instance_id].note_failure(is_set_up=False)
+                peers[instance_id].retire()  # A set-up that fails leaves nothing on the host.
 
     def _see_off(self, peer: Peer, *, is_clean: bool) -> None:
         peer.hang_up()

@@ -52,6 +52,18 @@ class Peer:
     def begin(self, session: Session) -> None:
         self.session, self.is_last_try, self._dialled_at = session, self.is_leaving, time.monotonic()
 
+    @property
+    def host_keys(self) -> dict[str, str]:
+        assert self.session is not None
+        return self.session.channel.host_keys
+
+    def greet(self, hello: Hello, epoch: int) -> None:
+        self.epoch, self.has_greeted = epoch, True
+        if self.is_leaving:
+            self.retire()
+        else:  # Taken in only after a sync: an agent that greets and dies is as good as silent.
+            self.hello = hello
+
     def note_success(self) -> None:
         self._failing_since = None
 

@@ -34,7 +34,7 @@ def test_a_lease_passes_on_with_a_higher_epoch_once_its_link_is_silent(instance)
     Link.objects.update(seen_at=F("seen_at") - LEASE_TTL)
 
     assert (second.renew(), first.renew()) == ({instance.id: (2, False)}, {})
-    assert not first.raise_epoch(instance.id, old=1, new=9)
+    assert not first.raise_epochs({instance.id: (1, 9)})
 
 
 @pytest.mark.parametrize(("late_by", "keeps_it"), [(10, True), (STUCK_SECONDS + 1, False)])
