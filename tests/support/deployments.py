@@ -62,6 +62,7 @@ class Deployment:
     """Its database comes migrated, with no data. With `migrates`, the server finds none or an empty one."""
 
     FORKS = False  # Set for the tests. The benchmarks measure whole processes.
+    START_SECONDS = 60
 
     def __init__(self, folder, commands, *, port, **settings):
         self.folder, self.commands = folder, commands
@@ -109,7 +110,9 @@ class Deployment:
         marks = {name: self.launch(name) for name in names or self.commands}
         for name, mark in marks.items():
             wait_until(
-                lambda name=name, mark=mark: self._is_ready(name, mark), timeout=60, what=f"{name} to start"
+                lambda name=name, mark=mark: self._is_ready(name, mark),
+                timeout=self.START_SECONDS,
+                what=f"{name} to start",
             )
         if marks.keys() & {"up", "web"}:
             with urllib.request.urlopen(f"{self.url}/healthcheck", timeout=30) as response:
