@@ -1,6 +1,7 @@
 """Reservations, preemption, quotas and shares, from the API to the hosts."""
 
 from datetime import timedelta
+from functools import partial
 
 import pytest
 
@@ -11,6 +12,7 @@ from runs.forecasts import store_forecast
 from runs.models import Job, Run
 from runs.reconciler import reconcile_run
 from runs.scheduler import schedule_project
+from runs.tenants import load_tenants
 from tests.runs.test_scheduler import QUEUED, placed_names
 from tests.support.api import latest
 
@@ -68,6 +70,28 @@ def test_a_run_behind_the_next_is_told_its_estimated_start_while_there_is_one(ap
     estate.settle()
     store_forecast(estate.project.id, now=estate.now)
     assert "estimated" not in said(api, third)
+
+
+def test_remembered_tenants_are_those_that_a_fresh_load_gives(api, estate, monkeypatch):
+    def assert_alike(count):
+        load = partial(load_tenants, [estate.project.id], with_launches=True, now=estate.now)
+        assert sorted(remembered := load(with_prices=False)) == sorted(load(with_prices=True))
+        assert len(remembered) == count
+
+    monkeypatch.setattr("runs.tenants.REMEMBERED_FROM", 1)
+    estate.add_host(blocks=8, gpus=8)
+    stopped, ended, _ = runs = [submit(api, f"firm-{number}", max_duration="1h") for number in range(3)]
+    for run in *runs, submit(api, "spare", **SPARE):
+        estate.start(run)
+    assert_alike(4)
+    api.post("runs/set_priority", {"run_name": "spare", "priority": 9})
+    api.stop(stopped)
+    late = submit(api, "late", max_duration="1h")
+    estate.settle()
+    estate.report(ended, 0, Ended, ending="exited", started=True, exit_status=0, message="")
+    assert_alike(5)
+    estate.start(late)
+    assert_alike(4)
 
 
 def test_a_preempted_run_is_stopped_gently_and_keeps_its_place(api, estate):
