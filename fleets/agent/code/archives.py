@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tarfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Callable, Iterator, Tuple
 
@@ -14,6 +14,7 @@ MAX_LINKED_BYTES = 2**30  # Hard links cost an archive nothing, but become copie
 
 _BLOCK_BYTES = 2**20
 _MAX_HEADER_BYTES = 16 * 1024
+_MAX_NAME_BYTES, _MAX_LINK_BYTES = 255, 4095  # Linux's limits.
 _MAX_GLOBAL_FIELDS = 16  # tarfile copies them for each member.
 _LONG_HEADERS = (b"x", b"X", b"g", b"L", b"K")  # PAX's and GNU's.
 
@@ -68,7 +69,7 @@ def _reading(file: IO[bytes]) -> Iterator[tarfile.TarFile]:
         # No client compresses, so refusing to decompress rules out bombs at no cost.
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8", tarinfo=_Header) as archive:
             yield archive
-    except (tarfile.TarError, ValueError, OverflowError, RecursionError, MemoryError):
+    except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError, MemoryError):
         raise BadArchive("it is not a whole, uncompressed tar archive") from None
 
 
@@ -77,7 +78,11 @@ def _checked_members(archive: tarfile.TarFile, tree: _Tree) -> Iterator[tuple[ta
         archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header in memory.
         if len(archive.pax_headers) > _MAX_GLOBAL_FIELDS:
             raise BadArchive(f"its global header has more than {_MAX_GLOBAL_FIELDS} fields")
-        yield member, tree.add(member)
+        parts = tree.add(member)
+        # A long header can make a file reach over those after it, and so unpack the same bytes many times.
+        if member.isreg() and member.offset_data + member.size > archive.offset:
+            raise tarfile.ReadError
+        yield member, parts
     # After the first header, tarfile takes a damaged one for the end.
     archive.fileobj.seek(archive.offset)
     if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -96,12 +101,17 @@ def _write_file(
             file.write(block)
             heed()
     path.chmod(member.mode & 0o777 | 0o400)
-    os.utime(path, (member.mtime, member.mtime))
+    with suppress(ValueError, OverflowError):  # A time that no clock has is no reason to lose the file.
+        os.utime(path, (member.mtime, member.mtime))
 
 
 def _native(name: str) -> str:
     """The same bytes on disk as in the archive, whatever the agent's locale."""
-    return os.fsdecode(name.encode(errors="surrogateescape"))
+    return os.fsdecode(_encode(name))
+
+
+def _encode(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
 
 
 class _Tree:
@@ -143,6 +153,8 @@ class _Tree:
             raise BadArchive(f"{_show(name)} is outside its folder")
         if len(parts) > MAX_DEPTH or "\0" in name:
             raise BadArchive(f"{_show(name)} is more than {MAX_DEPTH} folders deep, or holds a NUL")
+        if any(len(_encode(part)) > _MAX_NAME_BYTES for part in parts):
+            raise BadArchive(f"{_show(name)} has a name of more than {_MAX_NAME_BYTES} bytes")
         return parts
 
     def _insert(self, folder: dict[str, Any], name: str, entry: Any) -> Any:
@@ -178,6 +190,8 @@ class _Tree:
 
 def _check_symlink(member: tarfile.TarInfo, *, depth: int) -> None:
     """A `..` after a name could climb out of wherever another link leads, so all must come first."""
+    if len(_encode(member.linkname)) > _MAX_LINK_BYTES or "\0" in member.linkname:
+        raise BadArchive(f"the target of the link {_show(member.name)} is too long, or holds a NUL")
     steps = _split(member.linkname)
     climbs = steps.count("..")
     if member.linkname[:1] in ("", "/") or climbs > depth or ".." in steps[climbs:]:
