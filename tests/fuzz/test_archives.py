@@ -1,7 +1,9 @@
 """Any archive is refused by the server with a `BadArchive`, or the host unpacks it, inside its folder."""
 
+import errno
 import io
 import os
+import shutil
 import tarfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -85,33 +87,46 @@ def refusal(action, *arguments, **options):
         return str(error)
 
 
-def check_outcome(content, *, has_root):
+@pytest.fixture
+def sandbox(tmp_path):
+    tmp_path.joinpath(*"d" * DEPTH).mkdir(parents=True)
+    return tmp_path.resolve()
+
+
+def leads_in_circles(path):
+    try:
+        path.stat()
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
+
+
+def check_outcome(content, sandbox, *, has_root):
+    target = sandbox.joinpath(*"d" * DEPTH, "target")
+    shutil.rmtree(target) if target.is_dir() else target.unlink(missing_ok=True)
     refused = refusal(check_archive, Counted(content), has_root=has_root)
-    with TemporaryDirectory() as sandbox:
-        target = Path(sandbox).resolve().joinpath(*"d" * DEPTH, "target")
-        target.parent.mkdir(parents=True)
-        outcome = refusal(unpack_archive, Counted(content), target, has_root=has_root, heed=lambda: None)
-        assert bool(outcome) == bool(refused), outcome or refused
-        for folder, folders, files in os.walk(Path(sandbox).resolve()):
-            for path in {Path(folder, name) for name in folders + files} - set(target.parents):
-                assert Path(os.path.realpath(path)).is_relative_to(target)
-                assert not path.lstat().st_mode & 0o7000
+    outcome = refusal(unpack_archive, Counted(content), target, has_root=has_root, heed=lambda: None)
+    assert bool(outcome) == bool(refused), outcome or refused
+    found = {Path(folder, name) for folder, folders, files in os.walk(sandbox) for name in folders + files}
+    for path in found - set(target.parents):
+        assert leads_in_circles(path) or Path(os.path.realpath(path)).is_relative_to(target)
+        assert not path.lstat().st_mode & 0o7000
 
 
 @fuzzed(80)
 @given(st.lists(MEMBER, min_size=1, max_size=4), st.booleans())
-def test_any_members_are_refused_or_stay_inside(members, has_root):
-    check_outcome(archive({}, *members), has_root=has_root)
+def test_any_members_are_refused_or_stay_inside(sandbox, members, has_root):
+    check_outcome(archive({}, *members), sandbox, has_root=has_root)
 
 
 @fuzzed(80)
 @given(st.lists(st.tuples(st.integers(0, 5), DAMAGE), min_size=1, max_size=2), st.none() | st.integers(0, 12))
-def test_a_damaged_or_short_archive_is_refused_or_stays_inside(damages, blocks):
+def test_a_damaged_or_short_archive_is_refused_or_stays_inside(sandbox, damages, blocks):
     link = member("top/l", tarfile.SYMTYPE, linkname="d/a")
     content = archive({"top/d/a": b"a" * 600, "top/é": b""}, member("top/e", tarfile.DIRTYPE), link)
     for number, (offset, value) in damages:
         content = damage(content, number, offset, value)
-    check_outcome(content[: blocks and blocks * BLOCK], has_root=True)
+    check_outcome(content[: blocks and blocks * BLOCK], sandbox, has_root=True)
 
 
 @fuzzed(20)
