@@ -2,6 +2,7 @@
 
 import zlib
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import Annotated, Any, Self
 from uuid import UUID
 
@@ -24,6 +25,8 @@ from fleets.statuses import Ending, Health
 
 _Amount = Annotated[int, Field(ge=0, lt=2**53)]
 _Text = Annotated[str, AfterValidator(storable)]
+# Without the scope that IPv6 allows after a `%`, which is any text.
+_Address = Annotated[IPvAnyAddress, AfterValidator(lambda address: ip_address(address.packed))]
 
 
 class Report(BaseModel):
@@ -45,7 +48,7 @@ class HostFacts(Report):
     gpus: Annotated[list[GpuFacts], Field(max_length=256)]
     gpu_driver: _Text | None
     boot_id: Annotated[_Text, Field(max_length=64)]
-    addresses: list[IPvAnyAddress]
+    addresses: list[_Address]
     user: Annotated[str, Field(pattern=r"^[^\x00-\x1f]{0,255}$")] = ""
     runs_containers: bool
     health: Health

@@ -3,7 +3,6 @@
 No loop runs, and each call is rolled back. `DSTACKD_TEST_FUZZ=100` makes 100 unseeded calls of each route.
 """
 
-import os
 import socket
 from contextlib import contextmanager
 from io import BytesIO
@@ -30,8 +29,8 @@ from dstackd.core.api.openapi.texts import EXAMPLES
 from dstackd.urls import ROUTES
 from tests.api.tour import ARCHIVE, WEBHOOK_URL, furnish
 from tests.support.code import digest
+from tests.support.fuzzing import DEPTH
 
-DEPTH = int(os.environ.get("DSTACKD_TEST_FUZZ", 0))
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 PLACES = {"project_name": "main", "run_name": "fit", "backend_name": "aws"}
 # The proxy is not Django's, and readiness looks from other threads, which would not see the test's rows.

@@ -52,6 +52,21 @@ def test_dropped_connections_lose_no_output(fleet, lab):
     assert_nothing_was_lost(fleet, run, host)
 
 
+@patient
+def test_a_login_that_takes_five_seconds_loses_no_output(fleet, lab):
+    host = lab.host(profile="if [ -e ~/slow ]; then touch ~/signing-in; sleep 5; fi")
+    fleet.start(host)
+    wait_for = "until [ -e {} ]; do sleep 0.1; done".format
+    run = fleet.submit("seq 50", wait_for("~/signing-in"), "seq 51 99", wait_for("release"), "echo end")
+    fleet.api.wait_for_output(run, b"50")
+
+    (host.home / "slow").touch()
+    host.drop_connections()
+    fleet.api.wait_for_output(run, b"99")
+
+    assert_nothing_was_lost(fleet, run, host)
+
+
 @hasty
 @needs_namespace
 def test_a_long_outage_loses_the_jobs_but_never_the_host(fleet, lab):
