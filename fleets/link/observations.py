@@ -67,6 +67,7 @@ def _observe(
         yield "door", report.door
     if has_started and allocation.started_at is None:
         yield "started_at", now
+        yield "encrypted_workload", ""  # It is never sent again, and each line of output would copy it.
         changes.nudge(Task.PROCESS_RUN, allocation.owner_id)
     if isinstance(report, Output) and (size := report.offset + report.size - allocation.output_size) > 0:
         compressed = report.payload if size == report.size else zlib.compress(report.data[-size:])

@@ -20,6 +20,7 @@ class Allocation(models.Model):
     port = models.PositiveIntegerField(null=True, help_text="Where the workload serves, as it sees it.")
     is_on_host_network = models.BooleanField(default=False, help_text="Then that port is the host's too.")
 
+    # The link erases it sooner, once it has started.
     encrypted_workload = models.TextField(help_text="It holds secrets, so it is erased on release.")
     desired = models.CharField(max_length=8, choices=choices_of(Desired), default=Desired.RUN.value)
     released_at = models.DateTimeField(null=True)

@@ -46,6 +46,7 @@ class Estate:
     def __init__(self, project):
         self.project = project
         self._skipped = timedelta()
+        self._sent = {}  # Workloads, which are erased as they start.
 
     @property
     def now(self):
@@ -106,7 +107,8 @@ class Estate:
         return Allocation.objects.get(job__run_id=run["id"], job__job_num=job, job__superseded=False)
 
     def workload(self, run, job=0):
-        return json.loads(decrypt(self.allocation(run, job).encrypted_workload))
+        allocation = self.allocation(run, job)
+        return json.loads(decrypt(allocation.encrypted_workload or self._sent[allocation.id]))
 
     def start(self, run, job=0):
         self.settle()
@@ -124,4 +126,5 @@ class Estate:
 
     def report(self, run, job, kind, **fields):
         allocation = self.allocation(run, job)
+        self._sent.setdefault(allocation.id, allocation.encrypted_workload)
         return store_reports([(allocation.instance_id, kind(id=allocation.id, **fields))], now=self.now)
