@@ -5,6 +5,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 3 --dist loadgroup
 CLIENTS := .clients/0.22.5/.installed .clients/0.20.7/.installed
 KUBERNETES := .kubernetes/bin/kube-apiserver
+PEER := .peer/.installed
 
 # The tests' packages are compiled as they are first imported, which most of their modules never are.
 unexport PYTHONDONTWRITEBYTECODE
@@ -35,7 +36,7 @@ lint: .venv/.installed-dev
 	DSTACKD_DATA_DIR=.venv/scratch $(BIN)/python manage.py makemigrations --check --dry-run
 
 bench: $(BIN)/python
-	$(MAKE) --no-print-directory --jobs 3 packages kubernetes .venv/.installed-dev
+	$(MAKE) --no-print-directory --jobs 4 packages kubernetes .venv/.installed-dev $(PEER)
 	scripts/in-namespace $(BIN)/python -m tests.bench $(ARGS)
 
 chaos: packages .venv/.installed-dev
@@ -66,4 +67,10 @@ $(BIN)/python:
 .clients/%/.installed: | $(BIN)/python
 	$(PYTHON) -m venv --without-pip .clients/$*
 	$(BIN)/python -m pip --python .clients/$*/bin/python install --quiet --no-compile 'dstack==$*'
+	@touch $@
+
+# dstack's own server, which only the benchmarks run.
+$(PEER): | $(BIN)/python
+	$(PYTHON) -m venv --without-pip .peer
+	$(BIN)/python -m pip --python .peer/bin/python install --quiet 'dstack[server]==0.22.5' 'sentry-sdk<3'
 	@touch $@

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from tests.bench import (
@@ -17,6 +18,8 @@ from tests.bench import (
     services,
     ssh_hosts,
 )
+from tests.bench.peer.comparison import peer
+from tests.bench.peer.scenarios import Sizes
 
 SUITES = {
     "production": local_fleet.production,
@@ -32,13 +35,17 @@ SUITES = {
     "console": console.console,
     "parameter-sweep": parameter_sweeps.production,
     "parameter-sweep-embedded": parameter_sweeps.embedded,
+    "peer": peer,
 }
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
-    names = parser.parse_args().suites or list(SUITES)
+    Sizes.add_options(parser.add_argument_group("peer"))
+    options = parser.parse_args()
+    suites = SUITES | {"peer": partial(peer, sizes=Sizes.chosen_in(options))}
+    names = options.suites or list(SUITES)
     if unknown := set(names) - set(SUITES):
         parser.error(f"no suite is named {unknown.pop()}")
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.2f}")
@@ -46,7 +53,7 @@ def main():
     for name in names:
         print(f"\n{name}")
         with tempfile.TemporaryDirectory(prefix="dstackd-bench-") as folder:
-            for figure in SUITES[name](Path(folder)):
+            for figure in suites[name](Path(folder)):
                 print(figure, flush=True)
                 missed |= not figure.is_met
     return int(missed)

@@ -34,11 +34,15 @@ class Figure:
         return f"  {self.name:<52}{self.value:>9.1f} {self.unit:<12}{verdict}"
 
 
+def driver_options(**options):
+    defaults = {"label": "", "timeout": 300, "concurrency": 4, "config": {}, "jitter": 0.3, "command": "true"}
+    return Namespace(**defaults | options)
+
+
 def drive(server, scenario, **options):
     """Run one scenario of the load driver, and return its result if every run did what it should."""
-    defaults = {"label": "", "timeout": 300, "concurrency": 4, "config": {}, "jitter": 0.3, "command": "true"}
     client = load.Client(server.url, server.api.token)
-    result = load.measure(client, Namespace(**defaults | options), scenario)
+    result = load.measure(client, driver_options(**options), scenario)
     assert not any(result.get(key) for key in ("error", "timed_out", "failed", "lost")), result
     return result
 
