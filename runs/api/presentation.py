@@ -1,17 +1,18 @@
 """Runs as the client reads them. Stored specs are in wire form already, so none is parsed here."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
-from django.db.models import F, Window
+from django.db.models import F, QuerySet, Window
 from django.db.models.functions import RowNumber
 from django.utils import timezone
 
 from dstackd.core.api.routes import Call
 from dstackd.core.api.wire import ClientVersion, Json
+from dstackd.core.prepared import prepared
 from runs.api.quick_endings import show_quick_endings
 from runs.api.replies import (
     JobReply,
@@ -42,7 +43,7 @@ class _Viewer:
 
 
 def present_run(run: Run, call: Call) -> RunReply:
-    presented = present_runs([run], call, submissions=MAX_SUBMISSIONS_SHOWN)[0]
+    presented = _present_runs([run], _current_jobs(run.id), call, MAX_SUBMISSIONS_SHOWN)[0]
     show_quick_endings(run, presented, call.client_version)
     if run.held_for and run.finished_at and is_older(call.client_version):
         job, viewer = (
@@ -56,8 +57,20 @@ def present_run(run: Run, call: Call) -> RunReply:
 def present_runs(runs: Sequence[Run], call: Call, *, submissions: int | None) -> list[RunReply]:
     """Show the latest `submissions` of each job or, with None, no jobs."""
     unread = ["demand"] if submissions is not None else ["demand", "spec", "placement"]
+    jobs = Job.objects.current().filter(run__in=[run.id for run in runs]).defer(*unread)
+    return _present_runs(runs, jobs, call, submissions)
+
+
+@prepared
+def _current_jobs(run_id: UUID) -> QuerySet[Job]:
+    return Job.objects.current().filter(run=run_id).defer("demand")
+
+
+def _present_runs(
+    runs: Sequence[Run], current_jobs: Iterable[Job], call: Call, submissions: int | None
+) -> list[RunReply]:
     current: defaultdict[UUID, list[Job]] = defaultdict(list)
-    for job in Job.objects.current().filter(run__in=[run.id for run in runs]).defer(*unread):
+    for job in current_jobs:
         current[job.run_id].append(job)
     show_places(job for jobs in current.values() for job in jobs)
     retried = {run_id for run_id, jobs in current.items() if any(job.submission_num for job in jobs)}

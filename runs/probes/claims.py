@@ -7,10 +7,11 @@ from datetime import datetime, timedelta
 from uuid import UUID, uuid4
 
 from django.db import transaction
-from django.db.models import Min, Q, QuerySet
+from django.db.models import Q, QuerySet
 
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from dstackd.core.text import storable
 from runs.decisions.probes import ProbeResult, ProbeSpec, is_ready, why_failing
 from runs.models import Job
@@ -20,6 +21,7 @@ from runs.statuses import JobStatus
 LEASE = timedelta(seconds=10)
 BATCH_SIZE = 50
 MISSES_TO_TELL = 3  # Fewer are usual while a job ends.
+_NO_MACHINE = UUID(int=0)
 
 
 class Entry(ProbeResult):
@@ -40,9 +42,13 @@ class Claim:
 
 
 def next_due_at(machine_id: UUID | None = None) -> datetime | None:
+    return next(iter(_first_due_at(machine_id or _NO_MACHINE)), None)
+
+
+@prepared
+def _first_due_at(machine_id: UUID) -> QuerySet[Job, datetime | None]:
     jobs = _probed().filter(_reachable_from(machine_id))
-    due_at: datetime | None = jobs.aggregate(first=Min("probe_due_at"))["first"]
-    return due_at
+    return jobs.order_by("probe_due_at").values_list("probe_due_at", flat=True)[:1]
 
 
 def probed_job_ids() -> list[UUID]:
