@@ -8,10 +8,11 @@ from typing import Any
 from celery import Celery, Task
 from celery.signals import task_received
 from django.conf import settings
-from django.db import InterfaceError, OperationalError, close_old_connections
+from django.db import InterfaceError, OperationalError
 
 from dstackd.core.backlog import Backlog
 from dstackd.core.connections import borrowed_connection
+from dstackd.core.liveness import refresh_connection
 from dstackd.core.tallies import TASK_TIMES
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class DatabaseTask(Task):  # type: ignore[type-arg]  # Only its stubs are generi
         if received_at and not _backlogs[is_slow].begin(work, received_at=received_at, now=time.monotonic()):
             return
         with borrowed_connection() if is_slow else nullcontext():
-            close_old_connections()
+            refresh_connection()
             started_at, outcome = time.monotonic(), "failed"
             try:
                 self.run(*arguments, **keywords)

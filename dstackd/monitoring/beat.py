@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import uuid4
 
@@ -17,14 +17,18 @@ from celery import Celery
 from django.db import Error, connection
 from django.db.models import Q
 from django.db.models.functions import Now
+from django_celery_beat.models import PeriodicTasks
 from django_celery_beat.schedulers import DatabaseScheduler
 
+from dstackd.core.liveness import refresh_connection
 from dstackd.monitoring.models import SILENCE_LIMIT, BeatLease
 from dstackd.monitoring.pulse import Condition
 
-LEASE_TTL = timedelta(seconds=6)
-RENEWAL_SECONDS = 1.0
-RETRY_SECONDS = 2.0  # Longer than a renewal, so that a beat that stands by gets its chance.
+LEASE_TTL = timedelta(seconds=7)
+RENEWAL_SECONDS = 2.0
+STANDBY_SECONDS = 1.0
+RETRY_SECONDS = 2.0  # Longer than that, so that a beat that stands by gets its chance.
+EDITS_SECONDS = 4.0  # Between looks for an edit of the schedule. Celery would look before each sweep.
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +38,15 @@ class Lease:
         self._holder = uuid4()
         self._renewed_at = -math.inf
 
+    @property
+    def renewal_at(self) -> float:
+        """On the monotonic clock."""
+        return self._renewed_at + RENEWAL_SECONDS
+
     def hold(self) -> bool:
         """Take or keep it. Each write is one statement, so that a frozen beat holds no lock on the row."""
         asked_at = time.monotonic()
-        if asked_at - self._renewed_at < RENEWAL_SECONDS:
+        if asked_at < self.renewal_at:
             return True
         is_open = Q(holder=self._holder) | Q(holder=None) | Q(renewed_at__lt=Now() - LEASE_TTL)
         if BeatLease.objects.filter(is_open).update(holder=self._holder, renewed_at=Now()):
@@ -92,19 +101,19 @@ class Beat:
             return
         logger.info("Another beat sends the sweeps, so this one stands by")
         self._trouble = ""
-        while not self._stopping.wait(RENEWAL_SECONDS):
+        while not self._stopping.wait(STANDBY_SECONDS):
             if self._may_send():
                 logger.info("This beat takes over")
                 return
 
     def _lead(self) -> None:
-        scheduler = _Scheduler(self._app, send=self._send)
+        scheduler = Scheduler(self._app, send=self._send)
         tick_at = 0.0
         while self._may_send():
             if time.monotonic() >= tick_at:
                 tick_at = scheduler.tick() + time.monotonic()
-            pause = tick_at - time.monotonic()
-            self._stopping.wait(min(pause, RENEWAL_SECONDS) if self._lease else pause)
+            wake_at = min(tick_at, self._lease.renewal_at) if self._lease else tick_at
+            self._stopping.wait(wake_at - time.monotonic())
 
     def _send(self, scheduler: DatabaseScheduler, entry: Any) -> None:
         if self._may_send():  # Asked again, as the process may have been frozen since the tick began.
@@ -112,13 +121,28 @@ class Beat:
             self._trouble = ""
 
 
-class _Scheduler(DatabaseScheduler):  # type: ignore[misc]  # It has no stubs.
+class Scheduler(DatabaseScheduler):  # type: ignore[misc]  # It has no stubs.
     producer = None  # The app's own fails at once when the broker is away. This one would wait for ever.
 
+    _last_timestamp: datetime | None
+
     def __init__(self, app: Celery, *, send: Callable[[DatabaseScheduler, Any], None]) -> None:
+        self._looked_at = -math.inf
         super().__init__(app)
         self._finalize.cancel()  # It would keep the scheduler of each earlier lead in memory.
         self._send = send
+
+    def adjust(self, seconds: float | None) -> float | None:
+        """Celery's would wake 10 ms early, and spin until the sweep is due."""
+        return seconds
+
+    def schedule_changed(self) -> bool:
+        if time.monotonic() - self._looked_at < EDITS_SECONDS:
+            return False
+        self._looked_at = time.monotonic()
+        refresh_connection()
+        seen, self._last_timestamp = self._last_timestamp, PeriodicTasks.last_change()
+        return seen != self._last_timestamp
 
     def apply_entry(self, entry: Any, producer: None = None) -> None:
         self._send(self, entry)

@@ -10,10 +10,11 @@ from datetime import timedelta
 from typing import NamedTuple
 from uuid import UUID, uuid4
 
-from django.db import Error, close_old_connections
+from django.db import Error
 from django.db.models.functions import Now
 from django.utils import timezone
 
+from dstackd.core.liveness import refresh_connection
 from dstackd.monitoring.models import Presence
 from dstackd.monitoring.totals import prune_tallies, store_tallies
 
@@ -56,7 +57,7 @@ class Pulse:
             self._woken.wait(pause)
             self._woken.clear()
             try:
-                close_old_connections()
+                refresh_connection()
                 pause, was_stored = self._seconds if self.report() else TROUBLED_PULSE_SECONDS, True
             except Error as error:
                 if was_stored:
