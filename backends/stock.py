@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
+from typing import Any
 from uuid import UUID
 from weakref import WeakValueDictionary
 
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from backends import inquiries
@@ -17,19 +19,23 @@ from backends.packing import unpack
 from backends.questions import read_questions, trouble_of
 from backends.types import BackendType
 from dstackd.core.errors import Refused
+from dstackd.core.prepared import prepared
 from dstackd.core.text import without_markup
 
 SHELVES_KEPT_FOR = timedelta(days=1)  # Those of a project that nobody asks about any more.
 
 
+@prepared
+def _stall_rows(project_id: UUID) -> QuerySet[Account, Any]:
+    accounts = Account.objects.existing().filter(project_id=project_id).order_by("name")
+    columns = (f"stock__{it}" for it in ("digest", "trouble", "takes_searches", "inquiries", "questions"))
+    return accounts.values_list("id", "name", *columns)
+
+
 def load_stalls(project_id: UUID) -> list[Stall]:
     """One small query, unless a survey has found other offers. It calls no provider and imports no SDK."""
     now, stalls = timezone.now(), []
-    accounts = Account.objects.existing().filter(project_id=project_id).order_by("name")
-    columns = (f"stock__{it}" for it in ("digest", "trouble", "takes_searches", "inquiries", "questions"))
-    for account_id, name, digest, trouble, takes_searches, *stored in accounts.values_list(
-        "id", "name", *columns
-    ):
+    for account_id, name, digest, trouble, takes_searches, *stored in _stall_rows(project_id):
         asked, questions = inquiries.read_inquiries(stored[0]), read_questions(stored[1])
         if not trouble and (unanswered := trouble_of(questions, now)):
             trouble = f"Its offers may be old or missing. {unanswered}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from uuid import UUID
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from backends import inquiries, searches
 from backends.calls import backend_of
@@ -22,6 +22,7 @@ from backends.protocol import Backend, Survey
 from backends.stock import load_stalls
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from dstackd.core.text import storable
 
 SURVEY_EVERY = Backend.SURVEY_EVERY
@@ -41,8 +42,9 @@ class Outcome:
     good_for: timedelta = SURVEY_EVERY
 
 
-def due_account_ids(now: datetime) -> list[UUID]:
-    return list(Account.objects.existing().filter(_is_due(now)).values_list("id", flat=True))
+@prepared
+def due_account_ids(now: datetime) -> QuerySet[Account, UUID]:
+    return Account.objects.existing().filter(_is_due(now)).values_list("id", flat=True)
 
 
 def reconcile_stock(account_id: UUID, *, now: datetime) -> None:

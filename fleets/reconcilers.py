@@ -2,11 +2,12 @@ from datetime import datetime
 from uuid import UUID
 
 from django.conf import settings
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from dstackd.core.alarms import nudge_at
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from fleets.cloud.clusters import retire_unused_groups
 from fleets.cloud.upkeep import keep_up
 from fleets.decisions.silence import CHECK_INTERVAL, UNREACHABLE_AT, decide_silence
@@ -17,8 +18,9 @@ from fleets.models.machines import InstanceQuerySet
 from fleets.statuses import READY_STATUSES, Ending, FleetStatus, InstanceStatus
 
 
-def due_fleet_ids(now: datetime) -> list[UUID]:
-    return list(Fleet.objects.filter(due_at__lte=now).values_list("id", flat=True))
+@prepared
+def due_fleet_ids(now: datetime) -> QuerySet[Fleet, UUID]:
+    return Fleet.objects.filter(due_at__lte=now).values_list("id", flat=True)
 
 
 def reconcile_fleet(fleet_id: UUID, *, now: datetime) -> None:
@@ -39,9 +41,10 @@ def reconcile_fleet(fleet_id: UUID, *, now: datetime) -> None:
         nudge_at(Task.PROCESS_FLEET, fleet_id, due_at)
 
 
-def due_instance_ids(now: datetime) -> list[UUID]:
+@prepared
+def due_instance_ids(now: datetime) -> QuerySet[Instance, UUID]:
     unheard = _unheard().filter(silent_for=None).values("id")
-    return list(Instance.objects.filter(Q(due_at__lte=now) | Q(id__in=unheard)).values_list("id", flat=True))
+    return Instance.objects.filter(Q(due_at__lte=now) | Q(id__in=unheard)).values_list("id", flat=True)
 
 
 def _unheard() -> InstanceQuerySet:

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from dstackd.core.models import Project
+from dstackd.core.prepared import prepared
 from fleets.models import Export, Fleet
 from fleets.models.exports import ExportQuerySet
 from fleets.statuses import FleetStatus
@@ -27,15 +28,17 @@ class Loan(NamedTuple):
 
 def load_loans() -> list[Loan]:
     """All on the server, in one query. They are few, and without exports it reads an empty table."""
-    exports = Export.objects.filter(fleets__status=FleetStatus.ACTIVE)
-    columns = ("fleets", "project_id", "project__name", "importers", "importers__deleted_at", "is_global")
     return [
         Loan(fleet_id, lender_id, lender_name, borrower_id)
-        for fleet_id, lender_id, lender_name, borrower_id, deleted_at, is_global in exports.values_list(
-            *columns
-        )
+        for fleet_id, lender_id, lender_name, borrower_id, deleted_at, is_global in _loan_rows()
         if is_global or (borrower_id and not deleted_at)
     ]
+
+
+@prepared
+def _loan_rows() -> QuerySet[Export, Any]:
+    columns = ("fleets", "project_id", "project__name", "importers", "importers__deleted_at", "is_global")
+    return Export.objects.filter(fleets__status=FleetStatus.ACTIVE).values_list(*columns)
 
 
 def domain_of(project_id: UUID) -> list[UUID]:

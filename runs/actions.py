@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from datetime import datetime
 from uuid import UUID
 
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from dstackd.core.actions.projects import lock_project
@@ -13,6 +14,7 @@ from dstackd.core.errors import AlreadyExists, NotFound, Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from dstackd.core.text import quoted
 from fleets.models import FleetKind
 from runs.admission import admit, with_defaults
@@ -34,10 +36,20 @@ def get_run(project: Project, *, name: str | None = None, run_id: UUID | None = 
     """By id, a deleted run is found too."""
     if name is None and run_id is None:
         raise Refused("Give the run's `run_name` or `id`.")
-    runs = project.runs.filter(id=run_id) if run_id else project.runs.existing().filter(name=name)
-    for run in runs.with_names():
+    for run in _runs_by_id(project.id, run_id) if run_id else runs_named(project.id, name or ""):
         return run
     raise NotFound(f"Run '{run_id or name}' does not exist in project '{project}'.")
+
+
+@prepared
+def _runs_by_id(project_id: UUID, run_id: UUID) -> QuerySet[Run]:
+    return Run.objects.filter(project=project_id, id=run_id).with_names()
+
+
+@prepared
+def runs_named(project_id: UUID, name: str) -> QuerySet[Run]:
+    """One or none."""
+    return Run.objects.existing().filter(project=project_id, name=name).with_names()
 
 
 def apply_run(project: Project, spec: RunSpec, *, was_planned: Callable[[Run], bool], actor: User) -> Run:
@@ -58,7 +70,7 @@ def apply_admitted(
         lock_project(project)
         now = timezone.now()
         spec = spec.model_copy(update={"run_name": spec.run_name or generate_name(project.runs.existing())})
-        current = project.runs.existing().filter(name=spec.run_name).locked().first()
+        current = next(iter(_lock_runs_named(project.id, spec.run_name or "")), None)
         if current is not None and current.finished_at is None:
             if not was_planned(current):
                 raise AlreadyExists(
@@ -111,6 +123,11 @@ def delete_runs(project: Project, names: Collection[str], *, actor: User) -> Non
 def refuse_while_it_has_active_runs(project: Project, **_: object) -> None:
     if names := project.runs.unfinished().values_list("name", flat=True)[:10]:
         raise Refused(f"Project '{project}' still has active runs. Stop {quoted(names)} first.")
+
+
+@prepared
+def _lock_runs_named(project_id: UUID, name: str) -> QuerySet[Run]:
+    return Run.objects.existing().filter(project=project_id, name=name).locked()
 
 
 def _lock_runs(project: Project, names: Collection[str]) -> list[Run]:

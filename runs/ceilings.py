@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from uuid import UUID
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from dstackd.core.errors import Refused
 from dstackd.core.models import Allowance, Project, User
+from dstackd.core.prepared import prepared
 from runs.decisions.ceilings import why_above
 from runs.decisions.standing import Limits
 from runs.job_specs import build_demand
@@ -17,7 +18,7 @@ from runs.specs.run import RunSpec
 
 def check_ceilings(spec: RunSpec, project: Project, actor: User) -> None:
     """An active run of that name stays its owner's, so theirs is the allowance that counts for it."""
-    if not project.allowances.exists():
+    if not _any_allowance(project.id):
         return
     active = project.runs.existing().unfinished().filter(name=spec.run_name or "")
     allowances = _load(project, active.values_list("user_id", flat=True).first() or actor.id)
@@ -31,6 +32,11 @@ def check_ceilings(spec: RunSpec, project: Project, actor: User) -> None:
 
 def check_priority(priority: int, project: Project, owner_id: UUID) -> None:
     _check_priority(priority, _load(project, owner_id))
+
+
+@prepared
+def _any_allowance(project_id: UUID) -> QuerySet[Allowance, object]:
+    return Allowance.objects.filter(project=project_id).values_list("pk")[:1]
 
 
 def _load(project: Project, user_id: UUID) -> list[Allowance]:

@@ -77,7 +77,8 @@ def bind(run: Run, needed: Sequence[Run]) -> list[Dependency]:
 
 def await_runs(changes: Changes, needed: Iterable[Run], *, now: datetime) -> None:
     """Raise their versions: a pass that is finishing one has either committed, or starts afresh and knows."""
-    for run in Run.objects.filter(id__in=[it.id for it in needed if it.status != RunStatus.DONE]).locked():
+    ids = [it.id for it in needed if it.status != RunStatus.DONE]
+    for run in Run.objects.filter(id__in=ids).locked() if ids else ():
         changes.update(run, is_awaited=True)
         if run.finished_at is not None:
             changes.update(run, due_at=now)

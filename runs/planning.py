@@ -13,6 +13,7 @@ from dstackd.core.models import Project, User
 from fleets.capacity import load_capacity
 from fleets.cloud.market import load_market
 from fleets.decisions.capacity import imagined_fleet
+from runs.actions import runs_named
 from runs.admission import admit, admit_as_given
 from runs.code import check_login
 from runs.decisions.candidates import Candidate, Candidates, Supply, find_candidates
@@ -87,7 +88,7 @@ def plan_run(
 ) -> Plan:
     """With `offers_only`, no policy is asked, and a spec that names no fleet sees offers that none takes."""
     spec = (admit_as_given if offers_only else admit)(spec, project, user)
-    current = project.runs.existing().filter(name=spec.run_name or "").with_names().first()
+    current = next(iter(runs_named(project.id, spec.run_name or "")), None)
     is_update = (
         current is not None and current.finished_at is None and not frozen_changes(current.run_spec, spec)
     )

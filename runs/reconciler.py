@@ -5,15 +5,16 @@ from datetime import datetime
 from uuid import UUID
 
 from django.db import InterfaceError, OperationalError
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from dstackd.core.changes import Conflict, atomic_changes
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from fleets.models import Allocation
 from runs.dependencies import tell_dependents
 from runs.maintenance.drains import TO_REQUEUE, follow_drain
 from runs.maintenance.suspects import judge_hosts
-from runs.models import Run
+from runs.models import Job, Run
 from runs.passes import NATURAL_ENDS
 from runs.services.reconciler import ServicePass
 from runs.statuses import JobStatus, RunReason, RunStatus
@@ -25,6 +26,11 @@ logger = logging.getLogger(__name__)
 
 
 def due_run_ids(now: datetime) -> set[UUID]:
+    return set(_due_run_ids(now))
+
+
+@prepared
+def _due_run_ids(now: datetime) -> QuerySet[Run, UUID]:
     """Those whose time has come, and those whose host has reported something that they do not show yet."""
     unseen = (
         ~Q(ending="")
@@ -34,16 +40,16 @@ def due_run_ids(now: datetime) -> set[UUID]:
     reported = Allocation.objects.filter(unseen | TO_REQUEUE, released_at=None).values_list(
         "owner_id", flat=True
     )
-    return set(Run.objects.filter(due_at__lte=now).values_list("id", flat=True).union(reported))
+    return Run.objects.filter(due_at__lte=now).values_list("id", flat=True).union(reported)
 
 
 def reconcile_run(run_id: UUID, *, now: datetime) -> None:
     """Take every step that the run can take now. Safe to call late, twice or for nothing."""
     try:
-        has_work = Q(finished_at=None) | Q(is_awaited=True)
-        for run in Run.objects.filter(has_work, id=run_id).select_related("service"):
-            unread = ("demand", "placement", "allocation__encrypted_workload")
-            jobs = list(run.jobs.current().select_related("allocation").defer(*unread))
+        for run in _runs_with_work(run_id):
+            jobs = _current_jobs(run_id)
+            for job in jobs:
+                job.run = run
             with atomic_changes() as changes:
                 if run.finished_at is not None:
                     tell_dependents(changes, run, now=now)
@@ -59,6 +65,17 @@ def reconcile_run(run_id: UUID, *, now: datetime) -> None:
     except Exception:
         logger.exception("Run %s cannot be processed", run_id)
         _count_error(run_id, now)
+
+
+@prepared
+def _runs_with_work(run_id: UUID) -> QuerySet[Run]:
+    return Run.objects.filter(Q(finished_at=None) | Q(is_awaited=True), id=run_id).select_related("service")
+
+
+@prepared
+def _current_jobs(run_id: UUID) -> QuerySet[Job]:
+    unread = ("demand", "placement", "allocation__encrypted_workload")
+    return Job.objects.current().filter(run=run_id).select_related("allocation").defer(*unread)
 
 
 def _count_error(run_id: UUID, now: datetime) -> None:

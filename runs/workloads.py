@@ -22,7 +22,8 @@ PEER_PORT = 10022
 
 def load_secrets(project_id: UUID, texts: Iterable[str]) -> dict[str, str]:
     """The values of those of the project's secrets that `texts` refer to."""
-    names = {name for text in texts for name in secret_names(text)}
+    if not (names := {name for text in texts for name in secret_names(text)}):
+        return {}
     return {
         secret.name: secret.value for secret in Secret.objects.filter(project_id=project_id, name__in=names)
     }

@@ -15,6 +15,7 @@ from django.urls import get_resolver
 
 from dstackd.celery import app, create_app
 from dstackd.command.shutdown import GRACE_SECONDS, Shutdown
+from dstackd.command.web_server import WebServer
 from dstackd.core.alarms import ring_alarms
 from dstackd.core.errors import CannotStart
 from dstackd.core.models import Project
@@ -74,10 +75,8 @@ def start_web(shutdown: Shutdown, listeners: Listeners) -> None:
         timeout_keep_alive=75,  # Longer than proxies keep theirs, so that they never reuse a closing one.
         timeout_graceful_shutdown=int(GRACE_SECONDS) - 1,
     )
-    server = uvicorn.Server(config)
-    shutdown.spawn(
-        "web", lambda: server.run([listeners.web]), stop=lambda: setattr(server, "should_exit", True)
-    )
+    server = WebServer(config)
+    shutdown.spawn("web", lambda: server.run([listeners.web]), stop=server.stop)
     shutdown.spawn("ssh", lambda: _serve_ssh(listeners.ssh))
     _pulse(shutdown).add("web")
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from uuid import UUID
 
 from django.conf import settings
 from django.db.models import QuerySet
 
 from dstackd.core.errors import Forbidden
-from dstackd.core.models import Project, ProjectRole, User
+from dstackd.core.models import Member, Project, ProjectRole, User
+from dstackd.core.prepared import prepared
 
 _RANKS = {None: 0, ProjectRole.VIEWER: 1, ProjectRole.USER: 2, ProjectRole.MANAGER: 3, ProjectRole.ADMIN: 4}
 
@@ -38,13 +40,23 @@ def secrets_role() -> ProjectRole:
 
 def find_access(user: User, project_name: str) -> Access | None:
     """Return None if there is no such project."""
-    project = Project.objects.existing().filter(name=project_name).first()
+    project = next(iter(_projects_named(project_name)), None)
     if project is None:
         return None
     if user.is_global_admin:
         return Access(user, project, ProjectRole.ADMIN)
-    role = project.members.filter(user=user).values_list("role", flat=True).first()
+    role = next(iter(_roles(project.id, user.id)), None)
     return Access(user, project, ProjectRole(role) if role else None)
+
+
+@prepared
+def _projects_named(name: str) -> QuerySet[Project]:
+    return Project.objects.existing().filter(name=name)
+
+
+@prepared
+def _roles(project_id: UUID, user_id: UUID) -> QuerySet[Member, str]:
+    return Member.objects.filter(project=project_id, user=user_id).values_list("role", flat=True)
 
 
 def projects_of(user: User, role: ProjectRole) -> QuerySet[Project]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
-from django.db import close_old_connections
+from dstackd.core.liveness import refresh_connection
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -15,7 +15,7 @@ _threads = ThreadPoolExecutor(2, thread_name_prefix="database")  # Each keeps it
 
 async def in_database(function: Callable[P, Result], *arguments: P.args, **keywords: P.kwargs) -> Result:
     def call() -> Result:
-        close_old_connections()
+        refresh_connection()
         return function(*arguments, **keywords)
 
     return await asyncio.wrap_future(_threads.submit(call))

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from functools import cache, partial
 from uuid import UUID
 
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from backends.calls import calling
 from backends.capabilities import PlacementGroups
@@ -14,6 +14,7 @@ from backends.models import Account
 from backends.offers import Place
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from fleets.models import Fleet, Instance, Launch, PlacementGroup
 from fleets.models.machines import InstanceQuerySet
 from fleets.statuses import InstanceStatus
@@ -96,8 +97,9 @@ def retire_unused_groups(changes: Changes, fleet: Fleet, *, now: datetime) -> No
             changes.nudge(Task.PROCESS_PLACEMENT_GROUP, group_id)
 
 
-def due_group_ids(now: datetime) -> list[UUID]:
-    return list(PlacementGroup.objects.filter(due_at__lte=now).values_list("id", flat=True))
+@prepared
+def due_group_ids(now: datetime) -> QuerySet[PlacementGroup, UUID]:
+    return PlacementGroup.objects.filter(due_at__lte=now).values_list("id", flat=True)
 
 
 def reconcile_placement_group(group_id: UUID, *, now: datetime) -> None:

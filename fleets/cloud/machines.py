@@ -8,12 +8,14 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 from django.conf import settings
+from django.db.models import QuerySet
 
 from backends.errors import BackendError, Throttled, Unsure
 from backends.protocol import CALL_TIMEOUT
 from dstackd.core.alarms import nudge_at
 from dstackd.core.changes import atomic_changes
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from dstackd.core.text import storable
 from fleets.cloud.choosing import open_next_launch
 from fleets.cloud.clusters import load_cluster
@@ -33,8 +35,9 @@ LONGEST_GAP = 4 * CALL_TIMEOUT  # Between two steps, with the server up and the 
 _NOT_CONFIRMED = "The provider has not confirmed the machine's end:"
 
 
-def due_machine_ids(now: datetime) -> list[UUID]:
-    return list(Instance.objects.filter(machine_due_at__lte=now).values_list("id", flat=True))
+@prepared
+def due_machine_ids(now: datetime) -> QuerySet[Instance, UUID]:
+    return Instance.objects.filter(machine_due_at__lte=now).values_list("id", flat=True)
 
 
 def reconcile_machine(instance_id: UUID, *, now: datetime) -> None:

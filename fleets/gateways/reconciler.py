@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 from django.conf import settings
+from django.db.models import QuerySet
 
 from backends.calls import calling
 from backends.capabilities import BalancerOrder, Balancers
@@ -13,6 +14,7 @@ from backends.errors import BackendError, OutOfTurn
 from dstackd.core.alarms import nudge_at
 from dstackd.core.changes import Changes, Conflict, atomic_changes
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from dstackd.core.text import storable
 from fleets.decisions.silence import decide_silence
 from fleets.decisions.terminations import Termination
@@ -31,8 +33,9 @@ INTERVAL = timedelta(seconds=2)  # What a request waits to wake its service, and
 LONGEST_GAP = 2 * timedelta(seconds=FIRST_CALL_SECONDS)  # Between two passes, with the server up.
 
 
-def due_gateway_ids(now: datetime) -> list[UUID]:
-    return list(Gateway.objects.filter(due_at__lte=now).values_list("id", flat=True))
+@prepared
+def due_gateway_ids(now: datetime) -> QuerySet[Gateway, UUID]:
+    return Gateway.objects.filter(due_at__lte=now).values_list("id", flat=True)
 
 
 def reconcile_gateway(gateway_id: UUID, *, now: datetime) -> None:

@@ -3,11 +3,12 @@
 from datetime import datetime, timedelta
 from uuid import UUID
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from dstackd.core.changes import atomic_changes
 from dstackd.core.encryption import decrypt, encrypt
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from dstackd.core.ssh_keys import generate_key_pair
 from dstackd.core.text import storable
 from fleets.gateways.observations import note_departure
@@ -26,9 +27,10 @@ _NEEDS_KEY = Q(is_wanted=True, has_failed=False, gateway__is_deleting=False) & (
 _IS_OVER = Q(has_left=True) | Q(is_wanted=False, gateway__is_deleting=True) | REPLICA_IS_GONE
 
 
-def due_upstream_ids(now: datetime) -> list[UUID]:
+@prepared
+def due_upstream_ids(now: datetime) -> QuerySet[Upstream, UUID]:
     due = Upstream.objects.filter(_NEEDS_KEY | _IS_OVER).exclude(retry_at__gt=now)
-    return list(due.values_list("pk", flat=True))
+    return due.values_list("pk", flat=True)
 
 
 def reconcile_upstream(allocation_id: UUID, *, now: datetime) -> None:

@@ -4,21 +4,23 @@ import math
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from django.db import transaction
-from django.db.models import F, Q
+from django.db.models import F, QuerySet
 from django.db.models.functions import Now
 
 from dstackd.core.bulk import update_rows
 from dstackd.core.nudges import LEASES, Channel, send_nudges
+from dstackd.core.prepared import prepared
 from fleets.models import Instance, Link
 from fleets.models.machines import InstanceQuerySet
 from fleets.statuses import InstanceStatus
 
 FORGOTTEN_AFTER = timedelta(hours=1)
 MAX_HANDED_OVER = 10  # At one renewal: each costs its host a reconnection.
+_COLUMNS = ("id", "link_id", "link_epoch", "status", "local_machine_id")
 
 
 class Lease(NamedTuple):
@@ -47,10 +49,8 @@ class Leases:
             Link.objects.filter(seen_at__lt=Now() - FORGOTTEN_AFTER).delete()
             Link.objects.create(id=self._link_id, seen_at=Now())
         self.renewed_at = time.monotonic()
-        alive = set(Link.objects.alive().values_list("id", flat=True))
-        reachable = Q(local_machine_id=None) | Q(local_machine_id=self._local_machine_id)
-        columns = ("id", "link_id", "link_epoch", "status", "local_machine_id")
-        rows = list(Instance.objects.addressable().filter(reachable).values_list(*columns, named=True))
+        alive = set(_living_link_ids())
+        rows = [row for row in _addressable_rows() if row.local_machine_id in (None, self._local_machine_id)]
 
         remote = [row for row in rows if row.local_machine_id is None]
         held = [row.id for row in remote if row.link_id == self._link_id]
@@ -63,7 +63,7 @@ class Leases:
             _reassign(self.instances.filter(id__in=held[: min(-room, MAX_HANDED_OVER)]), None)
             transaction.on_commit(_wake_other_links)
         if wanted or room < 0:
-            rows = list(self.instances.values_list(*columns, named=True))
+            rows = list(self.instances.values_list(*_COLUMNS, named=True))
         return {
             row.id: Lease(row.link_epoch, row.status == InstanceStatus.TERMINATING)
             for row in rows
@@ -93,6 +93,16 @@ def revoke_lease(instance: Instance) -> None:
 def forget_all_links() -> None:
     """For a server that knows itself to be alone, and so need not wait for its predecessor's leases."""
     Link.objects.all().delete()
+
+
+@prepared
+def _living_link_ids() -> QuerySet[Link, UUID]:
+    return Link.objects.alive().values_list("id", flat=True)
+
+
+@prepared
+def _addressable_rows() -> QuerySet[Instance, Any]:
+    return Instance.objects.addressable().values_list(*_COLUMNS, named=True)
 
 
 def _reassign(instances: InstanceQuerySet, link_id: UUID | None) -> None:

@@ -3,8 +3,11 @@
 from datetime import datetime
 from uuid import UUID
 
+from django.db.models import QuerySet
+
 from dstackd.core.alarms import nudge_at
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from fleets.models.volumes import Attachment, Volume
 from fleets.statuses import AttachmentStatus, VolumeStatus
 from fleets.volumes.attaching import attach, detach
@@ -14,8 +17,9 @@ from fleets.volumes.mounting import follow_mountings
 from fleets.volumes.steps import Step
 
 
-def due_volume_ids(now: datetime) -> list[UUID]:
-    return list(Volume.objects.filter(due_at__lte=now).values_list("id", flat=True))
+@prepared
+def due_volume_ids(now: datetime) -> QuerySet[Volume, UUID]:
+    return Volume.objects.filter(due_at__lte=now).values_list("id", flat=True)
 
 
 def reconcile_volume(volume_id: UUID, *, now: datetime) -> None:

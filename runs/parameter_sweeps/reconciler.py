@@ -3,8 +3,11 @@
 from datetime import datetime
 from uuid import UUID
 
+from django.db.models import QuerySet
+
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from runs.actions import stop_run
 from runs.decisions.dependencies import HeldFor
 from runs.holds import BATCH_SIZE, end_held, one_after_another, release
@@ -13,8 +16,9 @@ from runs.models.runs import RunQuerySet
 from runs.statuses import RunReason, RunStatus
 
 
-def due_parameter_sweep_ids(now: datetime) -> list[UUID]:
-    return list(ParameterSweep.objects.filter(due_at__lte=now).values_list("id", flat=True))
+@prepared
+def due_parameter_sweep_ids(now: datetime) -> QuerySet[ParameterSweep, UUID]:
+    return ParameterSweep.objects.filter(due_at__lte=now).values_list("id", flat=True)
 
 
 def reconcile_parameter_sweep(sweep_id: UUID, *, now: datetime) -> None:

@@ -1,5 +1,5 @@
 import hashlib
-from datetime import timedelta
+from datetime import datetime, timedelta
 from uuid import uuid4
 
 from django.contrib.auth.base_user import AbstractBaseUser
@@ -8,6 +8,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from dstackd.core.models.base import Subject, TargetKind
+from dstackd.core.prepared import prepared
 
 DEFAULT_TOKEN_NAME = "default"
 MAX_TOKEN_NAME_LENGTH = 100
@@ -65,11 +66,11 @@ class User(Subject, AbstractBaseUser):
 
 
 class TokenQuerySet(models.QuerySet["Token"]):
-    def unexpired(self) -> "TokenQuerySet":
-        return self.filter(Q(expires_at=None) | Q(expires_at__gt=timezone.now()))
+    def unexpired(self, now: datetime | None = None) -> "TokenQuerySet":
+        return self.filter(Q(expires_at=None) | Q(expires_at__gt=now or timezone.now()))
 
-    def working(self) -> "TokenQuerySet":
-        return self.unexpired().filter(user__is_active=True)
+    def working(self, now: datetime | None = None) -> "TokenQuerySet":
+        return self.unexpired(now).filter(user__is_active=True)
 
 
 class Token(models.Model):
@@ -102,12 +103,10 @@ class Token(models.Model):
     @classmethod
     def holder_of(cls, token: str) -> User | None:
         """The active user whom `token` stands for, with it as their `presented_token`."""
-        try:
-            row = cls.objects.working().select_related("user").get(digest=cls.digest_of(token))
-        except cls.DoesNotExist:
-            return None
-        row.user.presented_token = row
-        return row.user
+        for row in _working_tokens(cls.digest_of(token), timezone.now()):
+            row.user.presented_token = row
+            return row.user
+        return None
 
     def note_use(self) -> None:
         now = timezone.now()
@@ -116,6 +115,11 @@ class Token(models.Model):
             self.last_used_at = now
             # Robust, so that a database that takes no writes still serves reads.
             transaction.on_commit(lambda: own.update(last_used_at=now), robust=True)
+
+
+@prepared
+def _working_tokens(digest: str, now: datetime) -> TokenQuerySet:
+    return Token.objects.working(now).select_related("user").filter(digest=digest)
 
 
 class PublicKey(models.Model):
