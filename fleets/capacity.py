@@ -9,6 +9,7 @@ from uuid import UUID
 
 from django.db.models import Q, QuerySet
 
+from dstackd.core.prepared import prepared
 from dstackd.core.recall import Recall, as_text
 from fleets.decisions.blocks import decide_total_blocks
 from fleets.decisions.capacity import DETACHING, FleetCapacity, Growth, Host
@@ -57,7 +58,7 @@ def load_capacities(project_ids: Collection[UUID]) -> dict[UUID, list[FleetCapac
 
 def load_held(fleet: Fleet, instance_ids: Collection[UUID]) -> FleetCapacity:
     """A fleet as its holder sees it: nothing but these instances, which must be idle."""
-    rows = _load_rows(Instance.objects.filter(id__in=instance_ids))
+    rows = _as_rows(Instance.objects.filter(id__in=instance_ids))
     return _as_capacity(fleet, [_as_host(_read_instance(row), ()) for row in rows], None)
 
 
@@ -69,8 +70,16 @@ def as_coming_host(instance: Instance) -> Host:
 
 
 def taken_blocks(claims: QuerySet[BlockClaim]) -> defaultdict[UUID, set[int]]:
+    return _by_instance(_as_pairs(claims))
+
+
+def _as_pairs(claims: QuerySet[BlockClaim]) -> QuerySet[BlockClaim, tuple[str, int]]:
+    return claims.values_list(as_text("instance_id"), "block")
+
+
+def _by_instance(claims: Iterable[tuple[str, int]]) -> defaultdict[UUID, set[int]]:
     taken: defaultdict[str, set[int]] = defaultdict(set)
-    for instance_id, block in claims.values_list(as_text("instance_id"), "block"):
+    for instance_id, block in claims:
         taken[instance_id].add(block)
     return defaultdict(set, {UUID(instance_id): blocks for instance_id, blocks in taken.items()})
 
@@ -91,20 +100,34 @@ def load_taken_ports(*project_ids: UUID) -> dict[UUID, set[int]]:
     return taken
 
 
+@prepared
+def _fleets_in(project_ids: frozenset[UUID], imported_ids: frozenset[UUID]) -> QuerySet[Fleet]:
+    active = Fleet.objects.listed().filter(status=FleetStatus.ACTIVE).order_by("name")
+    return active.filter(Q(project__in=project_ids) | Q(id__in=imported_ids))
+
+
+@prepared
+def _claims_in(fleet_ids: frozenset[UUID]) -> QuerySet[BlockClaim, tuple[str, int]]:
+    return _as_pairs(BlockClaim.objects.filter(instance__fleet__in=fleet_ids))
+
+
+@prepared
+def _rows_in(fleet_ids: frozenset[UUID], cloud_ids: frozenset[UUID]) -> QuerySet[Instance, _Row]:
+    matter = Q(status__in=READY_STATUSES) | Q(fleet__in=cloud_ids)
+    return _as_rows(Instance.objects.existing().filter(matter, fleet__in=fleet_ids))
+
+
 def _load_fleets(
     project_ids: Collection[UUID], imported_ids: Collection[UUID]
 ) -> list[tuple[UUID, FleetCapacity]]:
     """As their owners see them, each after its owner's id."""
-    claims = BlockClaim.objects.filter(
-        Q(instance__project__in=project_ids) | Q(instance__fleet__in=imported_ids)
-    )
-    taken = taken_blocks(claims)
-    active = Fleet.objects.listed().filter(status=FleetStatus.ACTIVE).order_by("name")
-    fleets = list(active.filter(Q(project__in=project_ids) | Q(id__in=imported_ids)))
-    cloud_ids = {fleet.id for fleet in fleets if fleet.kind == FleetKind.CLOUD}
+    if not (fleets := _fleets_in(frozenset(project_ids), frozenset(imported_ids))):
+        return []
+    fleet_ids = frozenset(fleet.id for fleet in fleets)
+    cloud_ids = frozenset(fleet.id for fleet in fleets if fleet.kind == FleetKind.CLOUD)
+    taken = _by_instance(_claims_in(fleet_ids))
     detaching = detaching_instance_ids(*project_ids) if cloud_ids else set()
-    matter = Instance.objects.existing().filter(Q(status__in=READY_STATUSES) | Q(fleet__in=cloud_ids))
-    rows = _load_rows(matter.filter(Q(project__in=project_ids) | Q(fleet__in=imported_ids)))
+    rows = _rows_in(fleet_ids, cloud_ids)
     states = ((row, frozenset(taken[row.id]), row.id in detaching) for row in rows)
     members: defaultdict[UUID, list[_Member]] = defaultdict(list)
     for member in _members.values(frozenset(project_ids), states):
@@ -123,7 +146,7 @@ def _as_lent(fleet: FleetCapacity, lender: str) -> FleetCapacity:
     return replace(fleet, lender=lender, env=env)
 
 
-def _load_rows(instances: QuerySet[Instance]) -> Iterable[_Row]:
+def _as_rows(instances: QuerySet[Instance]) -> QuerySet[Instance, _Row]:
     texts = {f"{name}_text": as_text(name) for name in _JSON_COLUMNS}
     return instances.annotate(**texts).order_by("number").values_list(*_COLUMNS, *texts, named=True)
 

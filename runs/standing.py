@@ -4,15 +4,23 @@ from collections.abc import Collection, Mapping
 from datetime import datetime
 from uuid import UUID
 
+from django.db.models import QuerySet
+
 from dstackd.core.models import Allowance, Consumption
+from dstackd.core.prepared import prepared
 from dstackd.core.specs.sharing import Discipline, decayed
 from runs.decisions.standing import Limits, Owner, Standing
 from runs.tenants import load_tenants
 
 
 def load_limits(project_ids: Collection[UUID], *, now: datetime) -> dict[Owner, Limits]:
-    rows = Allowance.objects.filter(project__in=project_ids).select_related("project", "user")
+    rows = _allowances(frozenset(project_ids))
     return {Owner(row.project_id, row.user_id): as_limits(row, now=now) for row in rows}
+
+
+@prepared
+def _allowances(project_ids: frozenset[UUID]) -> QuerySet[Allowance]:
+    return Allowance.objects.filter(project__in=project_ids).select_related("project", "user")
 
 
 def as_limits(row: Allowance, *, now: datetime) -> Limits:

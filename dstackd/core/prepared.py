@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from copy import copy
 from datetime import datetime
-from functools import cache, wraps
+from functools import lru_cache, wraps
 from inspect import signature
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, get_origin
 from uuid import UUID
 
 from django.db import DEFAULT_DB_ALIAS, connections
@@ -22,18 +22,23 @@ def prepared(build: Callable[P, QuerySet[Any, Row]]) -> Callable[P, list[Row]]:
 
     So `build` may only compare columns with its arguments, which are texts, ids or times and never None.
     Whatever else it reads, such as the clock or a setting, would stay as it was the first time.
+    A frozen set gets no blank: the query is built for each, so it should be one that comes again.
     """
     parameters = signature(build, eval_str=True)
-    blanks = {name: _Blank(name, _FIELDS[it.annotation]) for name, it in parameters.parameters.items()}
+    types = {name: it.annotation for name, it in parameters.parameters.items()}
+    blanks = {
+        name: _Blank(name, _FIELDS[it]) for name, it in types.items() if get_origin(it) is not frozenset
+    }
 
-    @cache
-    def template(vendor: str) -> _Template:
-        return _Template(build(**blanks))  # type: ignore[arg-type, call-arg]
+    @lru_cache(maxsize=256)
+    def template(vendor: str, /, **sets: frozenset[Any]) -> _Template:
+        return _Template(build(**blanks, **sets))  # type: ignore[arg-type, call-arg]
 
     @wraps(build)
     def rows(*arguments: P.args, **keywords: P.kwargs) -> list[Row]:
         values = parameters.bind(*arguments, **keywords).arguments
-        return template(connections[DEFAULT_DB_ALIAS].vendor).run(values)
+        sets = {name: value for name, value in values.items() if name not in blanks}
+        return template(connections[DEFAULT_DB_ALIAS].vendor, **sets).run(values)
 
     return rows
 

@@ -36,7 +36,9 @@ SUITES = {
     "parameter-sweep": parameter_sweeps.production,
     "parameter-sweep-embedded": parameter_sweeps.embedded,
     "peer": peer,
+    "scale-full": scale.full,
 }
+ONLY_BY_NAME = {"scale-full"}  # It takes about an hour.
 
 
 def main():
@@ -45,7 +47,7 @@ def main():
     Sizes.add_options(parser.add_argument_group("peer"))
     options = parser.parse_args()
     suites = SUITES | {"peer": partial(peer, sizes=Sizes.chosen_in(options))}
-    names = options.suites or list(SUITES)
+    names = options.suites or [name for name in SUITES if name not in ONLY_BY_NAME]
     if unknown := set(names) - set(SUITES):
         parser.error(f"no suite is named {unknown.pop()}")
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.2f}")
