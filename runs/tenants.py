@@ -41,7 +41,8 @@ def load_tenants(
     placed = Job.objects.filter(
         Q(project__in=project_ids) | on_own_hosts, allocation__isnull=False, allocation__released_at=None
     )
-    known, domain = {}, frozenset(project_ids)
+    known: dict[str, Tenant] = {}
+    domain = frozenset(project_ids)
     if not with_prices and (remembered := _steady.get(domain)):
         known, other_ids = _still_steady(project_ids, remembered)
         placed = placed.filter(Q(allocation__id__in=other_ids) | ~on_own_hosts)
