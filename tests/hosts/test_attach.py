@@ -123,7 +123,7 @@ def test_a_host_with_another_key_is_not_signed_in_to(api, fleet, lab, attach):
 
     host.replace_host_key()
 
-    assert b"Host key is not trusted" in job.attempt("true").stderr
+    assert b"Its host key has changed" in job.attempt("true").stderr
     assert logins(host) == before
 
 
