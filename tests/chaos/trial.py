@@ -1,4 +1,4 @@
-"""One seeded trial: tasks arrive at a steady pace while faults strike, and then the hosts are read."""
+"""One seeded trial: runs arrive steadily while storms of faults strike, and then the hosts are read."""
 
 import threading
 import time
@@ -6,164 +6,201 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from http.client import HTTPException
-from itertools import cycle
+from itertools import count, takewhile
 from random import Random
 
-from tests.chaos import faults
-from tests.chaos.checker import Evidence, find_leftovers, find_violations
-from tests.chaos.tasks import Task
-from tests.support.api import Api, Unavailable, latest
-from tests.support.deployments import TOKEN, Deployment
-from tests.support.fleets import SshFleet
-from tests.support.lab import Lab
-from tests.support.ports import free_port
-from tests.support.services import Redis
+import psycopg2
+
+from tests.chaos.evidence import find_violations, witness_statuses
+from tests.chaos.faults import draw_storm, list_faults
+from tests.chaos.ledgers import Ledgers
+from tests.chaos.orders import KINDS, RACK, VOLUMES, Order
+from tests.chaos.rig import CANARY_VOLUME, open_rig
+from tests.chaos.users import ATTENDED, Users
 from tests.support.waiting import wait_until
 
-GPUS_PER_HOST = 4
-TASKS_PER_SECOND = 3
+RUNS_PER_SECOND = 6
+RUNS_PER_FAULT = 10  # At most.
+MOST_ACTIVE = 50  # On a slow machine the runs come more slowly, instead of piling up.
+FAULTS_PER_STORM = 7
+# How long a storm lasts once all of its faults have struck. At 8 locks have expired, at 12 leases and open
+# transactions, and at 25 calls to hosts and to the cloud.
+SECONDS = (0.2, 0.5, 1, 1, 2, 3, 3, 8, 12, 25)
+SHORT_SECONDS = (1, 10, 0.2)
+RESUME_SECONDS = 15
 DRAIN_SECONDS = 180
 
 
 @dataclass
 class Result:
-    faults: list[str] = field(default_factory=list)
+    runs: Counter = field(default_factory=Counter)  # By kind.
+    faults: Counter = field(default_factory=Counter)
+    effects: Counter = field(default_factory=Counter)
+    pauses: list[float] = field(default_factory=list)  # From each storm's end until work had resumed.
     violations: list[str] = field(default_factory=list)
 
 
-def run_trial(folder, postgres, *, seed, tasks, hosts, longest_fault=faults.SECONDS[-1], tell=lambda _: None):
-    with ExitStack() as stack:
-        lab, redis, port = stack.enter_context(Lab()), stack.enter_context(Redis()), free_port()
-        server = Deployment.production(folder, postgres, redis, local_blocks=0)
-        server.commands["web-2"] = ["web", "--port", str(port)]
-        stack.enter_context(server)
-        rack = [lab.host(engine=number % 3 == 0) for number in range(hosts)]
-        for host in rack:
-            host.add_gpus("nvidia", GPUS_PER_HOST)
-        SshFleet(server.api).start(*rack, blocks=GPUS_PER_HOST)
-        apis = [server.api, Api.over_http(f"http://127.0.0.1:{port}", TOKEN)]
-        random = Random(seed)
-        trial = _Trial(apis, rack, [Task.draw(random, number) for number in range(tasks)], tell)
-        trial.run(faults.lanes(server, redis, rack), seed, longest_fault)
-        trial.check()
-        if "Traceback" in server.log():
-            trial.result.violations.append("The server's log has a traceback.")
-        return trial.result
+def run_trial(
+    folder, postgres, *, seed, runs, hosts, is_short=False, only=(), sabotage=(), tell=lambda _: None
+):
+    """The short form has three storms, fewer kinds of faults and runs, and times nothing."""
+    with open_rig(folder, postgres, hosts=hosts, is_short=is_short, sabotage=sabotage) as rig:
+        witness_statuses(rig)
+        left_out = ("on_cloud", "retried") if is_short else ()
+        kinds, random = {kind: share for kind, share in KINDS.items() if kind not in left_out}, Random(seed)
+        faults = [
+            it for it in list_faults(rig, is_short=is_short) if not only or any(map(it.kind.count, only))
+        ]
+        trial = _Trial(rig, faults, is_short, tell)
+        trial.run([Order.draw(random, number, kinds) for number in range(runs)], Random(f"{seed}/faults"))
+        if (result := trial.conclude()).violations:
+            postgres.dump(rig.database_url, folder / "database.dump")
+        return result
 
 
 class _Trial:
-    def __init__(self, apis, hosts, tasks, tell):
-        self.result = Result()
-        self._api, self._apis = apis[0], cycle(apis)
-        self._hosts, self._tasks, self._tell = hosts, tasks, tell
-        self._runs = {}
-        self._is_calm = threading.Event()
+    def __init__(self, rig, faults, is_short, tell):
+        assert faults, "No kind of fault has those words in it."
+        self._rig, self._faults, self._is_short, self._tell = rig, faults, is_short, tell
+        self._result, self._ledgers = Result(effects=rig.effects), Ledgers()
+        self._users = Users(rig, self._ledgers)
+        self._clients, self._requests = ThreadPoolExecutor(32), []
+        self._attended, self._active, self._numbers = [], set(), count()
+        self._is_over = threading.Event()
 
-    def run(self, lanes, seed, longest_fault):
-        with ThreadPoolExecutor(len(lanes) + 1) as pool:
-            seconds = [each for each in faults.SECONDS if each <= longest_fault]
-            work = [
-                pool.submit(self._strike, lane, Random(f"{seed}/{number}"), seconds)
-                for number, lane in enumerate(lanes)
-            ]
-            work.append(pool.submit(self._stop_those_that_wait))
+    def run(self, orders, random):
+        with self._clients, ThreadPoolExecutor(2) as pool:
+            feeding, attending = pool.submit(self._feed, orders), pool.submit(self._attend)
             try:
-                self._submit_all()
+                self._blow(random, until=feeding.done)
+                feeding.result()
+                for request in self._requests:
+                    request.result()
+                with suppress(TimeoutError):  # The checker names those that hang.
+                    wait_until(lambda: not self._attended and not self._unfinished(), timeout=DRAIN_SECONDS)
             finally:
-                self._is_calm.set()
-        for each in work:
-            each.result()
-        with suppress(TimeoutError):  # The checker names those that hang.
-            wait_until(
-                lambda: not self._api.post("/api/runs/list", {"only_active": True}), timeout=DRAIN_SECONDS
-            )
+                self._is_over.set()
+        attending.result()
 
-    def check(self):
-        ledger = self._read_ledgers()
-        for task in self._tasks:
-            run = self._api.get(self._runs[task.name])
-            job = latest(run)
-            evidence = Evidence(
-                starts=ledger["started", task.name],
-                gpus=ledger["took", task.name],
-                shared_a_gpu=ledger["shared", task.name] > 0,
-                printed_all=ledger["printed", task.name] > 0,
-                submissions=len(run["jobs"][0]["job_submissions"]),
-                status=job["status"],
-                reason=job["termination_reason"],
-                exit_status=job["exit_status"],
-                log=self._api.logs(run),
-            )
-            self.result.violations += [f"{task.name} {each}." for each in find_violations(task, evidence)]
-        with suppress(TimeoutError):
-            wait_until(lambda: not self._leftovers(), timeout=60)
-        self.result.violations += self._leftovers()
-        SshFleet(self._api).delete()
-        with suppress(TimeoutError):
-            wait_until(lambda: not self._api.post("fleets/list"))
-        used = [host for host in self._hosts if (host.home / ".dstackd-agent").exists()]
-        self.result.violations += [f"{host.folder.name} keeps the agent after it has left." for host in used]
+    def conclude(self):
+        self._tell("Checking")
+        result, accepted = self._result, self._users.accepted
+        result.runs.update("canary" if order.name.startswith("canary") else order.kind for order in accepted)
+        result.violations += [*self._users.surprises, *find_violations(self._rig, accepted, self._ledgers)]
+        if self._rig.cloud:
+            result.effects["cloud machines launched"] = len(self._rig.cloud.vms)
+        return result
 
-    def _leftovers(self):
-        found = [f"{host.folder.name} has {each}." for host in self._hosts for each in find_leftovers(host)]
-        rows = SshFleet(self._api).instances()
-        return found + [f"{row['name']} is not idle." for row in rows if row["status"] != "idle"]
+    def _feed(self, orders):
+        """One service at a time, so that no host is full for long. The others wait their turns."""
+        services = []
+        for number, order in enumerate(orders):
+            while self._is_ahead(number) and not self._is_over.wait(0.1):
+                pass
+            if self._is_over.wait(1 / RUNS_PER_SECOND):
+                return
+            if order.kind == "service":
+                services.append(order)
+            else:
+                self._submit(order)
+            if services and not self._has_service():
+                self._submit(services.pop(0))
+        for order in services:
+            with suppress(TimeoutError):
+                wait_until(lambda: self._is_over.is_set() or not self._has_service(), timeout=DRAIN_SECONDS)
+            self._submit(order)
 
-    def _strike(self, lane, random, seconds):
-        while not self._is_calm.wait(random.uniform(0.5, 3)):
-            duration = random.choice(seconds)
-            with random.choice(lane)() as description:
-                self.result.faults.append(description)
-                self._tell(f"{len(self._runs)} submitted: {description}, then {duration} s")
-                self._is_calm.wait(duration)
+    def _is_ahead(self, number):
+        if self._is_short:
+            return False
+        is_crowded = len(self._active) + len(self._requests) - len(self._users.accepted) >= MOST_ACTIVE
+        return is_crowded or number >= RUNS_PER_FAULT * self._result.faults.total()
 
-    def _submit_all(self):
-        began = time.monotonic()
-        for number, task in enumerate(self._tasks):
-            time.sleep(max(0, began + number / TASKS_PER_SECOND - time.monotonic()))
-            self._runs[task.name] = self._persist(lambda api, task=task: _submit_once(api, task))
-            if task.kind == "withdrawn":
-                self._stop(task)
+    def _has_service(self):
+        return any(order.kind == "service" for order in self._attended)
 
-    def _stop_those_that_wait(self):
-        waiting = {task for task in self._tasks if task.kind in ("stopped", "aborted")}
+    def _submit(self, order):
+        self._requests.append(self._clients.submit(self._users.submit, order))
+        if order.kind in ATTENDED:
+            self._attended.append(order)
 
-        def stop_next():
-            ledger = self._read_ledgers()
-            for task in [
-                task for task in waiting if ledger["printed", task.name] and task.name in self._runs
-            ]:
-                self._stop(task)
-                waiting.remove(task)
-            return not waiting
+    def _attend(self):
+        while not self._is_over.wait(0.2):
+            self._ledgers.read(self._rig.rack)
+            accepted = [order for order in list(self._attended) if order in self._users.accepted]
+            with suppress(psycopg2.Error):
+                self._active = self._unfinished()
+                for order in accepted:
+                    if order.name not in self._active or self._users.attend(order):
+                        self._attended.remove(order)
 
-        while not stop_next() and not self._is_calm.wait(0.2):
-            pass
-        with suppress(TimeoutError):
-            wait_until(stop_next, timeout=DRAIN_SECONDS)
+    def _unfinished(self):
+        return {name for (name,) in self._rig.query("SELECT name FROM runs_run WHERE finished_at IS NULL")}
 
-    def _stop(self, task):
-        self._persist(lambda api: api.stop(self._runs[task.name], abort=task.kind == "aborted") or True)
+    def _blow(self, random, *, until):
+        lengths = (random.choice(SECONDS) for _ in count())
+        for seconds in SHORT_SECONDS if self._is_short else takewhile(lambda _: not until(), lengths):
+            faults = draw_storm(self._faults, random, FAULTS_PER_STORM)
+            self._tell(f"{len(self._users.accepted)} runs; for {seconds} s: {', '.join(map(str, faults))}")
+            self._storm(faults, seconds, random)
+            self._restart_the_fallen()
+            if self._is_short:
+                time.sleep(2)
+            else:
+                self._time_recovery(faults)
 
-    def _persist(self, call):
-        """As behind a load balancer: a request with no answer, or a 503, goes to the next web process."""
+    def _storm(self, faults, seconds, random):
+        self._result.faults.update(fault.kind for fault in faults)
+        has_cloud = any(fault.target == "cloud" for fault in faults)
+        if has_cloud:  # So that there are calls to spoil.
+            self._submit(Order(f"bait-{next(self._numbers)}", "on_cloud", volume=random.choice(VOLUMES)))
+        stacks = {fault: ExitStack() for fault in faults}
+        for fault in sorted(faults, key=lambda it: it.target != "cloud"):
+            stacks[fault].enter_context(fault.strike())
+            time.sleep(random.uniform(0, 0.2))
+        time.sleep(seconds)
+        for fault in faults:
+            if fault.target in ("PostgreSQL", "Redis"):  # First, since no process starts without them.
+                stacks[fault].close()
+        with ThreadPoolExecutor(len(faults)) as pool:
+            if (
+                not self._is_short
+            ):  # The rest last as long as the restarts, so that the pause counts from each.
+                list(
+                    pool.map(ExitStack.close, [stacks[it] for it in faults if it.kind.startswith("kill a ")])
+                )
+            list(pool.map(ExitStack.close, stacks.values()))
 
-        def attempt():
-            with suppress(OSError, HTTPException, Unavailable):
-                return call(next(self._apis))
+    def _restart_the_fallen(self):
+        server = self._rig.server
+        for name, process in list(server.processes.items()):
+            if process.poll() is not None:
+                self._result.violations.append(f"{name} ended by itself, with the status {process.poll()}.")
+                server.start(name)
 
-        return wait_until(attempt, timeout=120, what="a web process to answer")
-
-    def _read_ledgers(self):
-        paths = [host.tmp / "ledger/entries" for host in self._hosts]
-        lines = [line for path in paths if path.exists() for line in path.read_text().splitlines()]
-        return Counter(tuple(line.split()) for line in lines)
-
-
-def _submit_once(api, task):
-    """An attempt that got no answer may have been accepted."""
-    reply = api.request("runs/get", {"run_name": task.name})
-    if reply.status == 503:
-        raise Unavailable(reply.message)
-    return reply.json if reply.status == 200 else api.submit(task.script, **task.fields)
+    def _time_recovery(self, faults):
+        """Work has resumed when each host has done a new task, and the runs that had exited are final."""
+        ended_at, number = time.monotonic(), next(self._numbers)
+        names = [f"{RACK}-{each}" for each in range(len(self._rig.rack))]
+        canaries = [Order(f"canary-{number}-{name}", "succeeds", instance=name) for name in names]
+        if any(fault.target == "cloud" for fault in faults):
+            canaries.append(Order(f"canary-{number}-cloud", "on_cloud", volume=CANARY_VOLUME))
+        for order in canaries:
+            self._submit(order)
+        self._ledgers.read(self._rig.hosts)
+        unfinished = self._unfinished()
+        exiting = [
+            it for it in list(self._users.accepted) if it.name in unfinished and it.exits and not it.retries
+        ]
+        awaited = [*canaries, *(it for it in exiting if self._ledgers.printed(it.name) == it.nodes)]
+        late = []
+        while awaited and time.monotonic() < ended_at + DRAIN_SECONDS:
+            time.sleep(0.2)
+            accepted, unfinished = {it for it in awaited if it in self._users.accepted}, self._unfinished()
+            late, awaited = awaited, [it for it in awaited if it not in accepted or it.name in unfinished]
+        self._result.pauses.append(pause := time.monotonic() - ended_at)
+        self._tell(
+            line := f"Work resumed after {pause:.1f} s, the last being {', '.join(it.name for it in late)}."
+        )
+        if pause > RESUME_SECONDS:
+            self._result.violations.append(f"{line} The faults: {', '.join(map(str, faults))}.")
