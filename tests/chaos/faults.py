@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable
+import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,14 +14,19 @@ from tests.support.machines import send_signal
 
 SKEWS = (-120, -20, 20, 120)
 QUEUES = ("dstackd:fast", "dstackd:slow")
-CLOUD_WRITES = ("launch", "attach", "detach", "terminate")
+CLOUD_WRITES = ("launch", "launch", "attach", "detach", "terminate")
+CALL_AWAITED_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Fault:
     kind: str
     target: str
-    strike: Callable
+    strike: partial
+
+    @property
+    def is_slow_to_mend(self):
+        return self.strike.func in (kill_process, skew_clock, time_out_cloud)
 
     def __str__(self):
         return f"{self.kind} ({self.target})"
@@ -55,8 +60,9 @@ def list_faults(rig, *, is_short):
         add("Redis", "restart Redis", restart, rig.redis, signal.SIGKILL)
         add("PostgreSQL", "restart PostgreSQL", restart, rig.postgres, signal.SIGINT)
         add("PostgreSQL", "crash PostgreSQL", restart, rig.postgres, signal.SIGQUIT)
-        add("cloud", "throttle the cloud", throttle_cloud, rig)
-        add("cloud", "time the cloud out", time_out_cloud, rig)
+        for action in CLOUD_WRITES:
+            add("cloud", "throttle the cloud", throttle_cloud, rig)
+            add("cloud", f"time out the cloud's {action}", time_out_cloud, rig, action)
         for name in rig.server.clocks:
             for seconds in SKEWS:
                 add("clocks", "skew a clock", skew_clock, rig.server, name, seconds)
@@ -89,6 +95,9 @@ def skew_clock(server, name, seconds):
     server.set_clock(name, seconds)
     yield
     server.set_clock(name, 0)
+    time.sleep(1)  # As long as libfaketime keeps what it has read.
+    if name.startswith("worker"):
+        server.caught_up_at = max(server.caught_up_at, time.monotonic() + seconds)
 
 
 @contextmanager
@@ -138,7 +147,6 @@ def intercept_messages(rig, copies):
 @contextmanager
 def throttle_cloud(rig):
     calls = len(rig.cloud.calls)
-    rig.cloud.mend()
     rig.cloud.fail("any", "throttled", times=10_000)
     yield
     rig.cloud.mend()
@@ -146,20 +154,20 @@ def throttle_cloud(rig):
 
 
 @contextmanager
-def time_out_cloud(rig):
-    """The next call of each kind takes effect, hangs while the fault lasts, and gets no answer even then."""
-    mended = threading.Event()
+def time_out_cloud(rig, action):
+    """The next such call takes effect, hangs while the fault lasts, and gets no answer even then."""
+    hit, mended = threading.Event(), threading.Event()
 
     def hang():
-        rig.effects["cloud calls that acted and got no answer"] += 1
+        hit.set()
         mended.wait()
 
     with rig.cloud.lock:
-        rig.cloud.mend()
-        for action in CLOUD_WRITES:
-            rig.cloud.hook("after", action, hang)
-            rig.cloud.fail(action, "drop_after")
+        rig.cloud.hook("after", action, hang)
+        rig.cloud.fail(action, "drop_after")
     yield
+    rig.effects["cloud calls that acted and got no answer"] += hit.wait(CALL_AWAITED_SECONDS)
+    rig.cloud.mend()
     mended.set()
 
 
@@ -220,5 +228,5 @@ def freeze_agent(host):
 
 def _agents(host):
     """Supervisors have the same command line, but are not sshd's children."""
-    sshds = {process.pid for process in host.select(lambda process: process.name() == "sshd")}
-    return host.select(lambda process: "python" in process.name() and process.ppid() in sshds)
+    sessions = {process.pid for process in host.select(lambda process: process.name() == "sshd")}
+    return host.select(lambda process: "python" in process.name() and process.ppid() in sessions)

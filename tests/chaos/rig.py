@@ -31,6 +31,7 @@ class Server(Deployment):
     """Each process that has a file in `clocks` runs under libfaketime, off by the seconds written there."""
 
     clocks = {}
+    caught_up_at = 0.0  # When time has reached the furthest that a worker's clock has been ahead.
 
     def add_clocks(self, *names):
         self.clocks = {name: self.folder / f"{name}.clock" for name in names}

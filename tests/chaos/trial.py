@@ -163,12 +163,8 @@ class _Trial:
             if fault.target in ("PostgreSQL", "Redis"):  # First, since no process starts without them.
                 stacks[fault].close()
         with ThreadPoolExecutor(len(faults)) as pool:
-            if (
-                not self._is_short
-            ):  # The rest last as long as the restarts, so that the pause counts from each.
-                list(
-                    pool.map(ExitStack.close, [stacks[it] for it in faults if it.kind.startswith("kill a ")])
-                )
+            if not self._is_short:  # The rest last as long as these, so that the pause counts from each.
+                list(pool.map(ExitStack.close, [stacks[it] for it in faults if it.is_slow_to_mend]))
             list(pool.map(ExitStack.close, stacks.values()))
 
     def _restart_the_fallen(self):
@@ -187,20 +183,21 @@ class _Trial:
             canaries.append(Order(f"canary-{number}-cloud", "on_cloud", volume=CANARY_VOLUME))
         for order in canaries:
             self._submit(order)
-        self._ledgers.read(self._rig.hosts)
-        unfinished = self._unfinished()
-        exiting = [
-            it for it in list(self._users.accepted) if it.name in unfinished and it.exits and not it.retries
-        ]
-        awaited = [*canaries, *(it for it in exiting if self._ledgers.printed(it.name) == it.nodes)]
-        late = []
+        awaited, late = [*canaries, *self._exited()], []
         while awaited and time.monotonic() < ended_at + DRAIN_SECONDS:
             time.sleep(0.2)
             accepted, unfinished = {it for it in awaited if it in self._users.accepted}, self._unfinished()
             late, awaited = awaited, [it for it in awaited if it not in accepted or it.name in unfinished]
         self._result.pauses.append(pause := time.monotonic() - ended_at)
-        self._tell(
-            line := f"Work resumed after {pause:.1f} s, the last being {', '.join(it.name for it in late)}."
-        )
+        line = f"Work resumed after {pause:.1f} s, the last being {', '.join(it.name for it in late)}."
+        self._tell(line)
         if pause > RESUME_SECONDS:
             self._result.violations.append(f"{line} The faults: {', '.join(map(str, faults))}.")
+
+    def _exited(self):
+        """A call to the cloud that a worker has put off waits until the time that its clock showed."""
+        self._ledgers.read(self._rig.hosts)
+        unfinished, is_cloud_late = self._unfinished(), time.monotonic() < self._rig.server.caught_up_at
+        orders = [it for it in list(self._users.accepted) if it.name in unfinished and it.exits]
+        orders = [it for it in orders if not it.retries and not (it.volume and is_cloud_late)]
+        return [it for it in orders if self._ledgers.printed(it.name) == it.nodes]
