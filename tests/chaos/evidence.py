@@ -119,6 +119,7 @@ def _of_deleted_estate(rig):
 def _of_histories(rig):
     """Events go by the order of their writing, since a skewed clock has set some of their times."""
     steps, stored = defaultdict(list), defaultdict(list)
+    rig.query("BEGIN ISOLATION LEVEL REPEATABLE READ")
     for subject_id, *step in rig.query("""
         SELECT subject_id, previous_status, status FROM (
             SELECT DISTINCT ON (event_id) * FROM core_eventtarget ORDER BY event_id, id
@@ -131,3 +132,4 @@ def _of_histories(rig):
         for subject_id, name in rig.query(f"SELECT id, name FROM {table}"):
             found = checker.judge_history(kind, steps[subject_id], stored[subject_id])
             yield from (f"The {kind} {name} {each}." for each in found)
+    rig.query("COMMIT")

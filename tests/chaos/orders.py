@@ -101,6 +101,7 @@ class Order:
             """
         pause = f"sleep {self.seconds}" if self.seconds else ":"
         return f"""
+            set -e
             mkdir -p {LEDGER} && cd {LEDGER}
             gpus=${{NVIDIA_VISIBLE_DEVICES:-$CUDA_VISIBLE_DEVICES}}
             echo started $DSTACK_JOB_ID {self.name} ${{gpus:-none}} >> entries

@@ -52,6 +52,7 @@ class Server(Deployment):
                 "FAKETIME_TIMESTAMP_FILE": str(self.clocks[name]),
                 "FAKETIME_CACHE_DURATION": "1",
                 "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+                "FAKETIME_FORCE_MONOTONIC_FIX": "0",  # With it, threads spin while they wait for the GIL.
                 "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             }
         return Deployment.launch(own, name)
