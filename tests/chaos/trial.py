@@ -19,14 +19,16 @@ from tests.chaos.rig import CANARY_VOLUME, open_rig
 from tests.chaos.users import ATTENDED, Users
 from tests.support.waiting import wait_until
 
-RUNS_PER_SECOND = 6
+RUNS_PER_SECOND = 8
+SHORT_RUNS_PER_SECOND = 2.5
 RUNS_PER_FAULT = 10  # At most.
-MOST_ACTIVE = 50  # On a slow machine the runs come more slowly, instead of piling up.
+MOST_ACTIVE = 60  # On a slow machine the runs come more slowly, instead of piling up.
 FAULTS_PER_STORM = 7
 # How long a storm lasts once all of its faults have struck. At 8 locks have expired, at 12 leases and open
 # transactions, and at 25 calls to hosts and to the cloud.
 SECONDS = (0.2, 0.5, 1, 1, 2, 3, 3, 8, 12, 25)
 SHORT_SECONDS = (1, 10, 0.2)
+CALM_SECONDS = 1.5  # Before each storm, so that it finds runs under way.
 RESUME_SECONDS = 15
 DRAIN_SECONDS = 180
 
@@ -97,7 +99,7 @@ class _Trial:
         for number, order in enumerate(orders):
             while self._is_ahead(number) and not self._is_over.wait(0.1):
                 pass
-            if self._is_over.wait(1 / RUNS_PER_SECOND):
+            if self._is_over.wait(1 / (SHORT_RUNS_PER_SECOND if self._is_short else RUNS_PER_SECOND)):
                 return
             if order.kind == "service":
                 services.append(order)
@@ -144,15 +146,13 @@ class _Trial:
             self._tell(f"{len(self._users.accepted)} runs; for {seconds} s: {', '.join(map(str, faults))}")
             self._storm(faults, seconds, random)
             self._restart_the_fallen()
-            if self._is_short:
-                time.sleep(2)
-            else:
+            if not self._is_short:
                 self._time_recovery(faults)
 
     def _storm(self, faults, seconds, random):
         self._result.faults.update(fault.kind for fault in faults)
-        has_cloud = any(fault.target == "cloud" for fault in faults)
-        if has_cloud:  # So that there are calls to spoil.
+        time.sleep(CALM_SECONDS)
+        if any(fault.target == "cloud" for fault in faults):  # So that there are calls to spoil.
             self._submit(Order(f"bait-{next(self._numbers)}", "on_cloud", volume=random.choice(VOLUMES)))
         stacks = {fault: ExitStack() for fault in faults}
         for fault in sorted(faults, key=lambda it: it.target != "cloud"):
