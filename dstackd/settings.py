@@ -221,6 +221,7 @@ CELERY_TASK_IGNORE_RESULT = True
 CELERY_TASK_PUBLISH_RETRY = False
 CELERY_RESULT_EXPIRES = None  # Otherwise beat schedules a clean-up of results that do not exist.
 CELERY_WORKER_PREFETCH_MULTIPLIER = 0  # With a limit, a thread pool stalls until the consumer's next poll.
+CELERY_WORKER_CONSUMER = "dstackd.core.coordination.consumer:Consumer"
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_DISABLE_RATE_LIMITS = True
 CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"  # For `celery -A dstackd beat`.

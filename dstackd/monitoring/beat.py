@@ -17,6 +17,7 @@ from celery import Celery
 from django.db import Error, connection
 from django.db.models import Q
 from django.db.models.functions import Now
+from django.utils import timezone
 from django_celery_beat.models import PeriodicTasks
 from django_celery_beat.schedulers import DatabaseScheduler
 
@@ -143,6 +144,16 @@ class Scheduler(DatabaseScheduler):  # type: ignore[misc]  # It has no stubs.
         refresh_connection()
         seen, self._last_timestamp = self._last_timestamp, PeriodicTasks.last_change()
         return seen != self._last_timestamp
+
+    def tick(self) -> float:
+        """A sweep that was sent by a clock that was ahead would otherwise wait until that time had come."""
+        now = timezone.now()
+        for entry in self._schedule.values():
+            if entry.model.last_run_at > now:  # The entry's own is as of its loading.
+                entry.last_run_at = entry.model.last_run_at = now
+                self._heap = None
+        pause: float = super().tick()
+        return pause
 
     def apply_entry(self, entry: Any, producer: None = None) -> None:
         self._send(self, entry)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from pathlib import Path
 from typing import Literal
 
 from .addresses import host_addresses
@@ -22,7 +23,7 @@ _ARCHES: dict[str, Literal["x86", "arm"]] = {"x86_64": "x86", "aarch64": "arm"}
 def host_facts(runner: ToolRunner, *, last: HostFacts | None) -> HostFacts:
     """Slow if a GPU tool or the container engine is."""
     survey = _survey(runner, last)
-    disk_mib = shutil.disk_usage(runner.state_dir).free // _MIB
+    disk_mib = free_disk_mib(runner.state_dir)
     problems = [*survey.problems, *disk_problems(disk_mib)]
     return {
         "cpus": len(os.sched_getaffinity(0)),
@@ -38,6 +39,10 @@ def host_facts(runner: ToolRunner, *, last: HostFacts | None) -> HostFacts:
         "health": decide_health(problems),
         "problems": [problem.text for problem in problems],
     }
+
+
+def free_disk_mib(folder: Path) -> int:
+    return shutil.disk_usage(folder).free // _MIB
 
 
 def _survey(runner: ToolRunner, last: HostFacts | None) -> GpuSurvey:

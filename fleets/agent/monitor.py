@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Container, Dict
 
 from .connection import Connection
-from .host import host_facts
+from .health import disk_problems
+from .host import free_disk_mib, host_facts
 from .metrics import Reading, take_readings, to_sample
 from .polling import NEVER, deadline_in, is_due
 from .probe import Probe
@@ -15,6 +16,7 @@ from .reconciler import Reconciler
 from .tools import ToolRunner
 
 _SAMPLES_PER_CHECK = 6
+_FULL_DISK_LOOK_SECONDS = 1
 # The driver may take a second to wake each card, but the link must hear Hello before it hangs up.
 _MOST_PATIENCE_SECONDS = 15
 _LEAST_PATIENCE_SECONDS = 5
@@ -28,13 +30,18 @@ class Monitor:
         self.facts = host_facts(self._runner, last=None)  # As last told.
         self._sample_seconds = NEVER
         self._sample_at = self._check_at = NEVER
+        self._look_at = 0.0
         self._readings: dict[str, Reading] = {}
         self._sampler = Probe[Dict[str, Reading]]()
         self._checker = Probe[HostFacts]()
 
     @property
     def due_at(self) -> float:
-        return min(self._sample_at, self._check_at)
+        return min(self._sample_at, self._check_at, self._look_at if self._awaits_room else NEVER)
+
+    @property
+    def _awaits_room(self) -> bool:
+        return self._check_at != NEVER and bool(disk_problems(self.facts["disk_mib"]))
 
     def fds(self) -> list[int]:
         return [fd for fd in (self._sampler.fd, self._checker.fd) if fd is not None]
@@ -55,9 +62,16 @@ class Monitor:
             self._tell_changes(facts)
         if self._sample_at == NEVER or is_due(self._sample_at):
             self._sample()
-        if is_due(self._check_at):
+        if is_due(self._check_at) or self._has_room_again():
             self._check_at = deadline_in(self._sample_seconds * _SAMPLES_PER_CHECK)
             self._checker.ask(lambda: host_facts(self._runner, last=self.facts))
+
+    def _has_room_again(self) -> bool:
+        """The host gets no jobs until a check has passed, so that does not wait for its usual turn."""
+        if not (self._awaits_room and is_due(self._look_at)):
+            return False
+        self._look_at = deadline_in(_FULL_DISK_LOOK_SECONDS)
+        return not disk_problems(free_disk_mib(self._runner.state_dir))
 
     def _sample(self) -> None:
         """The clock runs only while a workload does, so that an idle agent does not wake."""

@@ -1,4 +1,5 @@
 import socket
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -124,6 +125,18 @@ def test_an_almost_full_disk_is_a_failure(machine: Machine) -> None:
     machine.limit_disk(mib=63)
     problem = "The disk of the agent's folder has less than 64 MiB free."
     assert verdict(machine.connect().hello["host"]) == ("failure", [problem])
+
+
+def test_a_disk_that_has_room_again_is_told_without_waiting_for_the_next_check(machine: Machine) -> None:
+    machine.limit_disk(mib=63)
+    link = machine.connect()
+    link.sync(sample_seconds=3600)
+    link.ping()
+    enter = ["nsenter", f"--target={link.process.pid}", "--user", "--mount", "--preserve-credentials"]
+
+    subprocess.run([*enter, "mount", "-o", "remount,size=100m", "tmpfs", machine.host.state_dir], check=True)
+
+    assert verdict(next_facts(link)) == HEALTHY
 
 
 def test_a_hung_tool_is_a_failure_that_holds_up_nothing_and_is_run_once_at_a_time(machine: Machine) -> None:
