@@ -14,7 +14,6 @@ from dstackd.core.nudges import Task
 from fleets.allocations import allocate
 from fleets.capacity import load_capacities
 from fleets.decisions.capacity import FleetCapacity
-from fleets.sharing import domain_of
 from runs.decisions.candidates import Supply, wishes_of
 from runs.decisions.rounds import by_project, decide_round
 from runs.decisions.seats import SOON_WITHIN, Decision, Launching, NoRoom, Outlook, Placed, Waiting
@@ -31,11 +30,6 @@ from runs.waits import explain_waits
 
 SEARCH_AWAITED_FOR = timedelta(seconds=30)  # Even by a replica that may not wait for room.
 _UNREADABLE = NoRoom(UNREADABLE, Outlook.HOPELESS, JobReason.EXECUTOR_ERROR)
-
-
-def schedule_project(project_id: UUID, *, now: datetime) -> None:
-    """With all projects that share a fleet with it."""
-    schedule_domain(domain_of(project_id), now=now)
 
 
 def schedule_domain(project_ids: Sequence[UUID], *, now: datetime) -> None:
@@ -88,12 +82,12 @@ def _decide(
 
 def _have_left(supplies: Mapping[UUID, Supply], standing: Standing) -> bool:
     """Whether jobs have given blocks back between the loading of the two."""
-    held: Counter[UUID] = Counter()
+    held: Counter[int] = Counter()  # By number, which is far quicker to hash than an id.
     for tenant in standing.tenants:
-        held[tenant.host_id] += len(tenant.blocks)
+        held[tenant.host_id.int] += len(tenant.blocks)
     fleets = {fleet.id: fleet for supply in supplies.values() for fleet in supply.fleets}
     hosts = (host for fleet in fleets.values() for host in fleet.hosts)
-    return any(len(host.free_blocks) + held[host.id] < host.total_blocks for host in hosts)
+    return any(len(host.free_blocks) + held[host.id.int] < host.total_blocks for host in hosts)
 
 
 def _most_replicas(fleets: Sequence[FleetCapacity]) -> int:

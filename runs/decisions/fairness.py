@@ -1,7 +1,7 @@
 """Whose turn it is: by rank, then whoever has used least of their share, then the oldest."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 from uuid import UUID
@@ -15,14 +15,16 @@ _Lines = dict[Owner, deque[tuple[int, Waiting]]]  # Each replica with its positi
 
 
 class Shares:
-    def __init__(self, standing: Standing) -> None:
+    def __init__(self, standing: Standing, project_ids: Collection[UUID]) -> None:
         self._standing = standing
         self._used: defaultdict[Owner, float] = defaultdict(float)
         self._charges = 0
-        for owner, hours in standing.gpu_hours.items():
-            self._add(owner, hours)
-        for tenant in standing.tenants:
-            self.charge(tenant)
+        # With one line there is no turn to decide.
+        if len(project_ids) > 1 or any(it.shares_fairly for it in standing.limits.values()):
+            for owner, hours in standing.gpu_hours.items():
+                self._add(owner, hours)
+            for tenant in standing.tenants:
+                self.charge(tenant)
 
     def charge(self, tenant: Tenant) -> None:
         self._add(tenant.owner, tenant.gpu_count * HOURS_AHEAD)

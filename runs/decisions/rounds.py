@@ -41,9 +41,9 @@ class Round:
     def __init__(self, queue: Sequence[Waiting], supplies: Mapping[UUID, Supply], standing: Standing) -> None:
         self.newcomers: list[Tenant] = []  # Those that it has given blocks to.
         self._queue, self._standing = queue, standing
-        self._floor, self._quotas, self._shares = Floor(standing), Quotas(standing), Shares(standing)
-        self._preemptions, self._preempting = Preemptions(standing, self._floor), 0
         queues = by_project(queue)
+        self._floor, self._quotas, self._shares = Floor(standing), Quotas(standing), Shares(standing, queues)
+        self._preemptions, self._preempting = Preemptions(standing, self._floor), 0
         self._boards = {it: Board(supplies[it], own, self._floor, self._quotas) for it, own in queues.items()}
         # Room only shrinks in a pass, so one refusal stands for all that are alike.
         self._refusals: dict[Hashable, NoRoom] = {}

@@ -12,9 +12,9 @@ from fleets.instances import note_silence
 from fleets.local import join_local_fleet
 from fleets.models import Fleet, Instance, Launch
 from runs.models import Run
-from runs.scheduler import schedule_project
 from tests.support.browser import MARKUP, Console, list_url, row_url, text_of
 from tests.support.estate import Estate
+from tests.support.passes import schedule_project
 
 
 @pytest.fixture

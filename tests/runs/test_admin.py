@@ -14,8 +14,8 @@ from fleets.link.reports import Ended, Output
 from fleets.models import UsageSample
 from runs.models import Job, Run
 from runs.reconciler import reconcile_run
-from runs.scheduler import schedule_project
 from tests.support.browser import MARKUP, Console, list_url, row_url, text_of
+from tests.support.passes import schedule_project
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from dstackd.core.changes import Conflict
 from fleets.reconcilers import reconcile_fleet
 from runs import scheduler
 from runs.reconciler import reconcile_run
-from runs.scheduler import schedule_project
+from tests.support.passes import schedule_project
 
 
 def test_a_throttled_backend_keeps_its_offers_in_the_plan_and_is_named(sky, api, cloud):

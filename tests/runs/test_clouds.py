@@ -10,9 +10,9 @@ from dstackd.core.changes import Conflict
 from fleets.models import Instance
 from runs import scheduler
 from runs.models import Job
-from runs.scheduler import schedule_project
 from tests.support.api import latest, task
 from tests.support.clouds import connect, on_every_cloud
+from tests.support.passes import schedule_project
 
 
 def state(api, run):

@@ -14,11 +14,11 @@ from fleets.blobs import read_piece
 from fleets.models import Blob, BlobPiece
 from runs.models import RepoLogin, Upload
 from runs.repos import prune_logins
-from runs.scheduler import schedule_project
 from runs.uploads import prune_uploads
 from tests.core.api.rows import everything_stored
 from tests.support.api import latest, task
 from tests.support.code import TOKEN, archive, digest, upload
+from tests.support.passes import schedule_project
 
 FILES = archive({"data/large": b"abc" * PIECE_BYTES})
 DIFF = b"diff --git a/x b/x\n"

@@ -9,10 +9,10 @@ from dstackd.core.changes import Conflict
 from fleets.models import Instance
 from fleets.models.volumes import Volume
 from runs import scheduler
-from runs.scheduler import schedule_project
 from tests.support.api import latest, task
 from tests.support.cloud_estate import cloud_fleet
 from tests.support.clouds import on_clouds
+from tests.support.passes import schedule_project
 
 on_runpod, on_vast = on_clouds("runpod"), on_clouds("vastai")
 

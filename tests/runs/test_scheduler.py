@@ -14,8 +14,8 @@ from runs.lanes import UNFILED
 from runs.models import Job
 from runs.queue import load_head
 from runs.reconciler import reconcile_run
-from runs.scheduler import schedule_project
 from tests.support.api import latest, task
+from tests.support.passes import schedule_project
 
 QUEUED = {"on_events": ["no-capacity"], "duration": "30d"}
 

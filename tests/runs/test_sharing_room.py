@@ -11,10 +11,10 @@ from runs import scheduler
 from runs.forecasts import store_forecast
 from runs.models import Job, Run
 from runs.reconciler import reconcile_run
-from runs.scheduler import schedule_project
 from runs.tenants import load_tenants
 from tests.runs.test_scheduler import QUEUED, placed_names
 from tests.support.api import latest
+from tests.support.passes import schedule_project
 
 SPARE = {"tags": {"dstackd-preemptible": "true"}}
 

@@ -21,7 +21,7 @@ from runs.models import Job, Run
 from runs.parameter_sweeps.reconciler import due_parameter_sweep_ids, reconcile_parameter_sweep
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids, reconcile_run
-from runs.scheduler import schedule_project
+from tests.support.passes import schedule_project
 
 H100 = Gpu(GpuVendor.NVIDIA, "H100", 80 * 1024, (9, 0))
 BARE_FLEET = {"configuration": {}, "profile": {}}

@@ -29,12 +29,12 @@ from dstackd.usage.standing import Level
 from fleets.models import BlockClaim, Fleet, Link, PriceChange, UsageSample
 from runs.actions import apply_run
 from runs.models import Run
-from runs.scheduler import schedule_project
 from runs.specs.run import RunSpec
 from runs.statuses import JobReason
 from tests.support.api import task
 from tests.support.estate import BARE_FLEET
 from tests.support.history import past_instance, past_launch, past_run, past_sample, save
+from tests.support.passes import schedule_project
 
 HOUR = timedelta(hours=1)
 SAMPLED_EVERY = 2 * HOUR  # Only for the ledger: a month at the real rate would be millions of rows.

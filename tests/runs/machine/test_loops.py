@@ -21,11 +21,11 @@ from fleets.reconcilers import due_instance_ids, reconcile_instance
 from runs.models import Job, Run
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids, reconcile_run
-from runs.scheduler import schedule_project
 from tests.runs.machine.hosts import GPUS, Host
 from tests.runs.machine.invariants import check_invariants
 from tests.support.estate import Estate
 from tests.support.fuzzing import DEPTH, fuzzed
+from tests.support.passes import schedule_project
 
 MAX_ACTIVE = 5  # More would only lengthen the queue.
 PATIENT = {"duration": "52w"}

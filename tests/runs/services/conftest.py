@@ -8,7 +8,7 @@ from fleets.link.reports import Ended, Started
 from fleets.traffic import record_requests
 from runs.models import Job, Proxy, ReplicaUse, Run
 from runs.reconciler import reconcile_run
-from runs.scheduler import schedule_project
+from tests.support.passes import schedule_project
 
 
 class Web:
