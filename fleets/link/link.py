@@ -15,6 +15,7 @@ from django.utils import timezone
 
 from dstackd.core.changes import atomic_changes
 from dstackd.core.coordination import coordinator
+from dstackd.core.deadlocks import outlast_deadlocks
 from dstackd.core.nudges import LEASES, Channel
 from fleets.contact import note_contact, note_route
 from fleets.instances import finish_termination, note_silence
@@ -198,7 +199,7 @@ class Link:
             return
         # Each connection outranks all before it, also those from before a restore of the database.
         epochs = {it: (peer.epoch, max(peer.epoch, hellos[it].epoch + 1)) for it, peer in peers.items()}
-        held_ids = self._leases.raise_epochs(epochs)
+        held_ids = outlast_deadlocks(lambda: self._leases.raise_epochs(epochs))
         for peer in peers.values():
             if peer.id in held_ids:
                 peer.greet(hellos[peer.id], epochs[peer.id][1])
@@ -208,14 +209,8 @@ class Link:
     def _note_facts(self, facts: Mapping[UUID, Changed]) -> None:
         if not (peers := self._still_connected(facts)):
             return
-        usable, now = {}, timezone.now()
         try:
-            with atomic_changes() as changes:
-                for instance in self._leases.instances.in_service().filter(id__in=peers).locked():
-                    peer, host = peers[instance.id], facts[instance.id].host
-                    usable[peer.id] = note_contact(changes, instance, host, peer.host_keys, now=now)
-                    if usable[peer.id]:
-                        note_route(changes, instance, is_fallback=peer.is_on_fallback)
+            usable = outlast_deadlocks(lambda: self._store_facts(peers, facts))
         except IntegrityError:  # Two instances are one machine. Whichever comes second will be told so.
             for peer in peers.values():
                 if len(peers) > 1:
@@ -229,6 +224,17 @@ class Link:
             else:
                 peers[instance_id].note_failure(is_set_up=False)
                 peers[instance_id].retire()  # A set-up that fails leaves nothing on the host.
+
+    def _store_facts(self, peers: Mapping[UUID, Peer], facts: Mapping[UUID, Changed]) -> dict[UUID, bool]:
+        """Say of each whether it is usable."""
+        usable, now = {}, timezone.now()
+        with atomic_changes() as changes:
+            for instance in self._leases.instances.in_service().filter(id__in=peers).locked():
+                peer, host = peers[instance.id], facts[instance.id].host
+                usable[peer.id] = note_contact(changes, instance, host, peer.host_keys, now=now)
+                if usable[peer.id]:
+                    note_route(changes, instance, is_fallback=peer.is_on_fallback)
+        return usable
 
     def _see_off(self, peer: Peer, *, is_clean: bool) -> None:
         peer.hang_up()

@@ -3,9 +3,11 @@
 import asyncio
 import getpass
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+from pathlib import Path
 
 import asyncssh
 
@@ -24,10 +26,15 @@ _HOST_KEY_ALGORITHMS = (
     *("rsa-sha2-512", "rsa-sha2-256"),
 )
 
+# asyncssh insists on a name and a home, which an account in a container may lack. It uses neither.
 try:
     getpass.getuser()
-except (KeyError, OSError):  # As in a container with any user id. asyncssh insists on a name.
+except (KeyError, OSError):
     os.environ["LOGNAME"] = "dstackd"
+try:
+    Path.home()
+except RuntimeError:
+    os.environ["HOME"] = "/"
 
 
 class SshConnection:
@@ -60,15 +67,17 @@ class SshConnection:
     async def _sign_in(
         self, login: Login, role: str, tunnel: asyncssh.SSHClientConnection | None
     ) -> asyncssh.SSHClientConnection:
-        async with asyncio.timeout(self._connect_seconds) as limit:
+        with ExitStack() as on_failure:
+            stream = None if tunnel else on_failure.enter_context(await _dial(login, self._connect_seconds))
             connection = await asyncssh.connect(
                 login.hostname,
                 login.port,
+                sock=stream,
                 tunnel=tunnel,
                 username=login.user,
                 client_keys=[_load_key(login.key.openssh)],
                 preferred_auth="publickey",
-                client_factory=lambda: _Handshake(self, login, role, limit),
+                client_factory=lambda: _Handshake(self, login, role),
                 known_hosts=([], [], []),
                 server_host_key_algs=_pinned_first(self.host_keys.get(role, "")),
                 encryption_algs="^" + ",".join(FAST_CIPHERS),
@@ -80,20 +89,39 @@ class SshConnection:
                 agent_path=None,
                 gss_host=None,
                 x509_trusted_certs=None,
+                x509_trusted_cert_paths=None,
             )
+            on_failure.pop_all()
         self._opened.append(connection)
         return connection
 
 
+async def _dial(login: Login, seconds: float) -> socket.socket:
+    """Each of the name's addresses gets that long, since one may drop all packets."""
+    loop, failure = asyncio.get_running_loop(), OSError("The name has no address")
+    for family, kind, _, _, address in await loop.getaddrinfo(
+        login.hostname, login.port, type=socket.SOCK_STREAM
+    ):
+        try:
+            with ExitStack() as on_failure:
+                stream = on_failure.enter_context(socket.socket(family, kind))
+                stream.setblocking(False)
+                async with asyncio.timeout(seconds):
+                    await loop.sock_connect(stream, address)
+                on_failure.pop_all()
+                return stream
+        except OSError as error:
+            failure = error
+    raise failure
+
+
 class _Handshake(asyncssh.SSHClient):
-    def __init__(self, connection: SshConnection, login: Login, role: str, limit: asyncio.Timeout) -> None:
-        self._connection, self._user, self._role, self._limit = connection, login.user, role, limit
+    def __init__(self, connection: SshConnection, login: Login, role: str) -> None:
+        self._connection, self._user, self._role = connection, login.user, role
         self._whom = f"the jump host {login}" if role == "jump" else str(login)
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
         self._connection.step = f"The SSH handshake with {self._whom}"
-        with suppress(RuntimeError):  # It has run out just now.
-            self._limit.reschedule(None)
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         shown = f"{key.get_algorithm()} {key.get_fingerprint()}"
