@@ -101,8 +101,8 @@ def test_counters_are_shared_and_outlast_processes_and_redis(server, redis):
 
     options = {"global_keyprefix": "dstackd:"}
     with Celery(broker=redis.url, broker_transport_options=options, set_as_current=False, fixups=[]) as beat:
-        for _ in range(3):
-            beat.send_task("process_gateways", queue="fast", ignore_result=True)
+        for sweep in ("process_gateways", "process_volumes", "process_fleets"):
+            beat.send_task(sweep, queue="fast", ignore_result=True)
     wait_until(lambda: depths() == {"fast": 3, "slow": 0})
     with locked(server, "fleets_upstream"):  # The first task takes the worker's only thread.
         server.start("worker-1")

@@ -173,15 +173,15 @@ def test_jobs_take_turns_at_a_volume_that_cannot_be_shared(sky, api, cloud):
 @on_runpod
 def test_a_volume_that_is_deleted_during_the_pass_gets_no_container(sky, api, monkeypatch):
     def load_then_delete(*arguments, **options):
-        supply = load_supply(*arguments, **options)
+        supply = load_supplies(*arguments, **options)
         api.post("volumes/delete", {"names": ["data"]})
         return supply
 
     sky.apply()
     add_volume(sky)
     api.submit(volumes=["data:/data"])
-    load_supply = scheduler.load_supply
-    monkeypatch.setattr(scheduler, "load_supply", load_then_delete)
+    load_supplies = scheduler.load_supplies
+    monkeypatch.setattr(scheduler, "load_supplies", load_then_delete)
     with pytest.raises(Conflict):
         schedule_project(sky.project.id, now=sky.now)
     assert sky.instances() == []
