@@ -45,8 +45,12 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
     Sizes.add_options(parser.add_argument_group("peer"))
+    parser.add_argument("--minutes", type=int, default=30, help="for which scale-full watches memory (30)")
     options = parser.parse_args()
-    suites = SUITES | {"peer": partial(peer, sizes=Sizes.chosen_in(options))}
+    suites = SUITES | {
+        "peer": partial(peer, sizes=Sizes.chosen_in(options)),
+        "scale-full": partial(scale.full, minutes=options.minutes),
+    }
     names = options.suites or [name for name in SUITES if name not in ONLY_BY_NAME]
     if unknown := set(names) - set(SUITES):
         parser.error(f"no suite is named {unknown.pop()}")

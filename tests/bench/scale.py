@@ -45,8 +45,8 @@ def tenth(folder):
     return measure(folder, Size(100, watched_minutes=0))
 
 
-def full(folder):
-    return measure(folder, Size(1000, watched_minutes=30))
+def full(folder, *, minutes):
+    return measure(folder, Size(1000, watched_minutes=minutes))
 
 
 def measure(folder, size):
