@@ -23,6 +23,7 @@ IS_QUEUED = """
 
 # It hops from lane to lane in the index. Then come those who matter wherever they stand.
 # A join with the lanes would do, but PostgreSQL misjudges its size, and reads every job.
+# It also takes a time in the future for rare, so the COALESCE keeps it from the index of those.
 _FRONT = f"""
 WITH RECURSIVE lanes (project_id, lane) AS (
     SELECT id, (SELECT MIN(lane) FROM runs_job WHERE status = 'submitted' AND project_id = project.id)
@@ -36,7 +37,7 @@ WITH RECURSIVE lanes (project_id, lane) AS (
 SELECT (SELECT {{joined_ids}} FROM (
     SELECT job.id FROM runs_job job JOIN runs_run run ON run.id = job.run_id
     WHERE job.status = 'submitted' AND job.project_id = lanes.project_id AND job.lane = lanes.lane
-        AND turn > {UNFILED} AND NOT is_reserving AND wait_until > %(now)s AND {IS_QUEUED}
+        AND turn > {UNFILED} AND NOT is_reserving AND COALESCE(wait_until, NULL) > %(now)s AND {IS_QUEUED}
     ORDER BY turn, run_id LIMIT %(depth)s
 ) front) FROM lanes WHERE lane IS NOT NULL
 UNION ALL
