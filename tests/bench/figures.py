@@ -20,7 +20,8 @@ class Figure:
 
     @property
     def is_met(self):
-        return (self.at_most is None or self.value <= self.at_most) and self.value >= (self.at_least or 0)
+        is_low_enough = self.at_most is None or self.value <= self.at_most
+        return is_low_enough and (self.at_least is None or self.value >= self.at_least)
 
     def __str__(self):
         target = (
