@@ -16,8 +16,8 @@ run: .venv/.installed
 	@$(BIN)/dstackd up --data-dir $(DATA_DIR) --port $(PORT) examples/hello.dstack.yml
 
 test: $(BIN)/python
-	$(MAKE) --no-print-directory --jobs 5 packages clients kubernetes lint
-	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-main test-hosts
+	$(MAKE) --no-print-directory --jobs 5 packages clients kubernetes .venv/.compiled
+	$(MAKE) --no-print-directory --jobs 3 --keep-going --output-sync test-main test-hosts lint
 
 # It takes the CPU that the hosts' tests leave while they wait, and yields to their short time limits.
 # Status 5: ARGS selected none of that run's tests.
@@ -28,10 +28,11 @@ test-main:
 test-hosts:
 	scripts/in-namespace $(PYTEST) -o testpaths=tests/hosts -o cache_dir=.pytest_cache/hosts $(ARGS) || [ $$? = 5 ]
 
+# Beside the tests, mypy takes the CPU that they leave.
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	nice -n 19 $(BIN)/mypy
 	$(BIN)/lint-imports
 	DSTACKD_DATA_DIR=.venv/scratch $(BIN)/python manage.py makemigrations --check --dry-run
 
@@ -63,6 +64,11 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/.installed
+
+# Or each of pytest's processes would compile the same modules at the same time. The tests report any failure.
+.venv/.compiled: .venv/.installed-dev
+	-$(BIN)/pytest --collect-only -q >/dev/null
+	@touch $@
 
 .clients/%/.installed: | $(BIN)/python
 	$(PYTHON) -m venv --without-pip .clients/$*

@@ -93,6 +93,7 @@ def save_backend(
         changes.record("Backend updated" if stored else "Backend created", account)
         _note_liveness(account, backend)
         store_survey(changes, account, outcome, now=now)
+        changes.nudge(Task.REFRESH_BACKEND, account.id)  # Has a worker load the SDK before a launch needs it.
     load_stalls(project.id)  # Builds the shelf, so that no plan waits for that.
     return account
 

@@ -13,8 +13,8 @@ from backends import actions
 from backends.configs import HIDDEN, present_yaml, read_yaml_entry, type_of, without_secrets
 from backends.models import Account, CatalogueCopy
 from backends.protocol import Json
-from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
-from dstackd.core.admin.pages import ProjectForm
+from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
+from dstackd.core.admin.pages import ProjectForm, actor_of
 from dstackd.core.admin.sections import Section, Text, page_url
 from dstackd.core.errors import Refused
 from dstackd.core.models import ProjectRole
@@ -87,9 +87,7 @@ class AccountAdmin(ReadOnlyAdmin[Account]):
 
     @admin.action(description="Edit")
     def edit(self, request: HttpRequest, selected: QuerySet[Account]) -> HttpResponse:
-        if len(selected) != 1:
-            raise Refused("Select one backend to edit.")
-        account = selected[0]
+        account = self.only_one(selected)
         sent = request.POST.copy() if "save" in request.POST else None
         form = ConfigForm(sent, initial={"config_yaml": present_yaml(account)})
 

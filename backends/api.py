@@ -11,14 +11,12 @@ from backends.models import Account
 from backends.protocol import BackendConfig
 from backends.registry import backend_types
 from backends.types import BackendType
-from dstackd.core.api.routes import Call, ProjectCall, Routes, at_least
+from dstackd.core.api.routes import ADMINS, Call, ProjectCall, Routes
 from dstackd.core.api.wire import Body, InvalidBody, Json, Names
-from dstackd.core.models import Project, ProjectRole
+from dstackd.core.models import Project
 from dstackd.core.specs.schemas import JsonSchema, holding
 
 routes = Routes()
-
-ADMINS = at_least(ProjectRole.ADMIN)
 
 
 class TypedBody(Body):
@@ -42,7 +40,7 @@ class ConfigBody(TypedBody):
 
         described = handler(schema)
         known = [handler(TypeAdapter(config).core_schema) for config in (AwsConfig, GcpConfig)]
-        other = {"description": "An update without `creds`, or a backend that a plugin adds."}
+        other = {"description": "An update without `creds`, or a backend of another type."}
         handler.resolve_ref_schema(described)["anyOf"] = [*known, other]
         return described
 

@@ -11,9 +11,10 @@ from django.conf import settings
 
 from backends.catalogue import WAY_OUT, BrokenCatalogue, PriceList, read_rows
 from backends.catalogue_sources import Edition, fetch_edition, is_remote
-from backends.deadlines import Deadline, start
+from backends.deadlines import Deadline
 from backends.errors import Unsure
 from backends.models import CatalogueCopy
+from backends.side_by_side import start
 from dstackd.core.text import storable
 
 CHECK_EVERY = timedelta(minutes=15)

@@ -1,18 +1,17 @@
 """Waiting only so long for calls that may hang. A call that is late goes on, and its answer is dropped."""
 
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from django.db import connection
-
 from backends.calls import backend_of, calling
 from backends.errors import Unsure
 from backends.models import Account
 from backends.protocol import Backend
+from backends.side_by_side import start
+from dstackd.core.connections import without_connection
 
 T = TypeVar("T")
 
@@ -28,27 +27,12 @@ class Deadline:
 
     def wait_for(self, answer: Future[T]) -> T:
         """Raises what the call raised, or `Unsure` if it is late."""
-        if not connection.in_atomic_block:
-            connection.close()  # As in `calling`.
         try:
-            answer.exception(max(0.0, self._at - time.monotonic()))
+            with without_connection():
+                answer.exception(max(0.0, self._at - time.monotonic()))
         except TimeoutError:
             raise Unsure(f"No answer came within {self._seconds:g} s.") from None
         return answer.result()
-
-
-def start(call: Callable[[], T]) -> Future[T]:
-    """Run what needs no database in a thread of its own, which does not keep the process from ending."""
-    answer: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(call())
-        except Exception as error:  # noqa: BLE001  # It is raised again for whoever waits.
-            answer.set_exception(error)
-
-    threading.Thread(target=run, name="call", daemon=True).start()
-    return answer
 
 
 def start_calling(account: Account, ask: Callable[[Backend[Any]], T]) -> Future[T]:

@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+LONGEST_MESSAGE = 600
+
 
 class BackendError(Exception):
     """Unless it is `Unsure`, the provider has refused the call or never got it."""
@@ -33,9 +35,26 @@ class OutOfTurn(Throttled):
     """This server held the call back by itself, which says nothing of the provider."""
 
 
+class Busy(Throttled):
+    """Another operation holds the resource."""
+
+
 class Fatal(BackendError):
     """Repeating the call will not help soon: the request is wrong, or the provider cannot be reached."""
 
 
+class Missing(Fatal):
+    """What the call names does not exist. To a look-up or a deletion, that is an answer."""
+
+
+class Exists(Fatal):
+    """The name is taken, perhaps by an earlier try of the same call."""
+
+
 class Unsure(BackendError):
     """The call may have taken effect: it timed out, its connection broke, or the provider answered 5xx."""
+
+
+def shortened(words: str) -> str:
+    """A provider's own words, on one line."""
+    return " ".join(words.split())[:LONGEST_MESSAGE]

@@ -52,7 +52,7 @@ class JsonApi:
         url = self._url + path + (f"?{urlencode(query)}" if query else "")
         try:
             response = self._pool.request(
-                method, url, json=body, headers=self._headers, preload_content=False
+                method, url, json=body, headers=self._headers, redirect=False, preload_content=False
             )
             data = response.read(MAX_ANSWER_BYTES + 1)
         except HTTPError as error:

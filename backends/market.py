@@ -220,13 +220,18 @@ class _Search:
             why = f"has no active reservation {' and '.join(sorted(self._wish.reservations))}"
         elif not any(self._zones):
             why = "has no offer for that region, zone, `spot_policy` and volumes"
-        elif not any(self._hardware) and (near := next(filter(self._hardware_of, shelf.kinds), None)):
+        elif not any(self._hardware) and (near := self._nearest_miss()):
             why = f"has no offer for those `resources` and `instance_types` that {self._why_unfit(near)}"
         elif not any(self._hardware):
             why = "has no offer for those `resources` and `instance_types`"
         else:
             why = "has no such offer in that region and zone, under that `spot_policy` and `max_price`"
         return f"{why} ({self.stall.trouble})" if self.stall.trouble else why
+
+    def _nearest_miss(self) -> Listing | None:
+        """It has the hardware. Several nodes are told why no group will do, and one why no single machine."""
+        samples, wants_group = filter(self._hardware_of, self.stall.shelf.kinds), self._wish.nodes > 1
+        return min(samples, key=lambda it: bool(it.traits.group_sizes) != wants_group, default=None)
 
     def _find_rows(self) -> list[int]:
         shelf, zones, hardware = self.stall.shelf, self._zones, self._hardware
@@ -304,7 +309,8 @@ class _Search:
         if missing := [feature for feature in wish.needs if feature in lacks]:
             return f"can give {missing[0]}"
         if traits.group_sizes and wish.nodes not in traits.group_sizes:
-            return f"comes in a group of {wish.nodes}"
+            sizes = ", ".join(map(str, traits.group_sizes))
+            return f"comes in a group of {wish.nodes} `nodes`, only of {sizes}"
         if not all(any(map(offer.takes_disk, kinds)) for kinds in wish.disk_kinds):
             return "can attach the volumes"
         return None if self._standards.are_met_by(traits) else "meets `min_reliability` and `min_score`"

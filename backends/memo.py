@@ -5,13 +5,15 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
 
+LOOK_UP_LIFETIME = timedelta(minutes=5)
+
 Value = TypeVar("Value")
 
 
 class Memo:
     """Remembers look-ups. One thread fetches, and those that wait share its answer or its error."""
 
-    def __init__(self, lifetime: timedelta) -> None:
+    def __init__(self, lifetime: timedelta = LOOK_UP_LIFETIME) -> None:
         self._lifetime = lifetime.total_seconds()
         self._lock = threading.Lock()
         self._entries: dict[Hashable, tuple[float, Future[Any]]] = {}

@@ -1,6 +1,7 @@
 """A machine that can be had, as plain values."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -8,6 +9,7 @@ from backends.resources import CpuArch, GpuVendor
 from backends.types import BackendType
 
 FEW_VOLUMES = 4
+HOURS_PER_MONTH = 730  # For what is priced by the month.
 
 Place = tuple[str, str, str | None]  # Backend, region and zone.
 
@@ -108,3 +110,7 @@ class Listing:
     details: dict[str, Any] = field(default_factory=dict)  # The backend's own, as JSON.
     traits: Traits = Traits()
     disk_price: float = 0.0  # In dollars for a GB and hour, on top of the offer's price.
+
+
+def without_balance(listings: Iterable[Listing]) -> list[Listing]:
+    return [replace(it, availability=Availability.NO_BALANCE) for it in listings]

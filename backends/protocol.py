@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 from uuid import UUID
 
-from backends.errors import BackendError
+from backends.errors import BackendError, NoCapacity, OverQuota
 from backends.offers import Listing, Offer, PriceRow
 from backends.types import BackendType
 from dstackd.core.specs.base import Spec
@@ -123,6 +123,13 @@ class Loss(StrEnum):
     NO_CAPACITY = "no_capacity"
     OVER_QUOTA = "over_quota"
     BAD_IMAGE = "bad_image"  # It cannot be pulled, or cannot run the script. No other offer would do better.
+
+    @classmethod
+    def of(cls, failure: BackendError) -> "Loss | None":
+        """For a launch that was accepted, and has failed since."""
+        if isinstance(failure, NoCapacity):
+            return cls.NO_CAPACITY
+        return cls.OVER_QUOTA if isinstance(failure, OverQuota) else None
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from backends.errors import BackendError, NoBalance, NotAllowed
 from backends.market import Stall, Wish
 from backends.models import Account, Stock
 from backends.needs import Found, Need, merged
-from backends.offers import Availability, Listing
+from backends.offers import Listing, without_balance
 from backends.packing import pack, unpack
 from backends.protocol import Backend
 from backends.questions import MAX_QUESTIONS, Question, editing, read_questions
@@ -68,10 +68,6 @@ def store_failure(
         if isinstance(error, NotAllowed | NoBalance):
             Stock.objects.filter(account=account, failures=0).update(due_at=now)
         changes.nudge(Task.REFRESH_BACKEND, account.id)
-
-
-def without_balance(listings: Iterable[Listing]) -> list[Listing]:
-    return [replace(it, availability=Availability.NO_BALANCE) for it in listings]
 
 
 def _edit_listings(account: Account, edit: Callable[[Sequence[Listing]], list[Listing]]) -> None:

@@ -1,7 +1,7 @@
-"""The offers of each account, as last surveyed and searched, and which tags its backend takes."""
+"""The offers of each account, as last surveyed and searched."""
 
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
@@ -11,14 +11,11 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from backends import inquiries
-from backends.calls import backend_of
-from backends.errors import BackendError, Fatal
 from backends.market import Shelf, Stall
 from backends.models import Account, Stock
 from backends.packing import unpack
 from backends.questions import read_questions, trouble_of
 from backends.types import BackendType
-from dstackd.core.errors import Refused
 from dstackd.core.prepared import prepared
 from dstackd.core.text import without_markup
 
@@ -57,25 +54,6 @@ def load_stalls(project_id: UUID) -> list[Stall]:
         )
     _shelves.hold(project_id, [stall.shelf for stall in stalls], now)
     return stalls
-
-
-def check_tags(project_id: UUID, tags: Mapping[str, str], backends: Collection[str] | None) -> None:
-    """Refuse tags that a backend of the project forbids, among `backends` if given. Calls no provider."""
-    if not tags:
-        return
-    accounts = Account.objects.existing().filter(project_id=project_id).order_by("name")
-    for account in accounts if backends is None else accounts.filter(name__in=backends):
-        try:
-            backend = backend_of(account)
-        except Fatal:  # It launches nothing, and its survey says why.
-            continue
-        try:
-            backend.check_tags(tags)
-        except BackendError as error:
-            raise Refused(
-                f"The backend '{account}' cannot take these `tags`. {error} "
-                "Change them, or leave it out with `backends`."
-            ) from None
 
 
 class _Shelves:

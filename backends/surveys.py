@@ -16,7 +16,7 @@ from backends.deadlines import Deadline, start_calling
 from backends.errors import BackendError, NoBalance, NotAllowed, Throttled
 from backends.matching import is_among
 from backends.models import Account, Stock
-from backends.offers import Listing
+from backends.offers import Listing, without_balance
 from backends.packing import Packed, pack, unpack
 from backends.protocol import Backend, Survey
 from backends.stock import load_stalls
@@ -147,7 +147,7 @@ def _is_due(now: datetime) -> Q:
 def _failure(error: Exception, listings: Sequence[Listing]) -> Outcome:
     state = "Its offers may be old" if listings else "Its offers are not known yet"
     if isinstance(error, NoBalance):
-        listings = searches.without_balance(listings)
+        listings = without_balance(listings)
     if isinstance(error, Throttled):
         trouble = f"{state}, since it is being throttled. {error}"
         return Outcome(pack(listings), trouble, retry_after=error.retry_after)

@@ -10,9 +10,10 @@ from dstackd.core.nudges import Task
 @shared_task(name="refresh_backends")
 def refresh_backends() -> None:
     fan_out(Task.REFRESH_BACKEND, due_account_ids(timezone.now()))
-    warm_up_backends()  # Each worker gets a sweep sooner or later.
+    warm_up_backends()  # Each worker on the fast queue gets a sweep sooner or later.
 
 
 @shared_task(name=Task.REFRESH_BACKEND.value)
 def refresh_backend(account_id: str) -> None:
+    warm_up_backends(id=account_id)  # This is the queue that launches.
     answer_nudge(Task.REFRESH_BACKEND, account_id, reconcile_stock)

@@ -9,20 +9,20 @@ from weakref import WeakSet
 from cryptography.fernet import InvalidToken
 
 from backends.calls import backend_of
-from backends.deadlines import start
 from backends.errors import BackendError
 from backends.models import Account
 from backends.protocol import Backend
+from backends.side_by_side import start
 
 logger = logging.getLogger(__name__)
 
 _warmed: WeakSet[Backend[Any]] = WeakSet()
 
 
-def warm_up_backends() -> Future[None] | None:
+def warm_up_backends(**filters: object) -> Future[None] | None:
     """One query, then the slow part in a thread of its own. None: no backend was new to this process."""
     cold = []
-    for account in Account.objects.existing():
+    for account in Account.objects.existing().filter(**filters):
         with suppress(BackendError, InvalidToken):  # Its survey says why.
             if (backend := backend_of(account)) not in _warmed:
                 _warmed.add(backend)

@@ -7,8 +7,7 @@ RUN /opt/dstackd/bin/pip install --no-cache-dir --constraint /source/constraints
 FROM python:3.11-slim
 RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/dstackd dstackd
 COPY --from=build /opt/dstackd /opt/dstackd
-# The SSH libraries need a home and a name, also when the container is given a user id that has no account.
-ENV PATH=/opt/dstackd/bin:$PATH HOME=/var/lib/dstackd USER=dstackd DSTACKD_DATA_DIR=/var/lib/dstackd
+ENV PATH=/opt/dstackd/bin:$PATH DSTACKD_DATA_DIR=/var/lib/dstackd
 USER 10001:10001
 # The API and the admin; the SSH endpoint.
 EXPOSE 3000 3022

@@ -1,7 +1,7 @@
 """The web role's ASGI application: the services' proxy, and Django on a fixed pool of threads.
 
 Django's own ASGI handler starts a thread for each request, and with it a database connection. Here the
-threads last, and so do their connections. A body is read before a thread is taken, so slow
+threads last, and so do the connections. A body is read before a thread is taken, so slow
 clients hold none. An upload waits in a nameless temporary file, not in memory.
 """
 
@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cache
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
@@ -27,10 +27,12 @@ _django = get_wsgi_application()
 
 # These need Django to be set up.
 from dstackd.core.api.errors import error_body, too_large_body  # noqa: E402
+from dstackd.core.connections import ConnectionPool  # noqa: E402
 from runs.api.waiting import WAIT_KEY, Wait  # noqa: E402
 from runs.proxy.hosts import is_services_host  # noqa: E402
 from runs.uploads import too_large  # noqa: E402
 
+Result = TypeVar("Result")
 Headers = list[tuple[bytes, bytes]]
 
 _UPLOAD_ROUTES = ("/files/upload_archive", "/repos/upload_code")
@@ -38,6 +40,7 @@ _FORM_BYTES = 64 * 1024  # Room for what surrounds the file in a multipart body.
 _JSON = [(b"content-type", b"application/json")]
 
 _threads = ThreadPoolExecutor(settings.WEB_THREADS, thread_name_prefix="web")
+_connections = ConnectionPool(settings.WEB_THREADS)
 
 
 class Reply(NamedTuple):
@@ -66,7 +69,11 @@ async def application(scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGI
             await _stream(reply.content, receive, send)
     finally:
         if not isinstance(reply.content, bytes):
-            await asyncio.wrap_future(_threads.submit(reply.content.close))
+            await _on_a_thread(reply.content.close)
+
+
+async def _on_a_thread(function: Callable[..., Result], *arguments: object) -> Result:
+    return await asyncio.wrap_future(_threads.submit(_connections.lend()(function), *arguments))
 
 
 async def _stream(
@@ -77,7 +84,7 @@ async def _stream(
     parts = iter(response)
     try:
         while not gone.done():
-            part = await asyncio.wrap_future(_threads.submit(lambda: next(parts, None)))
+            part = await _on_a_thread(next, parts, None)
             await send({"type": "http.response.body", "body": part or b"", "more_body": part is not None})
             if part is None:
                 break
@@ -100,7 +107,7 @@ async def _answer(scope: HTTPScope, receive: ASGIReceiveCallable) -> Reply | Non
 
 async def _answer_upload(scope: HTTPScope, receive: ASGIReceiveCallable) -> Reply | None:
     # Without its body first, so that only those who may upload get to use the disk.
-    trial = await asyncio.wrap_future(_threads.submit(_call_django, scope, io.BytesIO()))
+    trial = await _on_a_thread(_call_django, scope, io.BytesIO())
     if trial.status in (401, 403, 404):
         return trial
     limit = settings.UPLOAD_LIMIT_MIB * 2**20 + _FORM_BYTES
@@ -118,7 +125,7 @@ async def _answer_after(
         return None
     body = io.BytesIO()
     body.write(wait.last_look)
-    return await asyncio.wrap_future(_threads.submit(_call_django, scope, body))
+    return await _on_a_thread(_call_django, scope, body)
 
 
 async def _read_and_call(
@@ -130,7 +137,7 @@ async def _read_and_call(
     has_more = True
     while max(announced, body.tell()) <= limit:
         if not has_more:
-            return await asyncio.wrap_future(_threads.submit(_call_django, scope, body))
+            return await _on_a_thread(_call_django, scope, body)
         message = await receive()
         if message["type"] != "http.request":
             return None

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 from celery import Celery, Task
@@ -11,13 +11,17 @@ from django.conf import settings
 from django.db import InterfaceError, OperationalError
 
 from dstackd.core.backlog import Backlog
-from dstackd.core.connections import borrowed_connection
-from dstackd.core.liveness import refresh_connection
+from dstackd.core.connections import SHARED_CONNECTIONS, ConnectionPool
 from dstackd.core.tallies import TASK_TIMES
 
 logger = logging.getLogger(__name__)
 
 _backlogs = {is_slow: Backlog() for is_slow in (False, True)}
+
+
+@cache
+def _connections(is_slow: bool) -> ConnectionPool:
+    return ConnectionPool(SHARED_CONNECTIONS if is_slow else settings.WORKER_THREADS)
 
 
 @task_received.connect
@@ -26,15 +30,14 @@ def _note_arrival(request: Any, **_: object) -> None:
 
 
 class DatabaseTask(Task):  # type: ignore[type-arg]  # Only its stubs are generic.
-    """Keeps its thread's connection while that works. Losing it is no crash: a sweep repeats the work."""
+    """Losing the database is no crash: a sweep repeats the work."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         is_slow = self.name in settings.CELERY_TASK_ROUTES
         received_at, work = self.request.get("received_at"), (self.name, *arguments)
         if received_at and not _backlogs[is_slow].begin(work, received_at=received_at, now=time.monotonic()):
             return
-        with borrowed_connection() if is_slow else nullcontext():
-            refresh_connection()
+        with _connections(is_slow).lend():
             started_at, outcome = time.monotonic(), "failed"
             try:
                 self.run(*arguments, **keywords)

@@ -156,17 +156,27 @@ def _check(environment: Environment) -> None:
         )
     if environment.admin_token and not re.fullmatch(r"[!-~]+", environment.admin_token):
         raise CannotStart("DSTACKD_ADMIN_TOKEN travels in a header, so it must be ASCII without spaces.")
-    if not all(re.fullmatch(r"https?://[^/\s]+", origin) for origin in environment.public_origins):
+    if not all(re.fullmatch(r"https?://[^/\s]+", it) and _is_url(it) for it in environment.public_origins):
         raise CannotStart("DSTACKD_PUBLIC_URL must look like https://gpu.example.com, with no path.")
     if bool(environment.oidc_issuer) != bool(environment.oidc_client_id):
         raise CannotStart("Set both DSTACKD_OIDC_ISSUER and DSTACKD_OIDC_CLIENT_ID, or neither.")
     for name, url in ("OIDC_ISSUER", environment.oidc_issuer), ("PLUGIN_URL", environment.plugin_url):
         if url and not re.fullmatch(r"https?://\S+", url):
             raise CannotStart(f"DSTACKD_{name} must begin with https:// or http://.")
+        if url and not _is_url(url):
+            raise CannotStart(f"DSTACKD_{name} has no valid host and port.")
     if (host := environment.services_host) and not re.fullmatch(r"[a-z0-9_.-]+", host):
         raise CannotStart("DSTACKD_SERVICES_HOST must look like apps.example.com, with no scheme or port.")
     if host and host in (urlsplit(origin).hostname for origin in environment.public_origins):
         raise CannotStart("DSTACKD_SERVICES_HOST must be another name than that of DSTACKD_PUBLIC_URL.")
+
+
+def _is_url(text: str) -> bool:
+    try:
+        _ = urlsplit(text).port
+    except ValueError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -221,13 +231,9 @@ class _Reader:
         value = self.text(name)
         if value is None:
             return None
-        # The value is never shown: it may hold a password.
-        problem = f"DSTACKD_{name} must look like {schemes[0]}://user:password@host:port/database."
-        try:
-            parts = urlsplit(value)
-            _ = parts.port
-        except ValueError:
-            raise CannotStart(problem) from None
-        if parts.scheme not in schemes:
-            raise CannotStart(problem)
+        if not _is_url(value) or urlsplit(value).scheme not in schemes:
+            # The value is never shown: it may hold a password.
+            raise CannotStart(
+                f"DSTACKD_{name} must look like {schemes[0]}://user:password@host:port/database."
+            )
         return value

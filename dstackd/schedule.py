@@ -47,7 +47,8 @@ def set_interval(sweeps: Iterable[PeriodicTask], seconds: int, *, actor: User) -
                     f"'{sweep.name}' must run every {longest} s or more often. "
                     "A longer gap is taken for the server's own downtime."
                 )
-            sweep.interval, sweep.crontab = _interval(seconds), None
+            sweep.interval = _interval(seconds)
+            sweep.crontab = sweep.solar = sweep.clocked = None  # A task may have only one schedule.
             sweep.save()
             changes.record(f"Sweep {sweep.name} runs every {seconds} s", actor)
 

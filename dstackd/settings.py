@@ -176,7 +176,7 @@ def _database() -> dict[str, Any]:
     return database | {"OPTIONS": defaults | database.get("OPTIONS", {})}  # type: ignore[operator]
 
 
-DATABASES = {"default": _database() | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
+DATABASES = {"default": _database() | {"CONN_MAX_AGE": None}}  # See `refresh_connection`.
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 REST_FRAMEWORK = {
@@ -226,4 +226,5 @@ CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_DISABLE_RATE_LIMITS = True
 CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"  # For `celery -A dstackd beat`.
 
-LOGGING = logging_config(_environment.log_level, _environment.log_format)
+LOG_FORMAT = _environment.log_format
+LOGGING = logging_config(_environment.log_level, LOG_FORMAT)

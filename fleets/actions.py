@@ -19,6 +19,7 @@ from fleets.decisions.blocks import why_not_equal
 from fleets.decisions.terminations import Termination
 from fleets.instances import add_instances, begin_termination, follow_requested_blocks
 from fleets.link.leases import revoke_lease
+from fleets.lookups import find_named
 from fleets.models import Fleet, FleetKind, Instance
 from fleets.specs.fleet import FleetSpec, Placement
 from fleets.ssh.hosts import ListedHost
@@ -164,9 +165,7 @@ def _changes_user(instance: Instance, host: ListedHost) -> bool:
 
 
 def _lock_fleets(project: Project, names: Collection[str], actor: User) -> list[Fleet]:
-    fleets = list(project.fleets.listed().existing().filter(name__in=names).locked())
-    if missing := set(names) - {fleet.name for fleet in fleets}:
-        raise NotFound(f"Fleet {quoted(sorted(missing))} does not exist in project '{project}'.")
+    fleets = find_named(project.fleets.listed().existing().locked(), project, names)
     if any(fleet.kind == FleetKind.LOCAL for fleet in fleets):
         require_global_admin(actor)
     return fleets

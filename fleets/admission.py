@@ -13,7 +13,7 @@ from fleets.cloud.admission import admit_provisioning
 from fleets.decisions.requisitions import Terms
 from fleets.local import LOCAL_FLEET_NAME
 from fleets.models import FleetKind, Instance
-from fleets.specs.fleet import FleetSpec
+from fleets.specs.fleet import FleetConfiguration, FleetSpec
 from fleets.specs.profile import ProvisioningParams
 from fleets.ssh.hosts import MAX_BLOCKS, ListedHost, listed_hosts
 
@@ -37,19 +37,7 @@ def admit_fleet(spec: FleetSpec, project: Project) -> AdmittedFleet:
     if configuration.ssh_config is None:
         _check_cloud_fleet(spec, project)
         return AdmittedFleet(spec.model_copy(update={"autocreated": False}), FleetKind.CLOUD, [])
-    # Older clients always send `resources`, with its defaults.
-    has_resources = configuration.resources not in (
-        None,
-        DEFAULT_RESOURCES,
-        DEFAULT_RESOURCES.model_copy(update={"gpu": None}),
-    )
-    for_clouds = [
-        name
-        for name in ("nodes", *ProvisioningParams.model_fields)
-        if getattr(configuration, name) is not None
-    ]
-    for name in [*for_clouds, *["resources"] * has_resources]:
-        raise Refused(f"`{name}` is for cloud fleets, and cannot be used with `ssh_config`. Remove it.")
+    _refuse_cloud_fields(configuration)
     hosts = listed_hosts(configuration, configuration.ssh_config)
     _check_hosts_are_free(hosts, project, configuration.name)
     fields = spec.model_dump(mode="json")
@@ -65,6 +53,17 @@ def _check_cloud_fleet(spec: FleetSpec, project: Project) -> None:
         raise Refused(f"An instance cannot have {configuration.blocks} `blocks`. The limit is {MAX_BLOCKS}.")
     admit_provisioning(profile, project)
     ask_backends(project, lambda: [Terms.of(spec).preview(near=None)], profile.reservation)
+
+
+def _refuse_cloud_fields(configuration: FleetConfiguration) -> None:
+    names = ("nodes", *ProvisioningParams.model_fields)
+    given = [name for name in names if getattr(configuration, name) is not None]
+    # Older clients always send `resources`, with its defaults.
+    defaults = (None, DEFAULT_RESOURCES, DEFAULT_RESOURCES.model_copy(update={"gpu": None}))
+    if configuration.resources not in defaults:
+        given.append("resources")
+    if given:
+        raise Refused(f"`{given[0]}` is for cloud fleets, and cannot be used with `ssh_config`. Remove it.")
 
 
 def _check_env(env: dict[str, str | EnvSentinel]) -> None:

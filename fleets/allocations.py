@@ -7,12 +7,16 @@ from datetime import datetime
 from itertools import takewhile
 from uuid import UUID
 
+from django.db.models import QuerySet
+
+from dstackd.core.bulk import update_rows
 from dstackd.core.changes import Changes, Conflict
 from dstackd.core.encryption import encrypt
 from dstackd.core.models import Subject
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from fleets.agent.protocol import Workload
-from fleets.capacity import taken_blocks
+from fleets.capacity import taken_blocks_on
 from fleets.decisions.blocks import Blocks
 from fleets.decisions.capacity import Host
 from fleets.decisions.terminations import Termination
@@ -36,8 +40,8 @@ class Claim:
 
 def allocate(changes: Changes, claims: Sequence[Claim]) -> None:
     """Grant every claim, or raise `Conflict` if an instance is no longer as it was loaded."""
-    instances = Instance.objects.locked().in_bulk({claim.host.id for claim in claims})
-    taken = taken_blocks(BlockClaim.objects.filter(instance__in=instances))
+    instances = {it.id: it for it in _lock_instances({claim.host.id for claim in claims})}
+    taken = taken_blocks_on(instances)
     for claim in claims:
         instance = instances[claim.host.id]
         # Other GPUs or another split would give the same block numbers another meaning.
@@ -90,12 +94,13 @@ def release(changes: Changes, allocations: Collection[Allocation], *, now: datet
     """Free the blocks of workloads that have ended, and offer them to the queue."""
     if not allocations:
         return
-    ids = [allocation.id for allocation in allocations]
     # Locked first, so that of two jobs that end together the later one sees the instance empty.
-    instances = Instance.objects.locked().in_bulk({allocation.instance_id for allocation in allocations})
-    BlockClaim.objects.filter(allocation__in=ids).delete()
-    Allocation.objects.filter(id__in=ids).update(released_at=now, encrypted_workload="")
-    taken = taken_blocks(BlockClaim.objects.filter(instance__in=instances))
+    instances = {it.id: it for it in _lock_instances({allocation.instance_id for allocation in allocations})}
+    BlockClaim.objects.filter(allocation__in=allocations).delete()
+    for allocation in allocations:
+        allocation.released_at, allocation.encrypted_workload = now, ""
+    update_rows({allocation: {"released_at", "encrypted_workload"} for allocation in allocations})
+    taken = taken_blocks_on(instances)
     for instance in instances.values():
         if instance.status == InstanceStatus.BUSY and is_container(instance):
             begin_termination(changes, instance, Termination.NO_LONGER_AWAITED, now=now)
@@ -103,3 +108,8 @@ def release(changes: Changes, allocations: Collection[Allocation], *, now: datet
             become_idle(changes, instance, now=now)
             follow_requested_blocks(changes, instance)
         changes.nudge(Task.PROCESS_DOMAIN, instance.project_id)
+
+
+@prepared
+def _lock_instances(ids: Collection[UUID]) -> QuerySet[Instance]:
+    return Instance.objects.locked().filter(id__in=ids)

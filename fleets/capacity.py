@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 from uuid import UUID
 
-from django.db.models import Q, QuerySet
+from django.db.models import OuterRef, Q, QuerySet, Subquery
 
+from dstackd.core.column_texts import Joined, as_text
 from dstackd.core.prepared import prepared
-from dstackd.core.recall import Recall, as_text
+from dstackd.core.recall import Recall
 from fleets.decisions.blocks import decide_total_blocks
 from fleets.decisions.capacity import DETACHING, FleetCapacity, Growth, Host
 from fleets.instances import is_container
@@ -21,13 +22,14 @@ from fleets.statuses import READY_STATUSES, FleetStatus, InstanceStatus
 from fleets.volumes.claims import detaching_instance_ids
 
 _COLUMNS = (
-    *("id", "fleet_id", "name", "number", "hostname", "internal_address", "user", "runs_containers"),
+    *("name", "number", "hostname", "internal_address", "user", "runs_containers"),
     *("status", "termination_reason", "held_for", "held_blocks", "total_blocks", "requested_blocks"),
     *("silent_for", "unreachable", "health", "cordoned_at", "cordon_reason", "has_drain", "awaits_split"),
 )
+_ID_COLUMNS = ("id", "fleet_id")
 _JSON_COLUMNS = ("offer_data", "problems")
 
-_Row = Any  # A named tuple of those columns.
+_Row = Any  # A named tuple of those columns, and the blocks that are taken.
 
 
 class _Member(NamedTuple):
@@ -70,18 +72,28 @@ def as_coming_host(instance: Instance) -> Host:
 
 
 def taken_blocks(claims: QuerySet[BlockClaim]) -> defaultdict[UUID, set[int]]:
-    return _by_instance(_as_pairs(claims))
+    return _by_instance(_joined_blocks(claims))
 
 
-def _as_pairs(claims: QuerySet[BlockClaim]) -> QuerySet[BlockClaim, tuple[str, int]]:
-    return claims.values_list(as_text("instance_id"), "block")
+def taken_blocks_on(instance_ids: Collection[UUID]) -> defaultdict[UUID, set[int]]:
+    return _by_instance(_blocks_on(instance_ids))
 
 
-def _by_instance(claims: Iterable[tuple[str, int]]) -> defaultdict[UUID, set[int]]:
-    taken: defaultdict[str, set[int]] = defaultdict(set)
-    for instance_id, block in claims:
-        taken[instance_id].add(block)
-    return defaultdict(set, {UUID(instance_id): blocks for instance_id, blocks in taken.items()})
+@prepared
+def _blocks_on(instance_ids: Collection[UUID]) -> QuerySet[BlockClaim, tuple[UUID, str]]:
+    return _joined_blocks(BlockClaim.objects.filter(instance__in=instance_ids))
+
+
+def _joined_blocks(claims: QuerySet[BlockClaim]) -> QuerySet[BlockClaim, tuple[UUID, str]]:
+    return claims.values_list("instance_id").annotate(blocks=Joined("block"))
+
+
+def _by_instance(rows: Iterable[tuple[UUID, str]]) -> defaultdict[UUID, set[int]]:
+    return defaultdict(set, {instance_id: _read_blocks(blocks) for instance_id, blocks in rows})
+
+
+def _read_blocks(joined: str | None) -> set[int]:
+    return set(map(int, (joined or "").split()))
 
 
 def load_taken_ports(*project_ids: UUID) -> dict[UUID, set[int]]:
@@ -101,18 +113,13 @@ def load_taken_ports(*project_ids: UUID) -> dict[UUID, set[int]]:
 
 
 @prepared
-def _fleets_in(project_ids: frozenset[UUID], imported_ids: frozenset[UUID]) -> QuerySet[Fleet]:
+def _fleets_in(project_ids: Collection[UUID], imported_ids: Collection[UUID]) -> QuerySet[Fleet]:
     active = Fleet.objects.listed().filter(status=FleetStatus.ACTIVE).order_by("name")
     return active.filter(Q(project__in=project_ids) | Q(id__in=imported_ids))
 
 
 @prepared
-def _claims_in(fleet_ids: frozenset[UUID]) -> QuerySet[BlockClaim, tuple[str, int]]:
-    return _as_pairs(BlockClaim.objects.filter(instance__fleet__in=fleet_ids))
-
-
-@prepared
-def _rows_in(fleet_ids: frozenset[UUID], cloud_ids: frozenset[UUID]) -> QuerySet[Instance, _Row]:
+def _rows_in(fleet_ids: Collection[UUID], cloud_ids: Collection[UUID]) -> QuerySet[Instance, _Row]:
     matter = Q(status__in=READY_STATUSES) | Q(fleet__in=cloud_ids)
     return _as_rows(Instance.objects.existing().filter(matter, fleet__in=fleet_ids))
 
@@ -121,14 +128,13 @@ def _load_fleets(
     project_ids: Collection[UUID], imported_ids: Collection[UUID]
 ) -> list[tuple[UUID, FleetCapacity]]:
     """As their owners see them, each after its owner's id."""
-    if not (fleets := _fleets_in(frozenset(project_ids), frozenset(imported_ids))):
+    if not (fleets := _fleets_in(project_ids, imported_ids)):
         return []
-    fleet_ids = frozenset(fleet.id for fleet in fleets)
-    cloud_ids = frozenset(fleet.id for fleet in fleets if fleet.kind == FleetKind.CLOUD)
-    taken = _by_instance(_claims_in(fleet_ids))
+    fleet_ids = {fleet.id for fleet in fleets}
+    cloud_ids = {fleet.id for fleet in fleets if fleet.kind == FleetKind.CLOUD}
     detaching = detaching_instance_ids(*project_ids) if cloud_ids else set()
     rows = _rows_in(fleet_ids, cloud_ids)
-    states = ((row, frozenset(taken[row.id]), row.id in detaching) for row in rows)
+    states = ((row, bool(detaching) and UUID(row.id_text) in detaching) for row in rows)
     members: defaultdict[UUID, list[_Member]] = defaultdict(list)
     for member in _members.values(frozenset(project_ids), states):
         members[member.instance.fleet_id].append(member)
@@ -147,18 +153,21 @@ def _as_lent(fleet: FleetCapacity, lender: str) -> FleetCapacity:
 
 
 def _as_rows(instances: QuerySet[Instance]) -> QuerySet[Instance, _Row]:
-    texts = {f"{name}_text": as_text(name) for name in _JSON_COLUMNS}
-    return instances.annotate(**texts).order_by("number").values_list(*_COLUMNS, *texts, named=True)
+    texts = {f"{name}_text": as_text(name) for name in (*_ID_COLUMNS, *_JSON_COLUMNS)}
+    claims: Any = _joined_blocks(BlockClaim.objects.filter(instance=OuterRef("id")))
+    rows = instances.annotate(**texts, taken=Subquery(claims.values("blocks")))
+    return rows.order_by("number").values_list(*_COLUMNS, *texts, "taken", named=True)
 
 
 def _read_instance(row: _Row) -> Instance:
+    ids = {name: UUID(getattr(row, f"{name}_text")) for name in _ID_COLUMNS}
     documents = {name: json.loads(getattr(row, f"{name}_text") or "null") for name in _JSON_COLUMNS}
-    return Instance(**{name: getattr(row, name) for name in _COLUMNS}, **documents)
+    return Instance(**{name: getattr(row, name) for name in _COLUMNS}, **ids, **documents)
 
 
-def _read_member(state: tuple[_Row, frozenset[int], bool]) -> _Member:
-    row, taken, is_detaching = state
-    instance = _read_instance(row)
+def _read_member(state: tuple[_Row, bool]) -> _Member:
+    row, is_detaching = state
+    instance, taken = _read_instance(row), _read_blocks(row.taken)
     is_open = row.status in READY_STATUSES and row.held_for is None and not is_container(instance)
     return _Member(instance, _as_host(instance, taken, is_detaching=is_detaching) if is_open else None)
 

@@ -12,6 +12,7 @@ from dstackd.core.models import Project, ProjectRole, User
 from dstackd.core.names import RESOURCE_NAME
 from dstackd.core.nudges import Task
 from dstackd.core.text import quoted
+from fleets.lookups import find_named
 from fleets.models import Export, Fleet, FleetKind
 from fleets.sharing import imports_of
 from fleets.statuses import FleetStatus
@@ -146,9 +147,7 @@ def _check_names(
 
 
 def _exportable(project: Project, names: Collection[str]) -> list[Fleet]:
-    fleets = list(project.fleets.listed().filter(status=FleetStatus.ACTIVE, name__in=names))
-    if missing := set(names) - {fleet.name for fleet in fleets}:
-        raise NotFound(f"Fleet {quoted(sorted(missing))} does not exist in project '{project}'.")
+    fleets = find_named(project.fleets.listed().filter(status=FleetStatus.ACTIVE), project, names)
     for fleet in fleets:
         if fleet.kind != FleetKind.SSH:
             raise Refused(f"Fleet '{fleet}' is a {fleet.kind} fleet. Only SSH fleets can be exported.")

@@ -3,20 +3,19 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from cryptography.hazmat.primitives import serialization
-
 from dstackd.core.access import projects_of
 from dstackd.core.changes import atomic_changes
-from dstackd.core.errors import AlreadyExists, Forbidden, NotFound, Refused
+from dstackd.core.errors import AlreadyExists, Forbidden, Refused
 from dstackd.core.models import Project, ProjectRole, User
 from fleets.actions import apply_fleet, delete_instances
+from fleets.lookups import find_named
 from fleets.models import Fleet, FleetKind
 from fleets.models.machines import FleetQuerySet
 from fleets.specs.fleet import FleetSpec
 from fleets.specs.sizes import MAX_NODES
-from fleets.specs.ssh import SshConfig, SshHost, SshKey
+from fleets.specs.ssh import SshConfig, SshHost
 from fleets.ssh.hosts import Route, address_of
-from fleets.ssh.keys import read_private_key
+from fleets.ssh.keys import is_same_key, read_ssh_key
 
 
 def add_hosts(project: Project, fleet_name: str, hosts: Sequence[SshHost | str], *, actor: User) -> Fleet:
@@ -63,26 +62,8 @@ def remove_hosts(project: Project, fleet_name: str, numbers: Collection[int], *,
         return fleet
 
 
-def read_ssh_key(private: str) -> SshKey:
-    """What the client makes of an `identity_file`."""
-    try:
-        openssh = read_private_key(private).openssh
-    except ValueError as error:
-        raise Refused(f"The key {error}.") from None
-    key = serialization.load_ssh_private_key(openssh.encode(), password=None).public_key()
-    public = key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
-    return SshKey(public=public.decode(), private=private)
-
-
-def is_same_key(one: str, other: str) -> bool:
-    """Of two public keys. A `.pub` file adds a comment."""
-    return one.split()[:2] == other.split()[:2]
-
-
 def _find_ssh_fleet(fleets: FleetQuerySet, project: Project, name: str) -> Fleet:
-    fleet = fleets.listed().existing().filter(name=name).first()
-    if fleet is None:
-        raise NotFound(f"Fleet '{name}' does not exist in project '{project}'.")
+    (fleet,) = find_named(fleets.listed().existing(), project, [name])
     if fleet.kind != FleetKind.SSH:
         raise Refused(f"Fleet '{fleet}' has no `ssh_config`, so it has no hosts to add or remove.")
     return fleet

@@ -8,12 +8,13 @@ from django.utils import timezone
 
 from dstackd.core.access import require_global_admin
 from dstackd.core.changes import Changes, atomic_changes
-from dstackd.core.errors import NotFound, Refused
+from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.nudges import Task
 from dstackd.core.text import as_sentences, quoted, storable
 from fleets.decisions.cordons import StartFailure, why_spared, why_suspect
 from fleets.instances import note_drained
+from fleets.lookups import find_instances
 from fleets.models import Allocation, Instance
 from fleets.models.machines import InstanceQuerySet
 from fleets.statuses import READY_STATUSES, Drain, InstanceStatus
@@ -93,9 +94,7 @@ def _lock_hosts(project: Project, instance_ids: Collection[UUID], actor: User) -
 
 
 def _all_of(instances: InstanceQuerySet, project: Project, instance_ids: Collection[UUID]) -> list[Instance]:
-    hosts = list(instances.listed().existing().filter(id__in=instance_ids))
-    if missing := set(instance_ids) - {host.id for host in hosts}:
-        raise NotFound(f"Instance '{min(missing)}' does not exist in project '{project}'.")
+    hosts = find_instances(instances, project, instance_ids)
     if leaving := sorted(host.name for host in hosts if host.termination_reason):
         raise Refused(f"Instance {quoted(leaving)} is being terminated. Leave it out.")
     return hosts

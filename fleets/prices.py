@@ -10,10 +10,11 @@ from django.utils import timezone
 
 from dstackd.core.access import projects_of
 from dstackd.core.changes import Changes, atomic_changes
-from dstackd.core.errors import Forbidden, NotFound, Refused
+from dstackd.core.errors import Forbidden, Refused
 from dstackd.core.models import Project, ProjectRole, User
 from dstackd.core.nudges import Task
 from dstackd.core.text import quoted
+from fleets.lookups import find_instances
 from fleets.models import Instance, PriceChange
 
 MAX_HOURLY_PRICE = 100_000
@@ -40,9 +41,7 @@ def set_hourly_price(project: Project, instance_ids: Collection[UUID], price: fl
 
 
 def _lock_hosts(project: Project, instance_ids: Collection[UUID]) -> list[Instance]:
-    hosts = list(project.instances.listed().existing().filter(id__in=instance_ids).locked())
-    if missing := set(map(str, instance_ids)) - {str(host.id) for host in hosts}:
-        raise NotFound(f"Instance '{min(missing)}' does not exist in project '{project}'.")
+    hosts = find_instances(project.instances.locked(), project, instance_ids)
     if rented := sorted(host.name for host in hosts if host.is_cloud):
         raise Refused(f"The price of {quoted(rented)} is set by its cloud. Choose only SSH hosts.")
     return hosts

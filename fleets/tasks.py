@@ -4,9 +4,10 @@ from django.utils import timezone
 from dstackd.core.locks import exclusively
 from dstackd.core.loops import answer_nudge, fan_out
 from dstackd.core.nudges import Task
-from fleets.cloud.clusters import due_group_ids, reconcile_placement_group
 from fleets.cloud.machines import due_machine_ids, reconcile_machine
-from fleets.reconcilers import due_fleet_ids, due_instance_ids, reconcile_fleet, reconcile_instance
+from fleets.cloud.placement_groups import due_group_ids, reconcile_placement_group
+from fleets.fleet_reconciler import due_fleet_ids, reconcile_fleet
+from fleets.instance_reconciler import due_instance_ids, reconcile_instance
 from fleets.traffic import prune_request_counts
 from fleets.usage import prune_samples
 

@@ -1,12 +1,13 @@
 """What workloads use of their CPUs, memory and GPUs, sampled by the agents."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from uuid import UUID
 
 from django.conf import settings
 from django.db.models import QuerySet
 
+from dstackd.core.prepared import prepared
 from fleets.link.reports import Sample
 from fleets.models import Allocation, UsageSample
 
@@ -17,8 +18,7 @@ def store_samples(samples: Sequence[tuple[UUID, Sample]], *, now: datetime) -> N
     """Store (instance id, sample) pairs. A host speaks only for its own workloads."""
     if not samples:
         return
-    live = Allocation.objects.filter(id__in=[sample.id for _, sample in samples], ending="")
-    own = set(live.values_list("instance_id", "id"))
+    own = set(_unended([sample.id for _, sample in samples]))
     UsageSample.objects.bulk_create(
         UsageSample(
             allocation_id=sample.id,
@@ -32,6 +32,11 @@ def store_samples(samples: Sequence[tuple[UUID, Sample]], *, now: datetime) -> N
         for instance_id, sample in samples
         if (instance_id, sample.id) in own
     )
+
+
+@prepared
+def _unended(ids: Collection[UUID]) -> QuerySet[Allocation, tuple[UUID, UUID]]:
+    return Allocation.objects.filter(id__in=ids, ending="").values_list("instance_id", "id")
 
 
 def read_samples(

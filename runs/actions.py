@@ -11,7 +11,7 @@ from dstackd.core.actions.projects import lock_project
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.deadlocks import outlast_deadlocks
 from dstackd.core.errors import AlreadyExists, NotFound, Refused
-from dstackd.core.models import Project, User
+from dstackd.core.models import GlobalRole, Project, User
 from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
 from dstackd.core.prepared import prepared
@@ -89,6 +89,8 @@ def roll_back(project: Project, name: str, deployment_num: int | None = None, *,
     with atomic_changes(actor) as changes:
         for run in project.runs.existing().filter(name=name).locked():
             earlier = find_rollback(run, deployment_num)
+            if not actor.is_global_admin and not _was_deployed_by_a_global_admin(run, earlier.run_spec):
+                _keep_off_the_local_fleet(run, earlier.run_spec, actor)
             check_ceilings(earlier.run_spec, project, actor)
             changes.record(f"Rolling back to the spec of {earlier}", run)
             changes.update(run, given_spec=earlier.given_spec)
@@ -205,6 +207,12 @@ def _keep_off_the_local_fleet(run: Run, spec: RunSpec, user: User) -> None:
             f"Run '{run}' is a global admin's and may use the local fleet, so only global admins can change "
             f"{quoted(fields)}. Stop it first, or use another name."
         )
+
+
+def _was_deployed_by_a_global_admin(run: Run, spec: RunSpec) -> bool:
+    """Whoever may have scaled it since."""
+    theirs = run.deployments.filter(user__global_role=GlobalRole.ADMIN).order_by("-num")
+    return any(not changes_to_what_runs(deployment.run_spec, spec) for deployment in theirs)
 
 
 def _deploy(changes: Changes, run: Run, spec: RunSpec, user: User, now: datetime) -> Run:

@@ -26,7 +26,7 @@ def store_forecast(project_id: UUID, *, now: datetime) -> None:
             jobs = list(waiting.filter(id__in=stale_ids).unlocked().only("id"))
             for job in jobs:
                 job.expected_at = starts.get(job.id)
-            update_rows(Job.objects.all(), {job: {"expected_at"} for job in jobs})
+            update_rows({job: {"expected_at"} for job in jobs})
 
 
 def _decide(project_ids: list[UUID], now: datetime) -> dict[UUID, datetime]:

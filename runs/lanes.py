@@ -10,6 +10,7 @@ from uuid import UUID
 
 from django.db import connection
 
+from dstackd.core.column_texts import joined_sql
 from runs.models import Job, Run
 from runs.specs.base import MAX_PRIORITY
 
@@ -23,7 +24,7 @@ IS_QUEUED = """
 
 # It hops from lane to lane in the index. Then come those who matter wherever they stand.
 # A join with the lanes would do, but PostgreSQL misjudges its size, and reads every job.
-# It also takes a time in the future for rare, so the COALESCE keeps it from the index of those.
+# It also underestimates how many jobs may still wait. The COALESCE keeps it off the index of `wait_until`.
 _FRONT = f"""
 WITH RECURSIVE lanes (project_id, lane) AS (
     SELECT id, (SELECT MIN(lane) FROM runs_job WHERE status = 'submitted' AND project_id = project.id)
@@ -79,8 +80,7 @@ def turn_of(run: Run) -> int:
 
 def front_job_ids(project_ids: Collection[UUID], *, depth: int, now: datetime) -> set[UUID]:
     """All that may be among the first `depth` of their kind, and some more."""
-    function = "GROUP_CONCAT" if connection.vendor == "sqlite" else "STRING_AGG"
-    sql = _FRONT.format(projects=as_literals(project_ids), joined_ids=f"{function}(CAST(id AS TEXT), ' ')")
+    sql = _FRONT.format(projects=as_literals(project_ids), joined_ids=joined_sql("id", connection.vendor))
     with connection.cursor() as cursor:
         cursor.execute(sql, {"now": connection.ops.adapt_datetimefield_value(now), "depth": depth})
         return {UUID(job_id) for (joined,) in cursor.fetchall() for job_id in (joined or "").split()}

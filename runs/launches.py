@@ -24,7 +24,7 @@ from runs.models import Job
 from runs.seating import Provisions, fail_replica, failing_if_unbuilt, note_seat, seat_replica
 from runs.specs.extras import cloud_tags
 from runs.statuses import JobReason, JobStatus
-from runs.workloads import load_secrets
+from runs.workloads import load_secrets, texts_with_secrets
 
 LAUNCH_CHECK_INTERVAL = timedelta(seconds=5)  # Instances announce their steps. This is for a lost nudge.
 
@@ -44,8 +44,9 @@ def start_launches(
     """
     if not replicas:
         return True
-    logins = [str(jobs[0].spec) for jobs, _ in replicas if jobs[0].spec.get("registry_auth")]
-    secrets = load_secrets(replicas[0][0][0].project_id, logins)
+    masters = [jobs[0] for jobs, _ in replicas]
+    logins = [text for job in masters if job.spec.get("registry_auth") for text in texts_with_secrets(job)]
+    secrets = load_secrets(masters[0].project_id, logins)
     holders, holds = [], []
     for jobs, launching in replicas:
         with failing_if_unbuilt(changes, jobs, now=now):

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 from dstackd.core.changes import Changes
+from dstackd.core.loops import OUTAGE
 from dstackd.core.nudges import Task
 from fleets.allocations import desire, release
 from fleets.decisions.terminations import Termination
@@ -15,7 +16,7 @@ from fleets.statuses import Desired, Ending
 from fleets.volumes.claims import release_volumes
 from runs.decisions.endings import decide_job_reason
 from runs.decisions.retry import decide_outcome
-from runs.decisions.run_status import UNDER_WAY, Outcome
+from runs.decisions.run_status import UNDER_WAY, Outcome, Verdict
 from runs.jobs import terminate_job
 from runs.launches import follow_launches, stop_awaiting
 from runs.limits import inactive_at, is_overdue, why_underused
@@ -24,7 +25,6 @@ from runs.parameter_sweeps.waking import wake_parameter_sweep
 from runs.placements import with_ports
 from runs.statuses import JOB_PROGRESS, RUN_PROGRESS, JobReason, JobStatus, RunReason, RunStatus
 
-OUTAGE = timedelta(minutes=1)  # A pass that comes this late shows that the server was down.
 # After these, a scheduled run waits for its next trigger.
 NATURAL_ENDS = (RunReason.ALL_JOBS_DONE, RunReason.JOB_FAILED, RunReason.RETRY_LIMIT_EXCEEDED)
 
@@ -46,6 +46,10 @@ class Pass(ABC):
     @property
     def is_aborted(self) -> bool:
         return self.run.reason == RunReason.ABORTED_BY_USER
+
+    @property
+    def server_was_down(self) -> bool:
+        return self.run.due_at is not None and self.now - self.run.due_at > OUTAGE
 
     def jobs_in(self, *statuses: JobStatus) -> list[Job]:
         return [job for job in self.jobs if job.status in statuses]
@@ -100,7 +104,7 @@ class Pass(ABC):
         deadline = inactive_at(job, self.run)
         if deadline is None or deadline > self.now:
             return False
-        if self.run.due_at and self.now - self.run.due_at > OUTAGE:  # Nobody could have attached.
+        if self.server_was_down:  # Nobody could have attached.
             self.changes.update(job, attached_until=self.now)
             return False
         return True
@@ -117,6 +121,11 @@ class Pass(ABC):
         return decide_outcome(
             JobReason(job.reason), job.job_spec.retry, window_from=window_from, now=self.now
         )
+
+    def follow_verdict(self, verdict: Verdict) -> None:
+        if verdict.status != self.run.status:
+            reason = verdict.reason or ""
+            self.changes.transition(self.run, verdict.status, why=reason, reason=reason)
 
     def wait(self, until: datetime, *, why: str, retry_count: int) -> None:
         why = f"{why} at {until:%Y-%m-%d %H:%M:%S} UTC"

@@ -38,6 +38,11 @@ def describe_placement(seat: Seat, workload: Workload | None) -> dict[str, Any]:
     return {"job_provisioning_data": provisioning, "job_runtime_data": runtime}
 
 
+def resources_of(placement: Any) -> Any:
+    """The job's share of its host: `cpus`, `memory_mib` and `gpus`."""
+    return placement["job_provisioning_data"]["instance_type"]["resources"]
+
+
 def with_ports(placement: Any, ports: dict[str, int]) -> Any:
     return placement | {"job_runtime_data": placement["job_runtime_data"] | {"ports": ports}}
 

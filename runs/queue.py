@@ -1,16 +1,18 @@
 """A domain's queue: the replicas that wait for room."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
 from django.db import connection
+from django.db.models import QuerySet
 from django.utils import timezone
 from pydantic import ValidationError
 
+from dstackd.core.prepared import prepared
 from runs.decisions.advice import expected_start
 from runs.decisions.demand import Asker, Demand
 from runs.decisions.seats import Shape, Waiting
@@ -93,8 +95,20 @@ class Entry:
     lane_has_untold: bool
 
 
-def waiting_project_ids() -> list[UUID]:
-    return list(Job.objects.waiting().values_list("project_id", flat=True).distinct())
+@prepared
+def waiting_project_ids() -> QuerySet[Job, UUID]:
+    return Job.objects.waiting().values_list("project_id", flat=True).distinct()
+
+
+def has_waiting_jobs(project_ids: Collection[UUID]) -> bool:
+    return bool(_first_waiting(project_ids))
+
+
+@prepared
+def _first_waiting(project_ids: Collection[UUID]) -> QuerySet[Job, UUID]:
+    """In the order of an index. With none, PostgreSQL would hope for a match early in the table."""
+    waiting = Job.objects.waiting().filter(project__in=project_ids)
+    return waiting.order_by("project_id", "wait_until").values_list("project_id", flat=True)[:1]
 
 
 def load_head(*project_ids: UUID, room: int, now: datetime) -> list[Entry]:
@@ -106,21 +120,21 @@ def load_head(*project_ids: UUID, room: int, now: datetime) -> list[Entry]:
     rows: Iterable[Any] = Job.objects.raw(_HEAD.format(jobs=as_literals(job_ids)), values)
     return [
         Entry(
-            row.id,
-            row.run_id,
-            row.run_name,
-            Owner(row.project_id, _as_id(row.run_user)),
-            Rank(row.priority, is_firm=not row.is_preemptible),
-            (row.shape, Asker(row.project_name, bool(row.by_admin), _as_id(row.run_fleet))),
-            row.demand,
-            row.time_limit,
-            row.wait_until,
-            bool(row.is_paused),
-            row.is_reserving,
-            row.waits_for,
-            row.place,
-            bool(row.has_followers),
-            row.untold > 0,
+            job_id=row.id,
+            run_id=row.run_id,
+            run_name=row.run_name,
+            owner=Owner(row.project_id, _as_id(row.run_user)),
+            rank=Rank(row.priority, is_firm=not row.is_preemptible),
+            shape=(row.shape, Asker(row.project_name, bool(row.by_admin), _as_id(row.run_fleet))),
+            demand=row.demand,
+            time_limit=row.time_limit,
+            wait_until=row.wait_until,
+            is_paused=bool(row.is_paused),
+            is_reserving=row.is_reserving,
+            waits_for=row.waits_for,
+            place=row.place,
+            has_followers=bool(row.has_followers),
+            lane_has_untold=row.untold > 0,
         )
         for row in rows
     ]
@@ -136,8 +150,17 @@ def as_queue(head: Sequence[Entry], *, now: datetime) -> list[Waiting]:
             logger.exception("The demand of job %s is unreadable", entry.job_id)
     return [
         Waiting(
-            *(it.job_id, it.shape, demands[it.shape[0]], it.is_paused, it.run_id, it.run_name),
-            *(it.owner, it.rank, it.time_limit, it.wait_until > now, it.is_reserving),
+            job_id=it.job_id,
+            shape=it.shape,
+            demand=demands[it.shape[0]],
+            is_paused=it.is_paused,
+            run_id=it.run_id,
+            name=it.run_name,
+            owner=it.owner,
+            rank=it.rank,
+            time_limit=it.time_limit,
+            may_wait=it.wait_until > now,
+            is_reserving=it.is_reserving,
         )
         for it in head
         if it.shape[0] in demands

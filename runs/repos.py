@@ -27,6 +27,11 @@ class UnknownRepo(Refused):
         super().__init__(f"Repo '{name}' does not exist in project '{project}'. Run `dstack init`.")
 
 
+class NoLogin(Refused):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"You have no address or credentials for the repo '{name}'. Run `dstack init`.")
+
+
 def init_repo(project: Project, name: str, info: RepoInfo, creds: RepoCreds | None, *, user: User) -> None:
     """Without `creds`, the user's own are forgotten."""
     if creds is not None:

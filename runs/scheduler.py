@@ -7,10 +7,12 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 from django.conf import settings
+from django.db.models import QuerySet
 
 from backends.searches import keep_searching
 from dstackd.core.changes import Changes, Conflict, atomic_changes
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from fleets.allocations import allocate
 from fleets.capacity import load_capacities
 from fleets.decisions.capacity import FleetCapacity
@@ -20,7 +22,7 @@ from runs.decisions.seats import SOON_WITHIN, Decision, Launching, NoRoom, Outlo
 from runs.decisions.standing import Standing
 from runs.launches import start_launches
 from runs.models import Job
-from runs.queue import MAX_HEAD, Entry, as_queue, load_head
+from runs.queue import MAX_HEAD, Entry, as_queue, has_waiting_jobs, load_head
 from runs.requeuing import requeue_runs
 from runs.seating import UNREADABLE, Provisions, fail_replica, seat_replica
 from runs.standing import load_limits, load_standing
@@ -33,6 +35,8 @@ _UNREADABLE = NoRoom(UNREADABLE, Outlook.HOPELESS, JobReason.EXECUTOR_ERROR)
 
 
 def schedule_domain(project_ids: Sequence[UUID], *, now: datetime) -> None:
+    if not has_waiting_jobs(project_ids):
+        return
     fleets = load_capacities(project_ids)
     room = max(map(_most_replicas, fleets.values()))
     head = load_head(*project_ids, room=room, now=now)
@@ -175,14 +179,17 @@ def _fail(changes: Changes, jobs: Sequence[Job], decision: NoRoom, now: datetime
 
 def _load_replicas(entries: Collection[Entry]) -> dict[UUID, list[Job]]:
     """Each replica's jobs, by its master's id."""
-    waiting = Job.objects.waiting().filter(
-        run__in=[entry.run_id for entry in entries], run__status__in=RUN_PROGRESS
-    )
     by_replica: defaultdict[tuple[UUID, int], list[Job]] = defaultdict(list)
-    for job in waiting.select_related("run").defer("demand", "run__spec").order_by("job_num"):
+    for job in _waiting_jobs({entry.run_id for entry in entries}):
         by_replica[job.run_id, job.replica_num].append(job)
     replicas = {jobs[0].id: jobs for jobs in by_replica.values()}
     for entry in entries:
         if entry.job_id not in replicas:
             raise Conflict(f"job {entry.job_id} left the queue")
     return replicas
+
+
+@prepared
+def _waiting_jobs(run_ids: Collection[UUID]) -> QuerySet[Job]:
+    waiting = Job.objects.waiting().filter(run__in=run_ids, run__status__in=RUN_PROGRESS)
+    return waiting.select_related("run").defer("demand", "run__spec").order_by("job_num")

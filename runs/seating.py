@@ -12,13 +12,13 @@ from dstackd.core.errors import Refused
 from dstackd.core.nudges import Task
 from fleets.agent.protocol import Workload
 from fleets.allocations import Claim
-from runs.code import CodeSupplies, load_code_supplies
 from runs.decisions.seats import Placed, Seat
 from runs.jobs import terminate_job
 from runs.models import Job
 from runs.placements import describe_placement
 from runs.statuses import JobReason, JobStatus, RunStatus
-from runs.workloads import build_workload, load_secrets
+from runs.workload_code import CodeSupplies, load_code_supplies
+from runs.workloads import build_workload, load_secrets, texts_with_secrets
 
 UNREADABLE = "The server cannot read this job. Its log says why."
 
@@ -35,8 +35,7 @@ class Provisions:
     @classmethod
     def load(cls, project_id: UUID, placed: Sequence[tuple[Job, Placed]]) -> "Provisions":
         """Takes each replica's master."""
-        # Searched as text, since parsing a spec may fail, and that must fail only its own job.
-        texts = [str(master.spec) for master, _ in placed] + list({str(it.fleet.env) for _, it in placed})
+        texts = {text for job, it in placed for text in (*texts_with_secrets(job), *it.fleet.env.values())}
         masters = [master for master, _ in placed]
         return cls(load_secrets(project_id, texts), load_code_supplies(project_id, masters))
 

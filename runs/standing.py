@@ -14,12 +14,12 @@ from runs.tenants import load_tenants
 
 
 def load_limits(project_ids: Collection[UUID], *, now: datetime) -> dict[Owner, Limits]:
-    rows = _allowances(frozenset(project_ids))
+    rows = _allowances(project_ids)
     return {Owner(row.project_id, row.user_id): as_limits(row, now=now) for row in rows}
 
 
 @prepared
-def _allowances(project_ids: frozenset[UUID]) -> QuerySet[Allowance]:
+def _allowances(project_ids: Collection[UUID]) -> QuerySet[Allowance]:
     return Allowance.objects.filter(project__in=project_ids).select_related("project", "user")
 
 

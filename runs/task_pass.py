@@ -59,10 +59,8 @@ class TaskPass(Pass):
         verdict = decide_run_status(facts, ends_with_master=by_master)
         if verdict.status is RunStatus.PENDING:
             self._wait_to_retry(next(job for job in self.jobs if self.outcome(job) is Outcome.TO_RETRY))
-        elif verdict.status != run.status:
-            self.changes.transition(
-                run, verdict.status, why=verdict.reason or "", reason=verdict.reason or ""
-            )
+        else:
+            self.follow_verdict(verdict)
 
     def _wait_to_retry(self, failed: Job) -> None:
         if failed.is_requeued:

@@ -6,16 +6,15 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Q, Value
+from django.db.models import Q, QuerySet, Value
 
-from dstackd.core.recall import as_text
+from dstackd.core.column_texts import Joined, as_text
+from dstackd.core.prepared import prepared
 from fleets.models import Allocation
 from fleets.statuses import Desired
 from runs.decisions.standing import Owner, Rank, Tenant
 from runs.models import Job
 from runs.statuses import JobStatus
-
-REMEMBERED_FROM = 200  # Steady tenants. With fewer, asking which of them are left costs more than it saves.
 
 _OF_A_SEAT = ("allocation__instance_id", as_text("allocation__blocks"), "price", "allocation__ending")
 _OF_A_JOB = (
@@ -36,35 +35,37 @@ def load_tenants(
         launching = Job.objects.filter(project__in=project_ids, awaited__isnull=False)
         seat = ("awaited_id", Value("[]"), "awaited__offer_data__price", Value(""))
         rows |= {row[0]: row for row in launching.values_list(*_OF_A_JOB, *seat)}
-    # A project whose import has been deleted leaves its jobs behind.
-    on_own_hosts = Q(allocation__instance__project__in=project_ids)
-    placed = Job.objects.filter(
-        Q(project__in=project_ids) | on_own_hosts, allocation__isnull=False, allocation__released_at=None
-    )
-    known: dict[str, Tenant] = {}
     domain = frozenset(project_ids)
-    if not with_prices and (remembered := _steady.get(domain)):
-        known, other_ids = _still_steady(project_ids, remembered)
-        placed = placed.filter(Q(allocation__id__in=other_ids) | ~on_own_hosts)
-    rows |= {row[0]: row for row in placed.values_list(*_OF_A_JOB, *_OF_A_SEAT)}
+    remembered = {} if with_prices else _steady.get(domain, {})
+    running_ids, other_ids = _held_ids(project_ids)
+    known = {it: remembered[it] for it in running_ids if it in remembered}
+    unknown_ids = [UUID(it) for it in (*running_ids, *other_ids) if it not in known]
+    rows |= {row[0]: row for row in _placed(unknown_ids, project_ids)}
     read = dict(_read(rows.values(), now))
-    steady = known | {it: tenant for it, tenant in read.items() if _is_steady(rows[it][1], tenant)}
-    _steady[domain] = steady if len(steady) >= REMEMBERED_FROM else {}
-    return [*known.values(), *read.values()]
+    _steady[domain] = known | {it: tenant for it, tenant in read.items() if _is_steady(rows[it][1], tenant)}
+    return list((known | read).values())
 
 
-def _still_steady(
-    project_ids: Collection[UUID], remembered: dict[str, Tenant]
-) -> tuple[dict[str, Tenant], list[str]]:
-    """Also returns the ids of the hosts' other allocations. It reads one narrow table instead of three."""
-    known, other_ids = {}, []
+def _held_ids(project_ids: Collection[UUID]) -> tuple[list[str], list[str]]:
+    """Of the allocations on the domain's hosts: those that are to go on running, and the others."""
+    joined = dict(_joined_held_ids(project_ids))
+    return joined.get(True, "").split(), joined.get(False, "").split()
+
+
+@prepared
+def _joined_held_ids(project_ids: Collection[UUID]) -> QuerySet[Allocation, tuple[bool, str]]:
     held = Allocation.objects.filter(instance__project__in=project_ids, released_at=None)
-    for job_id, desired, ending in held.values_list(as_text("id"), "desired", "ending"):
-        if desired == Desired.RUN and not ending and job_id in remembered:
-            known[job_id] = remembered[job_id]
-        else:
-            other_ids.append(job_id)
-    return known, other_ids
+    by_intent = held.annotate(goes_on=Q(desired=Desired.RUN, ending="")).values_list("goes_on")
+    return by_intent.annotate(ids=Joined("id"))
+
+
+@prepared
+def _placed(allocation_ids: Collection[UUID], project_ids: Collection[UUID]) -> QuerySet[Job, Any]:
+    """Also the jobs that a project has left behind on a fleet that it no longer imports."""
+    placed = Job.objects.filter(allocation__isnull=False, allocation__released_at=None)
+    rows = placed.values_list(*_OF_A_JOB, *_OF_A_SEAT)
+    left_behind = rows.filter(project__in=project_ids).exclude(allocation__instance__project__in=project_ids)
+    return rows.filter(allocation__id__in=allocation_ids).union(left_behind, all=True)
 
 
 def _is_steady(status: str, tenant: Tenant) -> bool:
@@ -96,5 +97,7 @@ def _read(rows: Collection[Any], now: datetime) -> Iterator[tuple[str, Tenant]]:
 
 def _with_stop_duration(job_ids: Collection[str]) -> set[str]:
     """One that has it `off` may ignore its stop for ever."""
+    if not job_ids:
+        return set()
     durations = Job.objects.filter(id__in=job_ids).values_list(as_text("id"), "spec__stop_duration")
     return {job_id for job_id, seconds in durations if seconds is not None}

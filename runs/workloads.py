@@ -9,15 +9,21 @@ from dstackd.core.encryption import derive_secret
 from dstackd.core.models import Secret
 from dstackd.core.ssh_keys import generate_key_pair
 from fleets.agent.protocol import Peers, Workload
-from runs.code import CodeSupplies, build_code
 from runs.containers import build_container
 from runs.decisions.demand import PORT_VARIABLE
 from runs.decisions.seats import Placed, Seat
 from runs.interpolation import as_env_templates, literal, secret_names
 from runs.models import Job
 from runs.shells import SFTP_COMMAND, SHELL, VENV, VENV_VARIABLE
+from runs.workload_code import CodeSupplies, build_code
 
 PEER_PORT = 10022
+
+
+def texts_with_secrets(job: Job) -> list[str]:
+    """Those that may refer to one. The spec is not parsed: that may fail, but only for its own job."""
+    fields = (job.spec.get("env"), job.spec.get("registry_auth"))
+    return [str(text) for field in fields if isinstance(field, dict) for text in field.values()]
 
 
 def load_secrets(project_id: UUID, texts: Iterable[str]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from backends import calls
 from dstackd.core.actions.projects import create_project
 from dstackd.core.actions.users import add_token, create_user
 from dstackd.core.models import GlobalRole, Member
+from tests.support import migrated, waiting
 from tests.support.api import Api
 from tests.support.clock import hold_clock
 from tests.support.cloud_estate import CloudEstate
@@ -31,6 +32,7 @@ hypothesis_settings.load_profile("seeded")
 providers._get_local_constants = lambda: providers._local_constants
 
 Deployment.FORKS = True
+waiting.LONGEST_PAUSE_SECONDS = 0.4
 gc.set_threshold(20_000)  # As in the server.
 # A shell ignores it for a background command, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -77,7 +79,15 @@ def redis():
 
 @pytest.fixture(scope="session")
 def django_db_modify_db_settings(postgres):
+    """Django is given a migrated database to keep, which spares each process the migrations."""
+    name = migrated.create_postgres_database(postgres).rpartition("/")[2]
     settings.DATABASES["default"]["PORT"] = postgres.port
+    settings.DATABASES["default"]["TEST"]["NAME"] = name
+
+
+@pytest.fixture(scope="session")
+def django_db_keepdb():
+    return True
 
 
 @pytest.fixture

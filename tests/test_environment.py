@@ -25,6 +25,11 @@ REFUSALS = {
     "a token beyond ASCII": ({"ADMIN_TOKEN": "hunter2é"}, "ADMIN_TOKEN"),
     "an origin with a path": ({"PUBLIC_URL": "https://example.com/gpu"}, "PUBLIC_URL"),
     "an origin without a scheme": ({"PUBLIC_URL": "example.com"}, "PUBLIC_URL"),
+    "an origin with no valid port": ({"PUBLIC_URL": "https://example.com:https"}, "PUBLIC_URL"),
+    "an issuer with an unclosed address": (
+        {"OIDC_ISSUER": "https://[::1", "OIDC_CLIENT_ID": "a"},
+        "OIDC_ISSUER",
+    ),
     "an SSH address with a user": ({"SSH_ADDRESS": "me@example.com"}, "SSH_ADDRESS"),
     "an SSH address with no port": ({"SSH_ADDRESS": "example.com:70000"}, "SSH_ADDRESS"),
     "a services' host with a port": ({"SERVICES_HOST": "apps.example:80"}, "SERVICES_HOST"),

@@ -20,8 +20,6 @@ from backends.memo import Memo
 from backends.pacing import RateLimit
 from backends.protocol import CALL_TIMEOUT, Json
 
-LOOK_UP_LIFETIME = timedelta(minutes=5)
-
 # AWS's default buckets, of which it keeps one for each account, region and action.
 _READS = RateLimit(burst=100, per_second=20)
 _WRITES = RateLimit(burst=50, per_second=5)
@@ -60,7 +58,7 @@ class Api:
 
     def __init__(self, config: AwsConfig) -> None:
         self.config = config
-        self.memo = Memo(LOOK_UP_LIFETIME)
+        self.memo = Memo()
         self._lasting = Memo(timedelta.max)
         self._account_id: str | None = None
 

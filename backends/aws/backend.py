@@ -9,8 +9,9 @@ from backends.aws import (
     checks,
     diagnosis,
     inventory,
+    listings,
     machines,
-    placement_groups,
+    placement,
     reservations,
     tickets,
     volumes,
@@ -19,7 +20,6 @@ from backends.aws.api import Api
 from backends.aws.config import AwsConfig
 from backends.aws.instance_types import can_be_clustered
 from backends.aws.regions import home_region
-from backends.aws.survey import survey
 from backends.aws.tags import check_tags
 from backends.capabilities import (
     AttachedVolumes,
@@ -69,11 +69,11 @@ class AwsBackend(Backend[AwsConfig], AttachedVolumes, PlacementGroups, Reservati
         check_tags({**(self.config.tags or {}), **tags})
 
     def survey(self, rows: Iterable[PriceRow]) -> Survey:
-        return survey(self._api, rows)
+        return listings.survey(self._api, rows)
 
     def prepare(self, order: Order) -> Ticket:
         tags = self._tags_for(order.token, order.name, order.tags)
-        return tickets.prepare_host(self._api, self.server_id, order, tags)
+        return tickets.host_ticket(self._api, self.server_id, order, tags)
 
     def prepare_gateway(
         self,
@@ -91,7 +91,7 @@ class AwsBackend(Backend[AwsConfig], AttachedVolumes, PlacementGroups, Reservati
             token, name, region, public_key, instance_type, is_public, tags or {}, is_behind_balancer
         )
         self.check_tags(order.tags)
-        return tickets.prepare_gateway(
+        return tickets.gateway_ticket(
             self._api, self.server_id, order, self._tags_for(token, name, order.tags)
         )
 
@@ -145,10 +145,10 @@ class AwsBackend(Backend[AwsConfig], AttachedVolumes, PlacementGroups, Reservati
         return [""] if can_be_clustered(offer.instance_type) and not is_placed else []
 
     def create_placement_group(self, region: str, fabric: str, name: str, token: UUID) -> None:
-        placement_groups.create_group(self._api, region, name, self._tags_for(token, name, {}))
+        placement.create_group(self._api, region, name, self._tags_for(token, name, {}))
 
     def delete_placement_group(self, region: str, name: str) -> None:
-        placement_groups.delete_group(self._api, region, name)
+        placement.delete_group(self._api, region, name)
 
     def find_reservations(self, name: str) -> Sequence[Reservation]:
         return reservations.find_reservations(self._api, name)

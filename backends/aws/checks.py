@@ -4,9 +4,10 @@ from backends.aws.api import Api
 from backends.aws.failures import Rejected, Unusable
 from backends.aws.images import find_image, sources_of_kind
 from backends.aws.network import find_network
-from backends.aws.regions import ask_each, check_regions, home_region, used_regions
+from backends.aws.regions import check_regions, home_region, used_regions
 from backends.aws.tags import check_tags
 from backends.errors import Fatal
+from backends.side_by_side import ask_each
 
 
 def check(api: Api) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
+from backends.api_keys import Key
 from backends.protocol import BackendConfig
 from backends.types import BackendType
 from dstackd.core.specs.base import Spec
@@ -18,14 +19,7 @@ def _to_region(name: str) -> str:
     return region
 
 
-def _to_key(text: str) -> str:
-    if not re.fullmatch(r"[!-~]{1,256}", key := text.strip()):
-        raise ValueError("The key is empty, or has characters that no AWS key has. Copy it again")
-    return key
-
-
 Region = Annotated[str, AfterValidator(_to_region)]
-Key = Annotated[str, AfterValidator(_to_key)]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=255)]
 
 
@@ -68,7 +62,7 @@ class AwsConfig(BackendConfig):
         return isinstance(self.creds, DefaultCreds)
 
     @property
-    def is_public(self) -> bool:
+    def has_public_ips(self) -> bool:
         return self.public_ips is not False
 
     @property

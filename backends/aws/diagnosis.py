@@ -1,6 +1,6 @@
 """`dstackd backend check`: credentials, then each region's network, images and permissions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from uuid import UUID
 
@@ -10,11 +10,12 @@ from backends.aws.failures import Rejected, ignoring
 from backends.aws.images import find_image, require_image, sources_of_kind, ubuntu
 from backends.aws.network import find_network
 from backends.aws.quotas import quota_code, read_quota
-from backends.aws.regions import ask_each, check_regions, home_region, used_regions
+from backends.aws.regions import check_regions, home_region, used_regions
 from backends.aws.tags import check_tags, tag_specifications
 from backends.aws.tickets import SMALL_TYPE, basic_request, profile_fields, zone_for
 from backends.errors import BackendError, NotAllowed
 from backends.protocol import SERVER_TAG, Finding, Json
+from backends.side_by_side import ask_each
 
 _NOBODY = "0123456789abcdef0"  # For the ids of things that do not exist.
 _READS = (
@@ -26,7 +27,7 @@ _READS = (
 
 
 def diagnose(api: Api, server_id: UUID) -> Iterator[Finding]:
-    yield (signed_in := _attempt("credentials", lambda: _try_credentials(api)))
+    yield (signed_in := Finding.of("credentials", lambda: _try_credentials(api)))
     if not signed_in.is_ok:
         return
     try:
@@ -37,38 +38,41 @@ def diagnose(api: Api, server_id: UUID) -> Iterator[Finding]:
         return
     yield Finding("regions", True, f"Using {', '.join(regions)}.")
     if api.config.tags:
-        yield _attempt("tags", lambda: check_tags(api.config.tags or {}))
+        yield Finding.of("tags", lambda: _try_tags(api))
     if api.config.iam_instance_profile:
-        yield _attempt("instance profile", lambda: check_instance_profile(api))
+        yield Finding.of("instance profile", lambda: _try_instance_profile(api))
     answers = ask_each(regions, lambda region: list(_diagnose_region(api, server_id, region)))
     for findings in answers.results.values():
         yield from findings
-
-
-def _attempt(subject: str, step: Callable[[], str | None]) -> Finding:
-    try:
-        return Finding(subject, True, step() or "Accepted.")
-    except BackendError as error:
-        return Finding(subject, False, str(error))
 
 
 def _try_credentials(api: Api) -> str:
     return f"Signed in as {api.identify(home_region(api.config))['Arn']}."
 
 
+def _try_tags(api: Api) -> str:
+    check_tags(api.config.tags or {})
+    return "Accepted."
+
+
+def _try_instance_profile(api: Api) -> str:
+    check_instance_profile(api)
+    return "Accepted."
+
+
 def _diagnose_region(api: Api, server_id: UUID, region: str) -> Iterator[Finding]:
-    yield _attempt(f"{region} network", lambda: _try_network(api, region))
+    yield Finding.of(f"{region} network", lambda: _try_network(api, region))
     for kind in ("CPU", "GPU"):
-        yield _attempt(f"{region} {kind} image", partial(_try_image, api, region, has_gpus=kind == "GPU"))
-    yield _attempt(f"{region} quotas", lambda: _try_quotas(api, region))
-    yield _attempt(f"{region} load balancers", lambda: _try_balancers(api, region))
+        yield Finding.of(f"{region} {kind} image", partial(_try_image, api, region, has_gpus=kind == "GPU"))
+    yield Finding.of(f"{region} quotas", lambda: _try_quotas(api, region))
+    yield Finding.of(f"{region} load balancers", lambda: _try_balancers(api, region))
     tags = {**(api.config.tags or {}), SERVER_TAG: server_id.hex}
-    yield _attempt(f"{region} launch", lambda: _try_launch(api, region, tags))
+    yield Finding.of(f"{region} launch", lambda: _try_launch(api, region, tags))
     yield from _try_permissions(api, region, tags)
 
 
 def _try_network(api: Api, region: str) -> str:
-    network, kind = find_network(api, region), "public" if api.config.is_public else "private"
+    network, kind = find_network(api, region), "public" if api.config.has_public_ips else "private"
     return f"{network.vpc_id} has {kind} subnets in {', '.join(sorted(network.subnets))}."
 
 
@@ -111,7 +115,7 @@ def _try_launch(api: Api, region: str, tags: dict[str, str]) -> str:
     zone = zone_for(api, region, network, SMALL_TYPE)
     request = basic_request(SMALL_TYPE, image, 0, tags) | profile_fields(api.config)
     interface = {"DeviceIndex": 0, "SubnetId": network.subnets[zone]}
-    request["NetworkInterfaces"] = [interface | {"AssociatePublicIpAddress": api.config.is_public}]
+    request["NetworkInterfaces"] = [interface | {"AssociatePublicIpAddress": api.config.has_public_ips}]
     _dry_run(api, region, "ec2:RunInstances", request)
     return f"A dry run of a {SMALL_TYPE} in {zone} was accepted."
 

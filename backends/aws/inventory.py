@@ -8,11 +8,12 @@ from backends.aws.addresses import ADDRESS_PRICE, describe_addresses, release_ad
 from backends.aws.api import Api
 from backends.aws.balancers import balancers_in, delete_balancer
 from backends.aws.machines import describe_instances, end_instance, is_ending, state_of
-from backends.aws.regions import Answers, ask_each, enabled_regions, used_regions
+from backends.aws.regions import enabled_regions, used_regions
 from backends.aws.tags import owned_by, token_of
 from backends.aws.volumes import describe_volumes, to_disk
 from backends.errors import BackendError, Fatal, NotAllowed
 from backends.protocol import Inventory, MachineState, Resource, ResourceKind
+from backends.side_by_side import Answers, ask_each
 
 
 def take_inventory(api: Api, server_id: UUID) -> Inventory:

@@ -16,7 +16,7 @@ class Network:
 
 def find_network(api: Api, region: str) -> Network:
     """For hosts."""
-    return _find(api, region, "public_ips", is_public=api.config.is_public)
+    return _find(api, region, "public_ips", is_public=api.config.has_public_ips)
 
 
 def find_gateway_network(api: Api, region: str, *, is_public: bool) -> Network:

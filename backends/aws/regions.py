@@ -1,15 +1,8 @@
-"""Which regions a backend uses, and asking them side by side."""
-
-from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+"""Which regions a backend uses."""
 
 from backends.aws.api import Api
 from backends.aws.config import AwsConfig
-from backends.errors import BackendError, Fatal
-
-T = TypeVar("T")
+from backends.errors import Fatal
 
 # None of them has to be enabled first. They are dstack's too, so a configuration means the same to both.
 DEFAULT_REGIONS = (
@@ -58,25 +51,3 @@ def _all_regions(api: Api) -> dict[str, bool]:
         return dict(sorted((it["RegionName"], it.get("OptInStatus") != "not-opted-in") for it in found))
 
     return api.memo.get("regions", fetch)
-
-
-@dataclass(frozen=True)
-class Answers(Generic[T]):
-    results: Mapping[str, T]
-    errors: Mapping[str, BackendError]
-
-    def require_any(self) -> None:
-        if self.errors and not self.results:
-            raise next(iter(self.errors.values()))
-
-
-def ask_each(regions: Collection[str], ask: Callable[[str], T]) -> Answers[T]:
-    with ThreadPoolExecutor(len(regions) or 1, thread_name_prefix="aws") as pool:
-        outcomes = {region: pool.submit(ask, region) for region in regions}
-    results, errors = {}, {}
-    for region, outcome in outcomes.items():
-        try:
-            results[region] = outcome.result()
-        except BackendError as error:
-            errors[region] = error
-    return Answers(results, errors)

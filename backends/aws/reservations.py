@@ -4,8 +4,9 @@ import re
 
 from backends.aws.api import Api
 from backends.aws.failures import ignoring
-from backends.aws.regions import ask_each, used_regions
+from backends.aws.regions import used_regions
 from backends.protocol import Json, Reservation
+from backends.side_by_side import ask_each
 
 
 def find_reservations(api: Api, name: str) -> list[Reservation]:
@@ -13,8 +14,8 @@ def find_reservations(api: Api, name: str) -> list[Reservation]:
         return []
     answers = ask_each(used_regions(api), lambda region: _find_in(api, region, reservation_id))
     found = [reservation for in_region in answers.results.values() for reservation in in_region]
-    if answers.errors and not found:  # It may be in the region that did not answer.
-        raise next(iter(answers.errors.values()))
+    if not found:  # It may be in a region that did not answer.
+        answers.require_all()
     return found
 
 

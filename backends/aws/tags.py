@@ -4,6 +4,7 @@ from uuid import UUID
 
 from backends.errors import Fatal
 from backends.protocol import SERVER_TAG, TOKEN_TAG, Json
+from backends.tags import refuse_own_tags, token_among
 
 MOST_TAGS = 50
 _OWN_KEYS = {"Name", SERVER_TAG, TOKEN_TAG}
@@ -12,6 +13,7 @@ _ALLOWED = re.compile(r"[\w .:/=+@-]*")
 
 
 def check_tags(tags: Mapping[str, str]) -> None:
+    refuse_own_tags(tags)
     for key, value in tags.items():
         if why := _why_forbidden(key, value):
             raise Fatal(f"The tag {key[:40]!r} cannot be used on AWS: {why}. Change or remove it.")
@@ -25,8 +27,6 @@ def check_tags(tags: Mapping[str, str]) -> None:
 def _why_forbidden(key: str, value: str) -> str | None:
     if key.lower().startswith("aws:"):
         return "keys that start with `aws:` are AWS's own"
-    if key in (SERVER_TAG, TOKEN_TAG):
-        return "the server marks what it owns with that key"
     if not key.strip() or len(key) > 127:
         return "a key has 1 to 127 characters"
     if len(value) > 256:
@@ -49,10 +49,7 @@ def tags_of(described: Json) -> dict[str, str]:
 
 
 def token_of(described: Json) -> UUID | None:
-    try:
-        return UUID(tags_of(described).get(TOKEN_TAG, ""))
-    except ValueError:
-        return None
+    return token_among(tags_of(described))
 
 
 def is_owned(described: Json, server_id: UUID) -> bool:

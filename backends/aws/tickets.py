@@ -26,7 +26,7 @@ _SPOT = {
 }
 
 
-def prepare_host(api: Api, server_id: UUID, order: Order, tags: Mapping[str, str]) -> Ticket:
+def host_ticket(api: Api, server_id: UUID, order: Order, tags: Mapping[str, str]) -> Ticket:
     offer, config = order.offer, api.config
     region, zone = offer.region, offer.availability_zone
     if (source := source_for(config, offer.hardware)) is None:
@@ -41,17 +41,17 @@ def prepare_host(api: Api, server_id: UUID, order: Order, tags: Mapping[str, str
     request = basic_request(offer.instance_type, image, disk_gb, tags) | profile_fields(config)
     request["UserData"] = boot_script(image.user, order.public_key)
     request["NetworkInterfaces"] = _interfaces(
-        network.subnets[zone], group_id, cards, is_public=config.is_public
+        network.subnets[zone], group_id, cards, is_public=config.has_public_ips
     )
     request["Placement"] = {"GroupName": order.placement_group} if order.placement_group else {}
     if order.reservation:
         use_reservation(request, order.reservation)
     elif offer.spot:
         request["InstanceMarketOptions"] = _SPOT
-    return _ticket(order.token, region, zone, image, request, {"is_public": config.is_public})
+    return _ticket(order.token, region, zone, image, request, {"is_public": config.has_public_ips})
 
 
-def prepare_gateway(api: Api, server_id: UUID, order: GatewayOrder, tags: Mapping[str, str]) -> Ticket:
+def gateway_ticket(api: Api, server_id: UUID, order: GatewayOrder, tags: Mapping[str, str]) -> Ticket:
     region, instance_type = order.region, (order.instance_type or SMALL_TYPE).strip().lower()
     network = find_gateway_network(api, region, is_public=order.is_public)
     zone = zone_for(api, region, network, instance_type)

@@ -14,11 +14,11 @@ from backends.aws.regions import used_regions
 from backends.aws.tags import is_owned, owned_by, tag_specifications
 from backends.capabilities import Disk, DiskOrder, DiskState
 from backends.errors import Fatal, Throttled
+from backends.offers import HOURS_PER_MONTH
 from backends.protocol import Json
 
 # In dollars for a GB and a month, as in us-east-1. The catalogue has no prices for storage.
 _PRICES = {"gp3": 0.08, "gp2": 0.10, "st1": 0.045, "sc1": 0.015}
-_HOURS_PER_MONTH = 730
 _STATES = {
     "creating": DiskState.CREATING,
     "available": DiskState.READY,
@@ -130,7 +130,7 @@ def to_disk(volume: Json, region: str) -> Disk:
         volume["AvailabilityZone"],
         volume["Size"],
         state,
-        price=rate and rate * volume["Size"] / _HOURS_PER_MONTH,
+        price=rate and rate * volume["Size"] / HOURS_PER_MONTH,
         message=f"AWS shows the volume as '{volume['State']}'." if state is DiskState.FAILED else "",
         devices={it["InstanceId"]: _paths(volume["VolumeId"], it) for it in _attachments(volume)},
         kind=volume["VolumeType"],

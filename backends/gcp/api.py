@@ -7,8 +7,8 @@ from uuid import UUID
 
 from django.conf import settings
 
+from backends.errors import Missing
 from backends.gcp.config import GcpConfig
-from backends.gcp.failures import Missing
 from backends.gcp.names import name_in, region_of
 from backends.pacing import RateLimit
 

@@ -5,7 +5,6 @@ from datetime import timedelta
 from uuid import UUID
 
 from backends.capabilities import GatewayOrder, Gateways
-from backends.errors import Fatal
 from backends.gcp import diagnosis, inventory, listings, machines, tickets
 from backends.gcp.config import GcpConfig
 from backends.gcp.placement import GcpPlacementGroups
@@ -14,8 +13,6 @@ from backends.gcp.reservations import GcpReservations
 from backends.gcp.volumes import GcpVolumes
 from backends.offers import PriceRow
 from backends.protocol import (
-    SERVER_TAG,
-    TOKEN_TAG,
     Backend,
     Finding,
     Inventory,
@@ -25,6 +22,7 @@ from backends.protocol import (
     Survey,
     Ticket,
 )
+from backends.tags import refuse_own_tags
 
 
 class GcpBackend(Backend[GcpConfig], GcpVolumes, GcpPlacementGroups, GcpReservations, Gateways):
@@ -47,8 +45,7 @@ class GcpBackend(Backend[GcpConfig], GcpVolumes, GcpPlacementGroups, GcpReservat
         return diagnosis.diagnose(self.project)
 
     def check_tags(self, tags: Mapping[str, str]) -> None:
-        for key in tags.keys() & {SERVER_TAG, TOKEN_TAG}:
-            raise Fatal(f"The tag '{key}' is the server's own. Use another key.")
+        refuse_own_tags(tags)
         self.project.labels(UUID(int=0), tags)
 
     def survey(self, rows: Iterable[PriceRow]) -> Survey:

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
-from backends.errors import BackendError, Fatal, NotAllowed
+from backends.errors import BackendError, Fatal, Missing, NotAllowed
 from backends.gcp import images
-from backends.gcp.failures import Missing
 from backends.gcp.firewall import HOST, missing_rules
 from backends.gcp.listings import usable_regions
 from backends.gcp.names import name_in

@@ -4,23 +4,22 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-from backends.errors import BackendError, Fatal, NoCapacity, NotAllowed, OverQuota, Throttled, Unsure
+from backends.errors import (
+    BackendError,
+    Busy,
+    Exists,
+    Fatal,
+    Missing,
+    NoCapacity,
+    NotAllowed,
+    OverQuota,
+    Throttled,
+    Unsure,
+    shortened,
+)
 
-LONGEST_MESSAGE = 600
 # The quota is refilled on the minute, by Google's clock. A refused call costs nothing.
 THROTTLED_PAUSE = timedelta(seconds=5)
-
-
-class Missing(Fatal):
-    pass
-
-
-class Exists(Fatal):
-    pass
-
-
-class NotReady(Throttled):
-    """Another operation holds the resource."""
 
 
 _BY_CAUSE: dict[str, type[BackendError]] = {
@@ -33,7 +32,7 @@ _BY_CAUSE: dict[str, type[BackendError]] = {
     "ratelimitexceeded": Throttled,
     "userratelimitexceeded": Throttled,
     "resourceoperationrateexceeded": Throttled,
-    "resourcenotready": NotReady,
+    "resourcenotready": Busy,
     "notfound": Missing,
     "resourcenotfound": Missing,
     "alreadyexists": Exists,
@@ -45,7 +44,7 @@ _BY_STATUS: dict[int, type[BackendError]] = {401: NotAllowed, 403: NotAllowed, 4
 def refusal(status: int, causes: Iterable[str], words: str) -> BackendError:
     known = (_BY_CAUSE.get(cause.replace("_", "").lower()) for cause in causes)
     kind = next(filter(None, known), None) or _BY_STATUS.get(status, Unsure if status >= 500 else Fatal)
-    message = f"GCP says: {' '.join(words.split())[:LONGEST_MESSAGE]}"
+    message = f"GCP says: {shortened(words)}"
     return Throttled(message, retry_after=THROTTLED_PAUSE) if kind is Throttled else kind(message)
 
 

@@ -4,12 +4,11 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-from backends.errors import NotAllowed
-from backends.gcp.failures import Exists
-from backends.gcp.names import name_with_suffix
+from backends.errors import Exists, NotAllowed
 from backends.gcp.networks import network_path
 from backends.gcp.operations import finish
 from backends.gcp.project import Project
+from backends.names import name_with_suffix
 from backends.protocol import Json
 
 # Network tags, which select rules.

@@ -1,14 +1,14 @@
 """All in the project that carries this server's id. Addresses are ephemeral, and go with their machines."""
 
 from typing import Any
-from uuid import UUID
 
 from backends.errors import Fatal
 from backends.gcp import machines
 from backends.gcp.names import name_in, region_of
 from backends.gcp.project import Project
 from backends.gcp.volumes import hourly_price
-from backends.protocol import SERVER_TAG, TOKEN_TAG, Inventory, Resource, ResourceKind
+from backends.protocol import SERVER_TAG, Inventory, Resource, ResourceKind
+from backends.tags import token_among
 
 _LEAVING = ("STOPPING", "DEPROVISIONING")  # One that only stops shows up again as stopped.
 _STOPPED = ("STOPPED", "SUSPENDED", "TERMINATED")
@@ -46,7 +46,7 @@ def _machine(instance: Any) -> Resource:
         instance.name,
         region_of(zone),
         zone,
-        _token(instance),
+        token_among(instance.labels),
         instance_type=name_in(instance.machine_type),
         spot=instance.scheduling.provisioning_model == "SPOT",
         is_stopped=instance.status in _STOPPED,
@@ -56,12 +56,10 @@ def _machine(instance: Any) -> Resource:
 def _volume(disk: Any) -> Resource:
     zone = name_in(disk.zone)
     return Resource(
-        ResourceKind.VOLUME, disk.name, region_of(zone), zone, _token(disk), price=hourly_price(disk)
+        ResourceKind.VOLUME,
+        disk.name,
+        region_of(zone),
+        zone,
+        token_among(disk.labels),
+        price=hourly_price(disk),
     )
-
-
-def _token(resource: Any) -> UUID | None:
-    try:
-        return UUID(resource.labels.get(TOKEN_TAG, ""))
-    except ValueError:
-        return None

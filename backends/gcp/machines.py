@@ -5,15 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from backends.errors import NoCapacity, OverQuota
+from backends.errors import Busy, Exists, Missing
 from backends.gcp import operations
-from backends.gcp.failures import Exists, Missing, NotReady, failure_of
+from backends.gcp.failures import failure_of
 from backends.gcp.names import name_in
 from backends.gcp.project import Project
 from backends.protocol import Loss, Machine, MachineState, Ticket
 
 _STARTING = ("PENDING", "PROVISIONING", "STAGING", "REPAIRING")
-_LOSSES = {NoCapacity: Loss.NO_CAPACITY, OverQuota: Loss.OVER_QUOTA}
 _PREEMPTED = "compute.instances.preempted"
 
 
@@ -45,7 +44,7 @@ def terminate(project: Project, ticket: Ticket) -> Machine | None:
     machine, instance = _look(project, ticket)
     if machine is None or instance is None or machine.state is MachineState.LEAVING:
         return machine
-    with suppress(NotReady):  # It is still being made. The caller comes back.
+    with suppress(Busy):  # It is still being made. The caller comes back.
         delete(project, instance)
         return replace(machine, state=MachineState.LEAVING)
     return machine
@@ -96,7 +95,7 @@ def _not_running(name: str, instance: Any | None, past: Sequence[Any]) -> Machin
     else:
         state = MachineState.GONE if instance is None else MachineState.STOPPED
     if (insert := operations.latest(past, "insert")) is not None and (failure := failure_of(insert)):
-        return Machine(name, state, loss=_LOSSES.get(type(failure)), message=str(failure))
+        return Machine(name, state, loss=Loss.of(failure), message=str(failure))
     if operations.latest(past, _PREEMPTED) is not None:
         return Machine(name, state, loss=Loss.INTERRUPTED, message="GCP has preempted the machine.")
     return Machine(name, state, message="It has been deleted." if instance is None else instance.status)

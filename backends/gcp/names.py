@@ -5,22 +5,16 @@ import unicodedata
 from collections.abc import Mapping
 
 from backends.errors import Fatal
+from backends.names import LONGEST_NAME
 
 NAME = r"[a-z](?:[-a-z0-9]{0,61}[a-z0-9])?"
 PROJECT = rf"(?:[-a-z0-9.]{{1,253}}:)?(?:{NAME}|[0-9]{{1,19}})"  # Old ones start with a domain.
-LONGEST_NAME = 63
 MOST_LABELS = 64
 SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # With it, roles alone decide what is allowed.
 
 
 def is_name(text: str) -> bool:
     return re.fullmatch(NAME, text) is not None
-
-
-def name_with_suffix(words: str, suffix: str) -> str:
-    """A valid name that keeps as much of `words` as fits."""
-    stem = re.sub("[^a-z0-9]+", "-", words.lower()).lstrip("-0123456789") or "dstackd"
-    return f"{stem[: LONGEST_NAME - len(suffix) - 1].rstrip('-')}-{suffix}"
 
 
 def name_in(link: str) -> str:

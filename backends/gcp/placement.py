@@ -6,8 +6,7 @@ from typing import Any
 from uuid import UUID
 
 from backends.capabilities import PlacementGroups
-from backends.errors import Fatal, Throttled
-from backends.gcp.failures import Exists, Missing
+from backends.errors import Exists, Fatal, Missing, Throttled
 from backends.gcp.machine_types import can_be_collocated
 from backends.gcp.operations import finish
 from backends.gcp.project import Project

@@ -1,7 +1,6 @@
 """One GCP project as this server uses it: what all parts of the backend share."""
 
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any
 from uuid import UUID
 
@@ -12,8 +11,6 @@ from backends.gcp.names import check_labels, name_in
 from backends.memo import Memo
 from backends.protocol import SERVER_TAG, TOKEN_TAG
 
-LOOK_UP_LIFETIME = timedelta(minutes=5)
-
 
 class Project:
     def __init__(self, config: GcpConfig, server_id: UUID) -> None:
@@ -21,7 +18,7 @@ class Project:
         self.id = config.project_id
         self.mark = server_id.hex
         self.api = Api(config)
-        self.memo = Memo(LOOK_UP_LIFETIME)
+        self.memo = Memo()
 
     def labels(self, token: UUID, tags: Mapping[str, str]) -> dict[str, str]:
         labels = {**(self.config.tags or {}), **tags, SERVER_TAG: self.mark, TOKEN_TAG: token.hex}

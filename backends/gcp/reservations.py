@@ -3,8 +3,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from backends.capabilities import Reservations
-from backends.errors import Fatal, Unsure
-from backends.gcp.failures import Missing
+from backends.errors import Fatal, Missing, Unsure
 from backends.gcp.machine_types import series_of
 from backends.gcp.names import NAME, PROJECT, name_in, path_of, region_of
 from backends.gcp.project import Project

@@ -10,11 +10,12 @@ from backends.errors import Fatal
 from backends.gcp import machine_types
 from backends.gcp.firewall import GATEWAY, HOST, open_firewall
 from backends.gcp.images import Image, image_for, public_image
-from backends.gcp.names import SCOPE, is_name, name_with_suffix
+from backends.gcp.names import SCOPE, is_name
 from backends.gcp.networks import cluster_interfaces, main_interface
 from backends.gcp.project import Project
 from backends.gcp.reservations import consuming
 from backends.matching import MIB_PER_GB
+from backends.names import name_with_suffix
 from backends.offers import Offer
 from backends.protocol import Json, Order, Ticket
 from backends.resources import CpuArch

@@ -7,15 +7,16 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from backends.capabilities import AttachedVolumes, Disk, DiskOrder, DiskState
-from backends.errors import Fatal, Throttled, Unsure
+from backends.errors import Exists, Fatal, Missing, Throttled, Unsure
 from backends.gcp import operations
-from backends.gcp.failures import Exists, Missing, failure_of
+from backends.gcp.failures import failure_of
 from backends.gcp.machine_types import kind_of_disk
 from backends.gcp.names import is_name, name_in, region_of
 from backends.gcp.project import Project
+from backends.offers import HOURS_PER_MONTH
 
 DISK_TYPE = "pd-balanced"
-DOLLARS_PER_GB_HOUR = 0.12 / 730  # An estimate: regions differ, and Compute Engine's API has no prices.
+DOLLARS_PER_GB_HOUR = 0.12 / HOURS_PER_MONTH  # An estimate: regions differ, and the API has no prices.
 _OWN_PREFIX = "dstackd-"
 _STATES = {
     "CREATING": DiskState.CREATING,

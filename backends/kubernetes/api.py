@@ -5,7 +5,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 
-from backends.errors import BackendError, Fatal, NotAllowed, OverQuota, Throttled, Unsure
+from backends.errors import (
+    BackendError,
+    Exists,
+    Fatal,
+    Missing,
+    NotAllowed,
+    OverQuota,
+    Throttled,
+    Unsure,
+)
 from backends.http import Answer, JsonApi
 from backends.kubernetes.credentials import Credentials, obtain_credentials, tls_options
 from backends.kubernetes.kubeconfig import Context
@@ -16,14 +25,6 @@ MAX_MESSAGE_LENGTH = 450
 
 _LACKS_PERMISSION = re.compile(r'User ".*" cannot \w+ resource')
 _LACKS_PATH = re.compile(r'User ".*" cannot \w+ path "(?!/version")')
-
-
-class Missing(Fatal):
-    """The object, or its namespace, does not exist."""
-
-
-class Exists(Fatal):
-    """Its name is taken."""
 
 
 class Api:

@@ -1,7 +1,6 @@
 """Kubernetes, over its REST API. A machine is a pod, and a region is a context of the kubeconfig."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import cached_property
 from uuid import UUID
@@ -10,7 +9,7 @@ from backends.boot import CONTAINER_USER
 from backends.capabilities import Disk, DiskOrder, Volumes
 from backends.errors import BackendError, Fatal
 from backends.kubernetes import claims, diagnosis
-from backends.kubernetes.cluster import Cluster, clusters_of, gather
+from backends.kubernetes.cluster import Cluster, clusters_of
 from backends.kubernetes.config import KubernetesConfig
 from backends.kubernetes.inventory import list_resources
 from backends.kubernetes.jump import JumpPod
@@ -20,6 +19,7 @@ from backends.kubernetes.manifests import docker_config, job_pod
 from backends.kubernetes.pods import DOCKER_CONFIG, Pod
 from backends.offers import PriceRow
 from backends.protocol import Backend, Finding, Inventory, Machine, Order, Resource, Survey, Ticket
+from backends.side_by_side import ask_each, gather
 
 
 class KubernetesBackend(Backend[KubernetesConfig], Volumes):
@@ -31,21 +31,23 @@ class KubernetesBackend(Backend[KubernetesConfig], Volumes):
     SURVEY_EVERY = timedelta(seconds=20)
 
     @cached_property
-    def clusters(self) -> list[Cluster]:
-        return clusters_of(self.config)
+    def clusters(self) -> dict[str, Cluster]:
+        """By region."""
+        return {cluster.region: cluster for cluster in clusters_of(self.config)}
 
     def check(self) -> str:
         """The first context stands for the account, so that others can be added while it has machines."""
         self._check_regions()
-        with ThreadPoolExecutor(len(self.clusters)) as pool:
-            ids = list(pool.map(diagnosis.check, self.clusters, map(self._jump, self.clusters)))
-        return f"{ids[0]} {self.clusters[0].region}".strip()
+        answers = ask_each(self.clusters, lambda it: diagnosis.check(self.clusters[it], self._jump(it)))
+        answers.require_all()
+        region, namespace_id = next(iter(answers.results.items()))
+        return f"{namespace_id} {region}".strip()
 
     def diagnose(self) -> Iterator[Finding]:
         try:
             self._check_regions()
-            for cluster in self.clusters:
-                yield from diagnosis.diagnose(cluster, self._jump(cluster))
+            for region, cluster in self.clusters.items():
+                yield from diagnosis.diagnose(cluster, self._jump(region))
         except BackendError as error:
             yield Finding("configuration", False, str(error))
 
@@ -53,12 +55,12 @@ class KubernetesBackend(Backend[KubernetesConfig], Volumes):
         check_labels(tags)
 
     def survey(self, rows: Iterable[PriceRow]) -> Survey:
-        return Survey(*gather(self.clusters, list_offers))
+        return Survey(*gather(self.clusters, lambda it: list_offers(self.clusters[it])))
 
     def prepare(self, order: Order) -> Ticket:
         region, container = order.offer.region, order.container
         assert container is not None
-        self._jump(self._cluster(region)).provide()
+        self._jump(region).provide()
         manifest = job_pod(self.ownership_name(order.token), order, self.ownership_tags(order.token))
         secrets = {DOCKER_CONFIG: docker_config(container.image, container.login)} if container.login else {}
         return Ticket(order.token, region, None, CONTAINER_USER, manifest, secrets)
@@ -70,7 +72,7 @@ class KubernetesBackend(Backend[KubernetesConfig], Volumes):
         return self._pod(ticket).find()
 
     def complete(self, ticket: Ticket, machine: Machine) -> Machine:
-        if machine.hostname is None and (trouble := self._jump(self._cluster(ticket.region)).trouble()):
+        if machine.hostname is None and (trouble := self._jump(ticket.region).trouble()):
             raise Fatal(trouble)
         return machine
 
@@ -78,17 +80,17 @@ class KubernetesBackend(Backend[KubernetesConfig], Volumes):
         return self._pod(ticket).terminate()
 
     def inventory(self) -> Inventory:
-        return Inventory(*gather(self.clusters, lambda cluster: list_resources(cluster, self.server_id)))
+        return Inventory(*gather(self.clusters, lambda it: list_resources(self.clusters[it], self.server_id)))
 
     def remove(self, resource: Resource) -> None:
         cluster = self._cluster(resource.region)
         cluster.api.delete(cluster.path("pods", resource.id))
 
     def volume_region(self, name: str) -> str:
-        return next((it.region for it in self.clusters if it.region.lower() == name.lower()), name)
+        return next((region for region in self.clusters if region.lower() == name.lower()), name)
 
     def volume_zones(self, region: str) -> Sequence[str]:
-        return [""] if any(cluster.region == region for cluster in self.clusters) else []
+        return [""] if region in self.clusters else []
 
     def create_volume(self, order: DiskOrder) -> Disk:
         name, ownership = self.ownership_name(order.token), self.ownership_tags(order.token)
@@ -110,15 +112,13 @@ class KubernetesBackend(Backend[KubernetesConfig], Volumes):
             raise Fatal(f"Each of its `contexts` is a region. Remove `regions` ({named}).")
 
     def _cluster(self, region: str) -> Cluster:
-        for cluster in self.clusters:
-            if cluster.region == region:
-                return cluster
+        if region in self.clusters:
+            return self.clusters[region]
         known = ", ".join(self.config.context_names or ()) or "none, so leave `region` out"
         raise Fatal(f"The backend has no context '{region[:100]}'. Its `contexts` are: {known}.")
 
-    def _jump(self, cluster: Cluster) -> JumpPod:
-        return JumpPod(cluster, self.server_id)
+    def _jump(self, region: str) -> JumpPod:
+        return JumpPod(self._cluster(region), self.server_id)
 
     def _pod(self, ticket: Ticket) -> Pod:
-        cluster = self._cluster(ticket.region)
-        return Pod(cluster, self._jump(cluster), ticket)
+        return Pod(self._cluster(ticket.region), self._jump(ticket.region), ticket)

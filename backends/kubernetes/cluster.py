@@ -1,19 +1,14 @@
 """A context of the kubeconfig: one namespace of one cluster, and a region to the rest of the server."""
 
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TypeVar
 from urllib.parse import quote
 
-from backends.errors import BackendError, Fatal
+from backends.errors import Fatal
 from backends.kubernetes.api import Api
 from backends.kubernetes.config import KubernetesConfig, ProxyJump
 from backends.memo import Memo
 from backends.protocol import Json
-
-T = TypeVar("T")
 
 NODES = "/api/v1/nodes"
 
@@ -49,23 +44,6 @@ def clusters_of(config: KubernetesConfig) -> list[Cluster]:
         Cluster(context.name, Api(context), context.namespace, entry.proxy_jump or ProxyJump())
         for context, entry in zip(contexts, config.contexts, strict=True)
     ]
-
-
-def gather(
-    clusters: Collection[Cluster], ask: Callable[[Cluster], list[T]]
-) -> tuple[list[T], dict[str, str]]:
-    """Ask side by side. Return all answers, and why each other region gave none. Fails if none answers."""
-    with ThreadPoolExecutor(len(clusters), thread_name_prefix="kubernetes") as pool:
-        outcomes = {cluster.region: pool.submit(ask, cluster) for cluster in clusters}
-    found, errors = [], {}
-    for region, outcome in outcomes.items():
-        try:
-            found += outcome.result()
-        except BackendError as error:
-            errors[region] = error
-    if len(errors) == len(clusters):
-        raise next(iter(errors.values()))
-    return found, {region: str(error) for region, error in errors.items()}
 
 
 def condition(of: Json, kind: str, status: str = "True") -> Json | None:

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import yaml
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError, model_validator
 
+from backends.key_files import read_small_file
 from backends.protocol import Json
 from dstackd.core.documents import load_yaml
 from dstackd.core.errors import Refused
@@ -180,15 +181,7 @@ def flatten(contexts: Sequence[Context], folder: Path) -> str:
 
 def read_file(path: Path) -> bytes:
     """Raises `Refused`."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE_BYTES + 1)
-        if 0 < len(content) <= LARGEST_FILE_BYTES:
-            return content
-        why = "it is too large" if content else "it is empty"
-    except OSError as error:
-        why = str(error.strerror)
-    raise Refused(f"The file {path} cannot be read: {why}.")
+    return read_small_file(path, f"The file {path}", LARGEST_FILE_BYTES)
 
 
 def _with_files(section: _Section, folder: Path, fields: Iterable[str]) -> Json:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from uuid import UUID
 
 from backends.errors import Fatal
-from backends.protocol import SERVER_TAG, TOKEN_TAG, Json
+from backends.protocol import Json
+from backends.tags import refuse_own_tags, token_among
 
 APPLICATION = "app.kubernetes.io/name"
 NAME_ANNOTATION = "dstackd-name"  # What the server calls it, for people.
@@ -16,9 +16,8 @@ _RULE = "at most 63 letters, digits, '-', '_' and '.', with a letter or a digit 
 
 
 def check_labels(tags: Mapping[str, str]) -> None:
+    refuse_own_tags(tags)
     for key, value in tags.items():
-        if key in (SERVER_TAG, TOKEN_TAG):
-            raise Fatal(f"The tag '{key}' is the server's own. Use another key.")
         if not re.fullmatch(_WORD, key):
             raise Fatal(f"The tag '{key}' cannot be a Kubernetes label, whose key has {_RULE}.")
         if value and not re.fullmatch(_WORD, value):
@@ -26,6 +25,4 @@ def check_labels(tags: Mapping[str, str]) -> None:
 
 
 def token_of(item: Json) -> UUID | None:
-    with suppress(KeyError, ValueError):
-        return UUID(item["metadata"]["labels"][TOKEN_TAG])
-    return None
+    return token_among(item["metadata"].get("labels", {}))

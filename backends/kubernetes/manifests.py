@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from backends.boot import container_script
 from backends.kubernetes.gpus import RESOURCES
 from backends.kubernetes.labels import APPLICATION, NAME_ANNOTATION
+from backends.names import DOCKER_HUB, registry_of
 from backends.protocol import Container, Json, Order, RegistryLogin
 
 CONTAINER = "main"
@@ -14,7 +15,7 @@ SSH_PORT = 22
 GATE = {"name": "dstackd/pull-secret"}  # The pod is not scheduled until that exists.
 TYPE_ANNOTATION = "dstackd-instance-type"
 
-_DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
+_NAMES_OF_HUB = (DOCKER_HUB, "index.docker.io", "registry-1.docker.io")
 
 
 def job_pod(name: str, order: Order, ownership: Mapping[str, str]) -> Json:
@@ -73,8 +74,7 @@ def pod_spec(container: Json) -> Json:
 
 
 def docker_config(image: str, login: RegistryLogin) -> str:
-    host, has_path, _ = image.partition("/")
-    if not has_path or host in _DOCKER_HUB or not ("." in host or ":" in host or host == "localhost"):
+    if (host := registry_of(image)) in _NAMES_OF_HUB:
         host = "https://index.docker.io/v1/"
     auth = base64.b64encode(f"{login.username}:{login.password}".encode()).decode()
     return json.dumps({"auths": {host: {"auth": auth}}})

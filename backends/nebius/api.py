@@ -6,10 +6,10 @@ from uuid import UUID
 
 from django.conf import settings
 
-from backends.errors import Fatal
+from backends.errors import Fatal, Missing
 from backends.nebius.config import ServiceAccountCreds
 from backends.nebius.credentials import Bearer
-from backends.nebius.failures import Missing, SignedOut
+from backends.nebius.failures import SignedOut
 
 if TYPE_CHECKING:
     from backends.nebius.sdk import Sdk

@@ -14,8 +14,6 @@ from backends.nebius.placement import NebiusPlacementGroups
 from backends.nebius.tenant import Tenant
 from backends.offers import PriceRow
 from backends.protocol import (
-    SERVER_TAG,
-    TOKEN_TAG,
     Backend,
     Finding,
     Inventory,
@@ -25,6 +23,7 @@ from backends.protocol import (
     Survey,
     Ticket,
 )
+from backends.tags import refuse_own_tags
 
 
 class NebiusBackend(Backend[NebiusConfig], NebiusPlacementGroups):
@@ -55,8 +54,7 @@ class NebiusBackend(Backend[NebiusConfig], NebiusPlacementGroups):
         yield from diagnosis.diagnose(self.tenant)
 
     def check_tags(self, tags: Mapping[str, str]) -> None:
-        for key in tags.keys() & {SERVER_TAG, TOKEN_TAG}:
-            raise Fatal(f"The tag '{key}' is the server's own. Use another key.")
+        refuse_own_tags(tags)
         check_labels(tags)
 
     def survey(self, rows: Iterable[PriceRow]) -> Survey:

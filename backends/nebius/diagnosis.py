@@ -3,17 +3,16 @@
 from collections.abc import Iterator
 from functools import partial
 
-from backends.errors import BackendError, Fatal, NotAllowed
-from backends.nebius.failures import Missing
+from backends.errors import BackendError, Fatal, Missing, NotAllowed
 from backends.nebius.tenant import Tenant
 from backends.nebius.tickets import IMAGE_FAMILY
 from backends.protocol import Finding
+from backends.side_by_side import ask_each, start_each
 
 
 def check(tenant: Tenant) -> None:
     tenant.memo.clear()
-    for answer in tenant.in_each_region(partial(_try_region, tenant)).values():
-        answer.result()
+    ask_each(tenant.projects(), partial(_try_region, tenant)).require_all()
 
 
 def diagnose(tenant: Tenant) -> Iterator[Finding]:
@@ -23,7 +22,7 @@ def diagnose(tenant: Tenant) -> Iterator[Finding]:
         if not finding.is_ok:
             return
     yield Finding.of("image", partial(_try_image, tenant))
-    for region, answer in tenant.in_each_region(partial(_try_region, tenant)).items():
+    for region, answer in start_each(tenant.projects(), partial(_try_region, tenant)).items():
         yield Finding.of(f"permissions and network in {region}", answer.result)
 
 

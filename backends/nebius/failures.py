@@ -2,29 +2,27 @@
 
 from typing import Any
 
-from backends.errors import BackendError, Fatal, NoCapacity, NotAllowed, OverQuota, Throttled, Unsure
-
-LONGEST_MESSAGE = 600
-
-
-class Missing(Fatal):
-    pass
-
-
-class Exists(Fatal):
-    pass
+from backends.errors import (
+    BackendError,
+    Busy,
+    Exists,
+    Fatal,
+    Missing,
+    NoCapacity,
+    NotAllowed,
+    OverQuota,
+    Throttled,
+    Unsure,
+    shortened,
+)
 
 
 class Unreachable(Fatal):
-    pass
+    """The call was never sent."""
 
 
 class SignedOut(NotAllowed):
-    pass
-
-
-class Busy(Throttled):
-    """Another operation holds the resource."""
+    """The token was refused, which says nothing of roles."""
 
 
 _BY_DETAIL: dict[str, type[BackendError]] = {
@@ -69,6 +67,11 @@ def failure_of(operation: Any) -> BackendError | None:
     return (kind or Fatal)(f"Nebius says: {_described(status)}")
 
 
+def raise_if_failed(operation: Any) -> None:
+    if failure := failure_of(operation):
+        raise failure
+
+
 def _details(status: Any) -> list[Any]:
     return [error.details for error in status.service_errors if error.details is not None]
 
@@ -91,4 +94,4 @@ def _described(status: Any) -> str:
         elif detail.field == "permission_denied":
             parts.append(f"The service account lacks a role on {detail.value.resource_id}")
     text = ". ".join(dict.fromkeys(part.rstrip(". ") for part in parts if part))
-    return f"{' '.join(text.split())[:LONGEST_MESSAGE]}."
+    return f"{shortened(text)}."

@@ -1,18 +1,20 @@
 """All that carries this server's id and is billed. Addresses go with their machines."""
 
 from typing import Any
-from uuid import UUID
 
 from backends.errors import Fatal
 from backends.nebius import machines
 from backends.nebius.tenant import Tenant
-from backends.protocol import TOKEN_TAG, Inventory, Resource, ResourceKind
+from backends.offers import HOURS_PER_MONTH
+from backends.protocol import Inventory, Resource, ResourceKind
+from backends.side_by_side import gather
+from backends.tags import token_among
 
-DISK_PRICE = 0.071 / 730  # An estimate, in dollars for a GiB and hour.
+DISK_PRICE = 0.071 / HOURS_PER_MONTH  # An estimate, in dollars for a GiB and hour.
 
 
 def take_inventory(tenant: Tenant) -> Inventory:
-    return Inventory(*tenant.gather(lambda region: _in_region(tenant, region)))
+    return Inventory(*gather(tenant.projects(), lambda region: _in_region(tenant, region)))
 
 
 def remove(tenant: Tenant, resource: Resource) -> None:
@@ -47,7 +49,7 @@ def _machine(instance: Any, region: str) -> Resource:
         instance.metadata.id,
         region,
         None,
-        _token(instance),
+        token_among(instance.metadata.labels),
         instance_type=f"{resources.platform} {resources.preset}",
         spot=machines.is_preemptible(instance),
         is_stopped=status.state.name in machines.DOWN and not status.reconciling,
@@ -56,11 +58,6 @@ def _machine(instance: Any, region: str) -> Resource:
 
 def _disk(disk: Any, region: str) -> Resource:
     price = disk.status.size_bytes / 2**30 * DISK_PRICE
-    return Resource(ResourceKind.VOLUME, disk.metadata.id, region, None, _token(disk), price=price)
-
-
-def _token(resource: Any) -> UUID | None:
-    try:
-        return UUID(resource.metadata.labels.get(TOKEN_TAG, ""))
-    except ValueError:
-        return None
+    return Resource(
+        ResourceKind.VOLUME, disk.metadata.id, region, None, token_among(disk.metadata.labels), price=price
+    )

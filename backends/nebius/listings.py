@@ -10,6 +10,7 @@ from backends.nebius.tenant import Tenant
 from backends.offers import Availability, Listing, Offer, PriceRow
 from backends.protocol import Survey
 from backends.resources import CpuArch, GpuVendor
+from backends.side_by_side import gather
 from backends.types import BackendType
 
 DISK_RANGE_GB = (40, 8192)
@@ -20,7 +21,7 @@ def survey(tenant: Tenant, rows: Iterable[PriceRow]) -> Survey:
     tenant.memo.clear()
     rows = list(rows)
     _check_fabrics(tenant, rows)
-    return Survey(*tenant.gather(lambda region: _listings_in(tenant, region, rows)))
+    return Survey(*gather(tenant.projects(), lambda region: _listings_in(tenant, region, rows)))
 
 
 def _check_fabrics(tenant: Tenant, rows: Sequence[PriceRow]) -> None:

@@ -4,15 +4,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from backends.errors import BackendError, Fatal, NoCapacity, NotAllowed, OverQuota
-from backends.nebius.failures import Busy, Exists, Missing, failure_of
+from backends.errors import BackendError, Busy, Exists, Fatal, Missing, NotAllowed
+from backends.nebius.failures import failure_of, raise_if_failed
 from backends.nebius.names import boot_disk_name
 from backends.nebius.tenant import Tenant
 from backends.protocol import Json, Loss, Machine, MachineState, Ticket
 
 DOWN = ("STOPPING", "STOPPED", "ERROR")
 RECENT_OPERATIONS = 100
-_LOSSES = {NoCapacity: Loss.NO_CAPACITY, OverQuota: Loss.OVER_QUOTA}
 
 
 def launch(tenant: Tenant, ticket: Ticket) -> Machine:
@@ -62,8 +61,7 @@ def delete(tenant: Tenant, instance: Any) -> None:
         later = _history(tenant, instance)[1:]
     with suppress(Missing):
         deletion = tenant.api.call("Instance", "Delete", id=instance.metadata.id)
-        if failure := failure_of(later[-1] if later and deletion.status is None else deletion):
-            raise failure
+        raise_if_failed(later[-1] if later and deletion.status is None else deletion)
 
 
 def _instance_of(tenant: Tenant, ticket: Ticket) -> Any | None:
@@ -126,14 +124,13 @@ def _delete_boot_disk(tenant: Tenant, ticket: Ticket) -> Machine | None:
         return None
     if disk.status.state.name != "DELETING":
         with suppress(Missing, Busy):
-            if failure := failure_of(tenant.api.call("Disk", "Delete", id=disk.metadata.id)):
-                raise failure
+            raise_if_failed(tenant.api.call("Disk", "Delete", id=disk.metadata.id))
     name = ticket.request["metadata"]["name"]
     return Machine(name, MachineState.LEAVING, message="Its boot disk is being deleted.")
 
 
 def _failed(machine_id: str, state: MachineState, failure: BackendError) -> Machine:
-    return Machine(machine_id, state, loss=_LOSSES.get(type(failure)), message=str(failure))
+    return Machine(machine_id, state, loss=Loss.of(failure), message=str(failure))
 
 
 def _as_shown(instance: Any) -> Machine:

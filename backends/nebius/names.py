@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from uuid import UUID
 
 from backends.errors import Fatal
+from backends.names import LONGEST_NAME, name_with_suffix
 
-LONGEST_NAME = 63
 _BOOT_DISK = "-boot"
 _KEY = re.compile(rf"[a-z][-_a-z0-9]{{0,{LONGEST_NAME - 1}}}")
 _VALUE = re.compile(rf"[-_a-z0-9]{{0,{LONGEST_NAME}}}")
@@ -14,9 +14,7 @@ _VALUE = re.compile(rf"[-_a-z0-9]{{0,{LONGEST_NAME}}}")
 
 def machine_name(words: str, token: UUID) -> str:
     """It keeps as much of `words` as leaves room for its disk's name."""
-    stem = re.sub("[^a-z0-9]+", "-", words.lower()).lstrip("-0123456789") or "dstackd"
-    room = LONGEST_NAME - len(f"-{token.hex}{_BOOT_DISK}")
-    return f"{stem[:room].rstrip('-')}-{token.hex}"
+    return name_with_suffix(words, token.hex, longest=LONGEST_NAME - len(_BOOT_DISK))
 
 
 def boot_disk_name(machine: str) -> str:

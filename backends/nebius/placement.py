@@ -6,8 +6,8 @@ from typing import Any
 from uuid import UUID
 
 from backends.capabilities import PlacementGroups
-from backends.errors import Fatal, Throttled
-from backends.nebius.failures import Exists, Missing, failure_of
+from backends.errors import Exists, Fatal, Missing, Throttled
+from backends.nebius.failures import raise_if_failed
 from backends.nebius.tenant import Tenant
 from backends.offers import Offer
 from backends.protocol import Json, Reservation
@@ -25,10 +25,7 @@ class NebiusPlacementGroups(PlacementGroups):
             metadata = {"parent_id": project_id, "name": name, "labels": self.tenant.labels(token, {})}
             with suppress(Exists):
                 spec = {"infiniband_fabric": fabric}
-                if failure := failure_of(
-                    api.call("GpuCluster", "Create", key=token, metadata=metadata, spec=spec)
-                ):
-                    raise failure
+                raise_if_failed(api.call("GpuCluster", "Create", key=token, metadata=metadata, spec=spec))
             cluster = api.named("GpuCluster", project_id, name)
         if cluster is not None and not self.tenant.owns(cluster):
             raise Fatal(f"The GPU cluster {name} in {region} is not this server's.")
@@ -41,8 +38,7 @@ class NebiusPlacementGroups(PlacementGroups):
         if members := list(cluster.status.instances):
             raise Fatal(f"The GPU cluster {name} still has {', '.join(members[:5])}.")
         with suppress(Missing):
-            if failure := failure_of(self.tenant.api.call("GpuCluster", "Delete", id=cluster.metadata.id)):
-                raise failure
+            raise_if_failed(self.tenant.api.call("GpuCluster", "Delete", id=cluster.metadata.id))
         if self._own_cluster(region, name) is not None:
             raise Throttled(f"The GPU cluster {name} is being deleted.")
 

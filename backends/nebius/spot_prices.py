@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 from decimal import ROUND_CEILING, Decimal
 from typing import Any
 
-from backends.errors import BackendError, NoCapacity, Throttled
-from backends.nebius.failures import Exists, failure_of
+from backends.errors import BackendError, Exists, NoCapacity, Throttled
+from backends.nebius.failures import raise_if_failed
 from backends.nebius.tenant import Tenant
 from backends.offers import PriceRow
 
@@ -42,8 +42,7 @@ def _create(tenant: Tenant, project_id: str, name: str, platform: str, cap: str)
         "pricing": {"max_price_v1": {"max_price": cap}},
     }
     with suppress(Exists):
-        if failure := failure_of(tenant.api.call("PricingPolicy", "Create", metadata=metadata, spec=spec)):
-            raise failure
+        raise_if_failed(tenant.api.call("PricingPolicy", "Create", metadata=metadata, spec=spec))
 
 
 def _delete_unused(tenant: Tenant, project_id: str, platform: str) -> None:

@@ -2,22 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 from uuid import UUID
 
-from backends.deadlines import start
-from backends.errors import BackendError, Fatal, NotAllowed
+from backends.errors import Fatal, Missing, NotAllowed
 from backends.memo import Memo
 from backends.nebius.api import Api
 from backends.nebius.config import NebiusConfig
-from backends.nebius.failures import Missing, SignedOut
+from backends.nebius.failures import SignedOut
 from backends.nebius.names import check_labels
 from backends.protocol import SERVER_TAG, TOKEN_TAG
 
-LOOK_UP_LIFETIME = timedelta(minutes=5)
 _OUT_OF_USE = ("PURGING", "PARKING", "PARKED")
 
 T = TypeVar("T")
@@ -30,7 +25,7 @@ class Tenant:
         self.config = config
         self.mark = server_id.hex
         self.api = Api(config.creds)
-        self.memo = Memo(LOOK_UP_LIFETIME)
+        self.memo = Memo()
 
     @property
     def id(self) -> str:
@@ -79,24 +74,6 @@ class Tenant:
                 if isinstance(error, SignedOut) or project.metadata.id == self.project_in(region):
                     raise
         return answers
-
-    def in_each_region(self, ask: Callable[[str], T]) -> dict[str, Future[T]]:
-        """Side by side, so that one that hangs holds up no other."""
-        return {region: start(partial(ask, region)) for region in self.projects()}
-
-    def gather(self, ask: Callable[[str], list[T]]) -> tuple[list[T], dict[str, str]]:
-        """What the regions answer, and why the others do not. Fails if none does."""
-        found: list[T] = []
-        failures: dict[str, BackendError] = {}
-        answers = self.in_each_region(ask)
-        for region, answer in answers.items():
-            try:
-                found += answer.result()
-            except BackendError as error:
-                failures[region] = error
-        if len(failures) == len(answers):
-            raise next(iter(failures.values()))
-        return found, {region: str(error) for region, error in failures.items()}
 
     def _find_projects(self) -> dict[str, list[Any]]:
         named, by_region = self.config.projects, defaultdict(list)

@@ -132,7 +132,7 @@ class RunpodApi(JsonApi):
         timeout = Timeout(connect=CALL_TIMEOUT.total_seconds(), read=LISTENING_SECONDS)
         with suppress(HTTPError):
             stream = self._pool.request(
-                "GET", url, headers=self._headers, timeout=timeout, preload_content=False
+                "GET", url, headers=self._headers, timeout=timeout, redirect=False, preload_content=False
             )
             until = time.monotonic() + LISTENING_SECONDS
             with closing(stream):

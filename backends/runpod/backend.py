@@ -22,60 +22,60 @@ class RunpodBackend(Backend[RunpodConfig], Volumes, ComputeGroups):
 
     def __init__(self, config: RunpodConfig, server_id: UUID) -> None:
         super().__init__(config, server_id)
-        self.api = RunpodApi(config.creds.api_key)
+        self._api = RunpodApi(config.creds.api_key)
 
     def check(self) -> str:
-        return diagnosis.check(self.api, self.config)
+        return diagnosis.check(self._api, self.config)
 
     def diagnose(self) -> Iterator[Finding]:
-        return diagnosis.diagnose(self.api, self.config)
+        return diagnosis.diagnose(self._api, self.config)
 
     def check_tags(self, tags: Mapping[str, str]) -> None:
         """None is sent, so that a run with tags for its other backends can come here too."""
 
     def survey(self, rows: Iterable[PriceRow]) -> Survey:
-        return listings.survey(self.api, self.config, rows)
+        return listings.survey(self._api, self.config, rows)
 
     def prepare(self, order: Order) -> Ticket:
-        self.api.pace_launch()
-        return tickets.pod_ticket(self.api, self.ownership_name(order.token), order)
+        self._api.pace_launch()
+        return tickets.pod_ticket(self._api, self.ownership_name(order.token), order)
 
     def prepare_group(self, order: Order, size: int) -> Ticket:
-        self.api.pace_launch()
+        self._api.pace_launch()
         return tickets.cluster_ticket(self.ownership_name(order.token), order, size)
 
     def launch(self, ticket: Ticket) -> Machine:
-        return machines.launch(self.api, ticket)
+        return machines.launch(self._api, ticket)
 
     def find(self, ticket: Ticket) -> Machine | None:
-        return machines.find(self.api, ticket)
+        return machines.find(self._api, ticket)
 
     def find_members(self, ticket: Ticket) -> Sequence[Machine]:
-        return machines.find_members(self.api, ticket)
+        return machines.find_members(self._api, ticket)
 
     def terminate(self, ticket: Ticket) -> Machine | None:
-        return machines.terminate(self.api, ticket)
+        return machines.terminate(self._api, ticket)
 
     def inventory(self) -> Inventory:
-        return inventory.take_inventory(self.api, self.token_in)
+        return inventory.take_inventory(self._api, self.token_in)
 
     def remove(self, resource: Resource) -> None:
-        inventory.remove(self.api, resource)
+        inventory.remove(self._api, resource)
 
     def volume_region(self, name: str) -> str:
         return name.upper()
 
     def volume_zones(self, region: str) -> Sequence[str]:
-        return volumes.zones(self.api, region)
+        return volumes.zones(self._api, region)
 
     def create_volume(self, order: DiskOrder) -> Disk:
-        return volumes.create(self.api, self.ownership_name(order.token), order)
+        return volumes.create(self._api, self.ownership_name(order.token), order)
 
     def find_volume(
         self, region: str, *, disk_id: str | None = None, token: UUID | None = None
     ) -> Disk | None:
         name = self.ownership_name(token) if token else None
-        return volumes.find(self.api, region, disk_id=disk_id, name=name)
+        return volumes.find(self._api, region, disk_id=disk_id, name=name)
 
     def delete_volume(self, disk: Disk) -> None:
-        self.api.delete(f"/network-volumes/{disk.id}")
+        self._api.delete(f"/network-volumes/{disk.id}")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from backends.matching import MIB_PER_GB
-from backends.offers import Availability, Feature, Listing, Offer, PriceRow, Traits
+from backends.offers import Availability, Feature, Listing, Offer, PriceRow, Traits, without_balance
 from backends.protocol import Survey
 from backends.runpod.api import RunpodApi
 from backends.runpod.config import ANY_COUNTRY, RunpodConfig, is_community
@@ -30,9 +30,7 @@ def survey(api: RunpodApi, config: RunpodConfig, rows: Iterable[PriceRow]) -> Su
     with ThreadPoolExecutor(CALLS_AT_ONCE) as pool:
         answers = dict(zip(questions, pool.map(lambda it: it.ask(api), questions), strict=True))
     listings = [_listing(row, answers[_question(row)].get(_type_id(row), Supply())) for row in wanted]
-    return Survey(
-        [replace(it, availability=Availability.NO_BALANCE) for it in listings] if is_broke else listings
-    )
+    return Survey(without_balance(listings) if is_broke else listings)
 
 
 def flavour_of(instance_type: str) -> str:

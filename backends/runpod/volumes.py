@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from backends.capabilities import Disk, DiskOrder, DiskState
 from backends.errors import Fatal
+from backends.offers import HOURS_PER_MONTH
 from backends.protocol import Json
 from backends.runpod.api import RunpodApi
 from backends.runpod.stock import data_centres
 
 SMALLEST_GB, LARGEST_GB = 10, 4096
-_HOURS_PER_MONTH = 730
 
 
 def zones(api: RunpodApi, region: str) -> Sequence[str]:
@@ -37,6 +37,6 @@ def every_volume(api: RunpodApi) -> list[Json]:
 def as_disk(volume: Json) -> Disk:
     size_gb = volume["size"]
     monthly = 0.07 * min(size_gb, 1000) + 0.05 * max(size_gb - 1000, 0)  # The API has no prices.
-    price = monthly / _HOURS_PER_MONTH if volume["type"] == "STANDARD" else None
+    price = monthly / HOURS_PER_MONTH if volume["type"] == "STANDARD" else None
     region = volume["dataCenter"].upper()
     return Disk(volume["id"], region, "", size_gb, DiskState.READY, price, is_shared=True)

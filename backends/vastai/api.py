@@ -14,11 +14,11 @@ from uuid import UUID, uuid4
 
 from django.conf import settings
 
-from backends.errors import BackendError, Fatal, OutOfTurn, Throttled, Unsure
+from backends.errors import BackendError, Fatal, Missing, OutOfTurn, Throttled, Unsure
 from backends.http import Answer, JsonApi
 from backends.pacing import RateLimit
 from backends.protocol import Json
-from backends.vastai.failures import Missing, SearchesSpent, printable, refusal
+from backends.vastai.failures import SearchesSpent, printable, refusal
 
 T = TypeVar("T")
 

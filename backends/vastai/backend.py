@@ -14,23 +14,18 @@ from backends.protocol import (
     Backend,
     Finding,
     Inventory,
-    Json,
     Machine,
     Order,
     Resource,
-    ResourceKind,
     Survey,
     Ticket,
 )
-from backends.vastai import diagnosis, machines
+from backends.vastai import diagnosis, inventory, machines, tickets
 from backends.vastai.api import VastApi, patiently
 from backends.vastai.config import VastConfig
 from backends.vastai.listings import listings_of
-from backends.vastai.names import region_of
 from backends.vastai.sampling import take_sample
 from backends.vastai.searching import search_for
-from backends.vastai.states import is_stopped
-from backends.vastai.tickets import make_ticket
 
 SAMPLE_GOOD_FOR = timedelta(hours=3)
 
@@ -74,7 +69,7 @@ class VastBackend(Backend[VastConfig], Searches):
         return search_for(self._api, self.config, need)
 
     def prepare(self, order: Order) -> Ticket:
-        return make_ticket(self._api, order, self.ownership_name(order.token))
+        return tickets.container_ticket(self._api, order, self.ownership_name(order.token))
 
     def launch(self, ticket: Ticket) -> Machine:
         return machines.launch(self._api, ticket)
@@ -86,21 +81,7 @@ class VastBackend(Backend[VastConfig], Searches):
         return machines.terminate(self._api, ticket)
 
     def inventory(self) -> Inventory:
-        tokens = ((row, self.token_in(row.get("label") or "")) for row in self._api.instances())
-        return Inventory([_resource(row, token) for row, token in tokens if token])
+        return inventory.take_inventory(self._api, self.token_in)
 
     def remove(self, resource: Resource) -> None:
-        patiently(partial(self._api.destroy, resource.id))
-
-
-def _resource(row: Json, token: UUID) -> Resource:
-    return Resource(
-        ResourceKind.MACHINE,
-        str(row["id"]),
-        region_of(row),
-        None,
-        token,
-        spot=bool(row.get("is_bid")),
-        is_stopped=is_stopped(row),
-        price=row.get("storage_total_cost" if is_stopped(row) else "dph_total"),
-    )
+        inventory.remove(self._api, resource)

@@ -3,12 +3,17 @@
 import re
 from collections.abc import Iterable
 
-from backends.errors import BackendError, Fatal, NoBalance, NoCapacity, NotAllowed, Throttled, Unsure
+from backends.errors import (
+    BackendError,
+    Fatal,
+    Missing,
+    NoBalance,
+    NoCapacity,
+    NotAllowed,
+    Throttled,
+    Unsure,
+)
 from backends.http import MAX_TEXT_LENGTH, Answer
-
-
-class Missing(Fatal):
-    """There is no such instance."""
 
 
 class SearchesSpent(Throttled):

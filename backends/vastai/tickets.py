@@ -6,6 +6,7 @@ from contextlib import suppress
 from backends.boot import CONTAINER_USER, container_script
 from backends.errors import Fatal, NoCapacity, Throttled, Unsure
 from backends.matching import MIB_PER_GB
+from backends.names import registry_of
 from backends.protocol import Container, Json, Order, Ticket
 from backends.vastai.api import OFFER_ID, VastApi
 
@@ -18,7 +19,7 @@ _LOGIN_MARKS = "_.,:/@%+=-"
 _LOGIN_WORD = re.compile(rf"(?!-)[A-Za-z0-9{_LOGIN_MARKS}]+")
 
 
-def make_ticket(api: VastApi, order: Order, label: str) -> Ticket:
+def container_ticket(api: VastApi, order: Order, label: str) -> Ticket:
     offer, container = order.offer, order.container
     if container is None:
         raise Fatal("Vast.ai rents a container for one job, and no host.")
@@ -50,9 +51,7 @@ def body_of(ticket: Ticket) -> Json:
     body: Json = ticket.request["body"]
     if not (login := ticket.secrets):
         return body
-    first, slash, _ = body["image"].partition("/")
-    is_host = slash and ("." in first or ":" in first or first == "localhost")
-    registry = first if is_host else "docker.io"
+    registry = registry_of(body["image"])
     return body | {"image_login": f"-u {login['username']} -p {login['password']} {registry}"}
 
 

@@ -30,9 +30,8 @@ Candidates = dict[tuple[str, str], Callable[[], Backend[Any]]]
 def apply(path: Path) -> int:
     config = read_server_config(path)
     if settings.EMBEDDED:
-        with suppress(
-            CannotStart
-        ):  # Then a server has set the folder up, or the next step says what is wrong.
+        # If that fails, a server has set the folder up, or the next step says what is wrong.
+        with suppress(CannotStart):
             storage.claim_data_dir()
     with storage.migrated_database():
         first_run.ensure_installation()

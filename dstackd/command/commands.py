@@ -21,6 +21,7 @@ from dstackd.core.errors import CannotStart
 from dstackd.core.models import Project, User
 from dstackd.core.models.installation import pin_host_key
 from dstackd.core.policies.registry import policies_in_use
+from dstackd.core.queue_names import QUEUES
 from dstackd.schedule import add_missing_sweeps
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ def up(
         storage.claim_data_dir()
     prepared = _prepare(must_know_token=True)
     with storage.explained_failures():
-        roles.start_worker(shutdown, ["fast", "slow"], prepared.main_project)
+        roles.start_worker(shutdown, QUEUES, prepared.main_project)
         if server_config:
             apply_server_config(server_config, prepared.admin)
         runs = apply_files(specs, prepared.main_project, prepared.admin)

@@ -17,8 +17,8 @@ from dstackd.command.findings import print_finding
 from dstackd.command.shutdown import Shutdown
 from dstackd.command.simulate_options import add_simulate_command
 from dstackd.core.errors import CannotStart, Refused
+from dstackd.core.queue_names import QUEUES
 
-QUEUES = ("fast", "slow")
 OPERATIONS = {
     "doctor": "name what is wrong, and change nothing",
     "health": "say whether this machine's process of a role works",

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from uuid import UUID
@@ -12,6 +13,8 @@ from uuid import UUID
 import uvicorn
 from django.conf import settings
 from django.urls import get_resolver
+from kombu.exceptions import OperationalError
+from pydantic import BaseModel
 
 from dstackd.celery import app, create_app
 from dstackd.command.shutdown import GRACE_SECONDS, Shutdown
@@ -29,7 +32,10 @@ from fleets.local import join_local_fleet, local_machine_id
 from fleets.models import Instance
 from fleets.statuses import InstanceStatus
 from runs.attach.address import note_listening_port, port_to_listen_on
+from runs.decisions.demand import Demand
+from runs.job_specs import JobSpec
 from runs.proxy.client_connections import ClientConnection, prepare_for_streams
+from runs.specs.run import RunSpec
 
 LOCAL_SET_UP_SECONDS = 30
 
@@ -59,8 +65,10 @@ def _listen(host: str, port: int, way_out: str) -> socket.socket:
 
 def start_web(shutdown: Shutdown, listeners: Listeners) -> None:
     from dstackd.asgi import application
+    from runs.api.runs import ApplyRunBody
 
     _ = get_resolver().url_patterns  # Loaded now, not by the first request.
+    _warm_up(ApplyRunBody)
     prepare_for_streams(listeners.web)
     config = uvicorn.Config(
         with_readiness(application),
@@ -89,6 +97,7 @@ def start_worker(shutdown: Shutdown, queues: Sequence[str], main_project: Projec
     shutdown.spawn("alarms", ring_alarms)
     shutdown.spawn("prober", lambda: _run_prober(machine_id))
     app.loader.import_default_modules()
+    _warm_up()
     for queue in dict.fromkeys(queues):
         # Celery has one event loop for a whole process, so each worker blocks on its connection instead.
         worker = create_app().WorkController(
@@ -109,6 +118,15 @@ def start_beat(shutdown: Shutdown) -> None:
     beat = Beat(app, is_alone=settings.EMBEDDED)
     shutdown.spawn("beat", beat.run, stop=beat.stop)
     _pulse(shutdown).add("beat", beat.examine)
+
+
+def _warm_up(*models: type[BaseModel]) -> None:
+    """Do what the first run would otherwise wait for. Most models are built only once they are used."""
+    needed: list[type[BaseModel]] = [RunSpec, JobSpec, Demand, *models]
+    for model in needed:
+        model.model_rebuild()
+    with suppress(OperationalError), app.producer_or_acquire() as producer:
+        _ = producer.channel
 
 
 @cache

@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from uuid import UUID
 
-from django.conf import settings
 from django.db import InterfaceError, OperationalError, connection, transaction
 
-from dstackd.command.file_errors import naming_file
+from dstackd.command.given_files import naming_file, read_limited
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from dstackd.core.specs.env import EnvSentinel
@@ -21,10 +20,12 @@ from fleets.output import read_output
 from runs.actions import apply_admitted
 from runs.admission import admit
 from runs.models import Job, Run
+from runs.probes.env_references import with_probes_filled
 from runs.specs.base import BaseRunConfiguration
 from runs.specs.files import parse_configuration
 from runs.specs.run import RunSpec
-from runs.statuses import JobReason, RunStatus
+from runs.specs.service import ServiceConfiguration
+from runs.statuses import JobReason, JobStatus, RunStatus
 
 POLL_SECONDS = 0.1
 RECONNECT_SECONDS = 1.0
@@ -48,20 +49,18 @@ def read_run_files(paths: Sequence[Path]) -> list[RunSpec]:
 
 
 def _read_run_file(path: Path) -> RunSpec:
-    limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-    with path.open("rb") as file:
-        data = file.read(limit + 1)
-    if len(data) > limit:
-        raise Refused(f"the file is over the limit of {limit // 2**20} MiB.")
-    configuration = parse_configuration(data)
+    configuration = parse_configuration(read_limited(path))
     if not isinstance(configuration, BaseRunConfiguration):
         raise Refused(f"this is a {configuration.type}, not a run. Apply it with the dstack client.")
     for name in filter(configuration.uses, ("repos", "files")):
         raise Refused(f"`{name}` needs the dstack client, which uploads the code. Use `dstack apply`.")
     env = {name: _resolve(value) for name, value in configuration.env.items()}
+    configuration = configuration.model_copy(update={"env": env})
+    if isinstance(configuration, ServiceConfiguration):
+        configuration = with_probes_filled(configuration)
     return RunSpec(
         run_name=configuration.name,
-        configuration=configuration.model_copy(update={"env": env}),
+        configuration=configuration,
         configuration_path=os.fsencode(path).decode(errors="replace"),
     )
 
@@ -141,18 +140,9 @@ def _conclude(run: Run) -> int:
     if run.status == RunStatus.DONE:
         print(f"Run {run} is done.", file=sys.stderr)
         return 0
-    jobs = list(run.jobs.current())
-    cause = next(
-        (job for job in jobs if job.reason != JobReason.TERMINATED_BY_SERVER and job.status != "done"), None
-    )
-    details = (
-        [cause.reason, cause.exit_status and f"exit status {cause.exit_status}", cause.message]
-        if cause
-        else []
-    )
+    not_done = (job for job in run.jobs.current() if job.status != JobStatus.DONE)
+    cause = next((job for job in not_done if job.reason != JobReason.TERMINATED_BY_SERVER), None)
+    exit_status = cause.exit_status if cause else None
+    details = [cause.reason, exit_status and f"exit status {exit_status}", cause.message] if cause else []
     print(f"Run {run} {run.status}: " + ", ".join(map(str, filter(None, details))), file=sys.stderr)
-    return (
-        cause.exit_status
-        if cause and cause.exit_status and cause.reason == JobReason.EXITED_WITH_ERROR
-        else 1
-    )
+    return (exit_status or 1) if cause and cause.reason == JobReason.EXITED_WITH_ERROR else 1

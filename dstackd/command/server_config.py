@@ -15,7 +15,7 @@ from backends.actions import find_account, save_backend
 from backends.configs import dump_config, parse_config, type_of
 from backends.models import Account
 from backends.protocol import BackendConfig, Json
-from dstackd.command.file_errors import naming_file
+from dstackd.command.given_files import naming_file, read_limited
 from dstackd.core.actions.projects import create_project
 from dstackd.core.documents import load_yaml
 from dstackd.core.errors import Refused
@@ -65,7 +65,7 @@ class ServerConfig:
 def read_server_config(path: Path) -> ServerConfig:
     """Refuses a file of the wrong shape. A wrong backend in it is found only when it is applied."""
     with naming_file(path):
-        file = _File.model_validate(load_yaml(_read(path)))
+        file = _File.model_validate(load_yaml(read_limited(path)))
         require_in_use(file.plugins or [])
     config = ServerConfig(path, {}, list(_remarks_on_sections(file)))
     for project in file.projects:
@@ -119,15 +119,6 @@ def _apply_backend(project: Project, config: BackendConfig) -> str:
         return "unchanged"
     save_backend(project, config, stored, actor=None)
     return "created" if stored is None else "updated"
-
-
-def _read(path: Path) -> bytes:
-    limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-    with path.open("rb") as file:
-        data = file.read(limit + 1)
-    if len(data) > limit:
-        raise Refused(f"the file is over the limit of {limit // 2**20} MiB.")
-    return data
 
 
 def _remarks_on_sections(file: _File) -> Iterator[str]:

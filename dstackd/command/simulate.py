@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import django
 
-from dstackd.command.file_errors import naming_file
+from dstackd.command.given_files import naming_file
 from dstackd.command.simulate_options import RECIPE_OPTIONS
 from dstackd.core.errors import Refused
 from dstackd.simulation.figures import measure

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from django.conf import settings
 from django.core.management import call_command
-from django.db import DatabaseError, connection, connections
+from django.db import Error, connection, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
 
 from dstackd.core.coordination import Unavailable, coordinator
+from dstackd.core.deadlocks import outlast_deadlocks
 from dstackd.core.errors import CannotStart, Refused
 from dstackd.core.models import Installation
 from dstackd.operations.rotation import key_source_name, other_connections
@@ -111,7 +112,10 @@ def migrated_database() -> Iterator[None]:
     """Migrate, and keep other starting processes waiting until the block ends."""
     with explained_failures(), start_up_lock():
         if _has_migrations_to_do():
-            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+            # An earlier release's workers may lock tables in another order. Each migration is atomic.
+            outlast_deadlocks(
+                lambda: call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+            )
         yield
 
 
@@ -120,7 +124,7 @@ def explained_failures() -> Iterator[None]:
     """For each step of start-up that uses the database or the data folder."""
     try:
         yield
-    except DatabaseError as error:
+    except Error as error:
         raise CannotStart(f"{database_name()} cannot be used: {_one_line(error)}") from None
     except OSError as error:
         raise CannotStart(f"The data folder {settings.DATA_DIR} cannot be used: {error.strerror}.") from None

@@ -13,13 +13,13 @@ from django.utils import timezone
 
 from backends.models import Account
 from dstackd.command import first_run, storage
-from dstackd.command.file_errors import naming_file
+from dstackd.command.given_files import naming_file
 from dstackd.core.encryption import existing_keys, key_file, key_id
 from dstackd.core.errors import Refused
 from dstackd.core.models import Installation
+from dstackd.core.private_files import replacing
 from dstackd.monitoring.models import Presence
 from dstackd.operations.backup_file import Contents, check_backup, is_backup, read_backup, write_backup
-from dstackd.operations.drafts import replacing
 from dstackd.operations.schema import unknown_among
 from dstackd.operations.snapshots import Snapshot, load_snapshot, take_snapshot
 from fleets.link.leases import forget_all_links

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from uuid import UUID
 
 from django.conf import settings
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from dstackd.core.errors import Forbidden
 from dstackd.core.models import Member, Project, ProjectRole, User
@@ -72,6 +72,11 @@ def visible_projects(user: User, names: Collection[str] | None = None) -> QueryS
     """Those whose runs, fleets and events the user may see, among `names` if given."""
     projects = projects_of(user, ProjectRole.VIEWER)
     return projects if names is None else projects.filter(name__in=names)
+
+
+def visible_targets(user: User) -> list[Q]:
+    """What one of an event's targets must meet for the user to see the event. Nothing, for a global admin."""
+    return [] if user.is_global_admin else [Q(project__in=visible_projects(user)) | Q(subject_id=user.id)]
 
 
 def require_global_admin(user: User) -> None:

@@ -1,18 +1,20 @@
 """The one door for writes: rows, their events and their nudges, in one transaction."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
+from functools import cache
 from typing import Any, TypeVar
 from uuid import UUID
 
 from django.db import models, transaction
 from django.utils import timezone
 
-from dstackd.core.bulk import update_rows
+from dstackd.core.bulk import insert_rows, update_rows, update_version
 from dstackd.core.models import Event, EventTarget, Stateful, Subject, TargetKind, User
 from dstackd.core.nudges import LEASES, Channel, Nudge, Task, send_nudges
+from dstackd.core.prepared import prepared
 from dstackd.core.tallies import stepping
 from dstackd.core.text import storable
 
@@ -71,6 +73,7 @@ class Changes:
         self._set(row, fields)
 
     def create(self, row: Row) -> Row:
+        """A row whose id the database chooses never learns it."""
         self._created[type(row)].append(row)
         return row
 
@@ -110,8 +113,8 @@ class Changes:
                 self._calls[Channel.RUNS].add(row.id)
         for _, rows in sorted(groups.items()):
             self._write_updates(rows)
-        for model, new_rows in self._created.items():
-            model._base_manager.bulk_create(new_rows)
+        for new_rows in self._created.values():
+            insert_rows(new_rows)
         if self._nudges or self._calls:
             transaction.on_commit(lambda: send_nudges(self._nudges, self._calls), robust=True)
 
@@ -140,17 +143,16 @@ class Changes:
 
     def _write_updates(self, rows: Sequence[Stateful]) -> None:
         versions = {row.id: row.version for row in rows}
-        table = type(rows[0])._base_manager.all()
-        if len(rows) == 1:
-            table = table.filter(version=rows[0].version)
-        else:
-            locked = table.filter(id__in=versions).order_by("id").select_for_update(no_key=True)
-            if dict(locked.values_list("id", "version")) != versions:
-                raise Conflict(f"one of {len(rows)} {rows[0]._meta.verbose_name_plural}")
         for row in rows:
             row.version += 1
-        if not update_rows(table, {row: self._changed_fields[row] | {"version"} for row in rows}):
-            raise Conflict(f"{rows[0]._meta.model_name} {rows[0].id}")
+        changed = {row: self._changed_fields[row] | {"version"} for row in rows}
+        if len(rows) == 1:
+            if not update_version(rows[0], changed[rows[0]], version=versions[rows[0].id]):
+                raise Conflict(f"{rows[0]._meta.model_name} {rows[0].id}")
+        elif dict(_version_locker(type(rows[0]))(versions)) == versions:
+            update_rows(changed)
+        else:
+            raise Conflict(f"one of {len(rows)} {rows[0]._meta.verbose_name_plural}")
 
     def _event_time(self) -> datetime:
         """Events are listed by time, so those of one transaction never share one."""
@@ -159,3 +161,13 @@ class Changes:
             now = max(now, self._last_event_at + timedelta(microseconds=1))
         self._last_event_at = now
         return now
+
+
+@cache
+def _version_locker(model: type[Stateful]) -> Callable[[Collection[UUID]], list[tuple[UUID, int]]]:
+    @prepared
+    def lock(ids: Collection[UUID]) -> models.QuerySet[Stateful, tuple[UUID, int]]:
+        rows = model._base_manager.filter(id__in=ids).order_by("id").select_for_update(no_key=True)
+        return rows.values_list("id", "version")
+
+    return lock

@@ -11,6 +11,7 @@ from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from django.conf import settings
 
 from dstackd.core import private_files
+from dstackd.core.errors import CannotStart
 
 KEY_FILE = "secret-key"
 
@@ -70,7 +71,13 @@ def key_of(ciphertext: str, keys: Sequence[str]) -> str | None:
 
 
 def _secret_keys() -> tuple[str, ...]:
-    return existing_keys() or (private_files.read_or_create(key_file(), secrets.token_hex),)
+    if not (keys := existing_keys()):
+        private_files.read_or_create(key_file(), secrets.token_hex)
+        if not (keys := existing_keys()):
+            raise CannotStart(
+                f"{key_file()} is empty. Put the key back or, if nothing is stored yet, delete the file."
+            )
+    return keys
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Protocol
 from uuid import UUID
 
@@ -14,6 +14,7 @@ from dstackd.core.nudges import Task, accept_nudge, send_nudges
 from dstackd.core.tallies import VERSION_CONFLICTS
 
 ATTEMPTS = 3
+OUTAGE = timedelta(minutes=1)  # A pass that comes this late shows that the server was down.
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,6 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
-from django.db.models import TextField
-from django.db.models.functions import Cast
-
 Row = TypeVar("Row", bound=Hashable)
 Value = TypeVar("Value")
 
@@ -21,8 +18,3 @@ class Recall(Generic[Row, Value]):
         known = self._latest.get(subject, {})
         fresh = self._latest[subject] = {row: known.get(row) or self._build(row) for row in rows}
         return list(fresh.values())
-
-
-def as_text(column: str) -> Cast:
-    """Parsing ids and JSON takes most of the time that a row costs."""
-    return Cast(column, TextField())

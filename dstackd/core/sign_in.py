@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from ipaddress import IPv6Address, ip_address, ip_network
 from typing import Any
 
 from django.conf import settings
@@ -48,17 +47,3 @@ def check_session(answer: Callable[[HttpRequest], HttpResponse]) -> Callable[[Ht
         return answer(request)
 
     return middleware
-
-
-def client_address(request: HttpRequest) -> str:
-    """The HTTP server has read `X-Forwarded-For` already, if a trusted proxy sent it."""
-    try:
-        address = ip_address(request.META.get("REMOTE_ADDR", "").partition("%")[0])
-    except ValueError:
-        return "an unknown address"
-    return str(address.ipv4_mapped or address if isinstance(address, IPv6Address) else address)
-
-
-def network_of(address: str) -> str:
-    """One IPv6 client has a whole /64 to choose from."""
-    return str(ip_network((address, 64), strict=False)) if ":" in address else address

@@ -19,5 +19,5 @@ class MonitoringConfig(AppConfig):
             from dstackd.monitoring.sentry import SentryHandler  # Without a DSN, the SDK is never loaded.
 
             logging.getLogger().addHandler(SentryHandler(settings.SENTRY_DSN))
-        if settings.SENTRY_DSN or settings.LOGGING["handlers"]["stderr"]["formatter"] == "json":
+        if settings.SENTRY_DSN or settings.LOG_FORMAT == "json":
             log_what_python_prints()

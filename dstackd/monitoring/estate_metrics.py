@@ -70,15 +70,12 @@ def _add_instances(page: Page, now: datetime) -> None:
 
 def _add_run_counts(page: Page) -> None:
     rows = list(Run.objects.values_list("project_id", "user_id", "status").annotate(count=Count("*")))
-    projects, users = (
-        dict(Project.objects.values_list("id", "name")),
-        dict(User.objects.values_list("id", "name")),
-    )
+    projects = dict(Project.objects.values_list("id", "name"))
+    users = dict(User.objects.values_list("id", "name"))
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)  # A deleted user's name may be used again.
     for project_id, user_id, status, count in rows:
-        counts[label(dstack_project_name=projects[project_id], dstack_user_name=users[user_id])][status] += (
-            count
-        )
+        labels = label(dstack_project_name=projects[project_id], dstack_user_name=users[user_id])
+        counts[labels][status] += count
     for labels, by_status in counts.items():
         page.add(RUNS, labels, by_status.total())
         for status, metric in ENDED_RUNS.items():

@@ -10,9 +10,9 @@ from django.db import Error
 from django.utils import timezone
 
 from dstackd.core.coordination import Unavailable, coordinator
+from dstackd.core.queue_names import QUEUES
 from dstackd.monitoring.lag import Loop, read_loops
 from dstackd.monitoring.models import Presence
-from dstackd.monitoring.queues import QUEUES
 
 LAG_LIMIT = timedelta(minutes=1)
 SLOW_LAG_LIMIT = timedelta(minutes=5)  # Work stays due during its call to a cloud or a host.
@@ -103,7 +103,7 @@ def _check_processes(name: str, processes: Sequence[Presence], role: str) -> Che
 def _check_loop(loop: Loop, now: datetime) -> Check:
     faults = []
     if not loop.is_enabled:
-        faults.append("Its sweep is disabled. Enable it in the admin's beat schedule.")
+        faults.append("Its sweep is paused. Resume it on the admin's Schedule page.")
     elif loop.has_failed:
         faults.append("Its latest sweep failed: see the workers' logs.")
     elif loop.overdue_by > LAG_LIMIT:

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.db.models import Min, QuerySet
+from django.db.models.functions import Greatest
 from django_celery_beat.models import PeriodicTask
 
 from backends.models import Stock
@@ -62,7 +63,9 @@ def _due_work() -> dict[str, list[tuple[QuerySet[Any], str]]]:
     # A terminating fleet stays due for as long as its instances take.
     fleets = Fleet.objects.filter(status=FleetStatus.ACTIVE)
     # A receiver that is out of service is no fault of the loop.
-    deliveries = Delivery.objects.filter(webhook__is_active=True, webhook__failures=0)
+    deliveries = Delivery.objects.filter(webhook__is_active=True, webhook__failures=0, due_at__isnull=False)
+    # A test is backdated, to go ahead of the backlog. And none could be sent while its webhook was off.
+    deliveries = deliveries.annotate(sendable_at=Greatest("due_at", "webhook__resume_at"))
     return {
         "process_runs": [(Run.objects.all(), "due_at"), (ParameterSweep.objects.all(), "due_at")],
         "process_submitted_jobs": [(unseen_jobs, "submitted_at")],
@@ -71,7 +74,7 @@ def _due_work() -> dict[str, list[tuple[QuerySet[Any], str]]]:
         "process_volumes": [(Volume.objects.all(), "due_at")],
         "process_gateways": [(Gateway.objects.all(), "due_at")],
         "refresh_backends": [(Stock.objects.filter(account__deleted_at=None), "due_at")],
-        "process_webhooks": [(deliveries, "due_at")],
+        "process_webhooks": [(deliveries, "sendable_at")],
     }
 
 

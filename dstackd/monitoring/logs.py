@@ -21,7 +21,7 @@ def logging_config(level: str, log_format: str) -> dict[str, Any]:
             "plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"},
             "json": {"()": "dstackd.monitoring.logs.JsonFormatter"},
         },
-        "filters": {"one_line": {"()": "dstackd.log_filters.WithoutTraceback"}},
+        "filters": {"one_line": {"()": "dstackd.monitoring.logs.WithoutTraceback"}},
         "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": log_format}},
         "root": {"handlers": ["stderr"], "level": "WARNING"},
         "loggers": {
@@ -30,6 +30,14 @@ def logging_config(level: str, log_format: str) -> dict[str, Any]:
             **{app: {"level": level} for app in OWN_LOGGERS},
         },
     }
+
+
+class WithoutTraceback(logging.Filter):
+    """For beat, which logs one for each try while the database is away."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        record.msg, record.args, record.exc_info = record.getMessage().partition("\n")[0], None, None
+        return True
 
 
 class JsonFormatter(logging.Formatter):

@@ -1,6 +1,5 @@
 """Counts and times requests. No label takes a value that a stranger could choose."""
 
-import re
 import time
 from collections.abc import Callable
 from functools import cache
@@ -8,6 +7,7 @@ from http import HTTPMethod
 
 from django.http import HttpRequest, HttpResponseBase
 
+from dstackd.core.api.routes import path_of
 from dstackd.core.tallies import Histogram
 
 NO_PROJECT = "None"  # As dstack spells it.
@@ -48,5 +48,5 @@ def _endpoint(route: str) -> str:
     if route.startswith("^api/"):
         return "__not_found__"
     if route.startswith("api/") or route in ("healthcheck", "metrics"):
-        return "/" + re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", route)
+        return path_of(route)
     return "__non_api__"

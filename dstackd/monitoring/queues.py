@@ -6,9 +6,9 @@ from typing import Any
 from celery import current_app
 from kombu.exceptions import OperationalError
 
+from dstackd.core.queue_names import QUEUES
 from dstackd.monitoring.pulse import Condition
 
-QUEUES = ("fast", "slow")
 STALL_SECONDS = 300  # Longer than any outside call may take.
 
 

@@ -4,13 +4,14 @@ from datetime import datetime
 
 from django.db.models import Count
 
+from dstackd.core.queue_names import QUEUES
 from dstackd.core.tallies import LOCK_CONFLICTS, SUM, TASK_TIMES, VERSION_CONFLICTS, Counter
 from dstackd.monitoring.exposition import Metric, Page, label
 from dstackd.monitoring.health import check_redis
 from dstackd.monitoring.lag import read_loops
 from dstackd.monitoring.middleware import REQUEST_TIMES
 from dstackd.monitoring.models import Presence
-from dstackd.monitoring.queues import QUEUES, count_messages
+from dstackd.monitoring.queues import count_messages
 from dstackd.monitoring.run_steps import PENDING_RUNS, SUBMIT_TO_PROVISION
 from dstackd.monitoring.totals import read_totals, store_tallies
 from runs.models import Job

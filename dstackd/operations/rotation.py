@@ -12,8 +12,8 @@ from django.db import connection
 
 from dstackd.core.encryption import existing_keys, key_file, key_id
 from dstackd.core.errors import Refused
+from dstackd.core.private_files import replacing
 from dstackd.operations.ciphertexts import Census, encrypt_again, take_census
-from dstackd.operations.drafts import replacing
 
 _PASSES = 5
 

@@ -3,82 +3,28 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import date, timedelta
 from functools import reduce
-from typing import Any, ClassVar, cast
+from typing import ClassVar
 
-from django import forms
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest
 from django.urls import reverse
-from django.utils import timezone
 
 import dstackd.usage.allowances.admin  # noqa: F401  # Django looks only here for this app's pages.
-from dstackd.core.access import visible_projects
 from dstackd.core.admin.cells import dollars, moment
-from dstackd.core.admin.pages import actor_of, page, render
+from dstackd.core.admin.pages import page, render
 from dstackd.core.admin.sections import Chart, Columns, Section, Series, Tile, Tiles
-from dstackd.core.errors import Refused
+from dstackd.usage.forms import GROUPING_NAMES, UsageForm
 from dstackd.usage.ledger import recorded_until
 from dstackd.usage.metering import Amounts
 from dstackd.usage.models import Entry
-from dstackd.usage.reports import TIMES, Grouping, Row, entries_for, read_month, summarize
+from dstackd.usage.reports import TIMES, Grouping, Row, summarize
 from dstackd.usage.spreadsheets import as_csv
 
 MAX_ROWS = 200
 MAX_SERIES = 7
-USUAL_MONTHS = 6
 
-_NAMES = {grouping: grouping.capitalize() for grouping in Grouping} | {Grouping.GPU: "GPU type"}
 _BLANKS = {Grouping.USER: "no user", Grouping.GPU: "no GPU"}
-
-
-class MonthField(forms.CharField):
-    widget = forms.TextInput({"type": "month", "placeholder": "YYYY-MM"})
-
-    def clean(self, value: Any) -> date | None:
-        try:
-            return read_month(text) if (text := super().clean(value)) else None
-        except Refused as refusal:
-            raise forms.ValidationError(str(refusal)) from None
-
-
-class UsageForm(forms.Form):
-    first_month = MonthField(label="From", required=False)
-    last_month = MonthField(label="Through", required=False)
-    project = forms.ChoiceField(required=False)
-    group_by = forms.TypedMultipleChoiceField(
-        choices=_NAMES.items(), coerce=Grouping, required=False, widget=forms.CheckboxSelectMultiple
-    )
-
-    def __init__(self, request: HttpRequest) -> None:
-        today = timezone.now().date()
-        first = reduce(lambda day, _: day.replace(day=1) - timedelta(days=1), range(USUAL_MONTHS - 1), today)
-        usual = {
-            "first_month": f"{first:%Y-%m}",
-            "last_month": f"{today:%Y-%m}",
-            "group_by": [Grouping.PROJECT],
-        }
-        super().__init__(request.GET or usual)
-        self.user = actor_of(request)
-        names = visible_projects(self.user).order_by("name").values_list("name", "name")
-        cast(forms.ChoiceField, self.fields["project"]).choices = [("", "All"), *names]
-
-    def clean(self) -> None:
-        first, last, project = map(self.cleaned_data.get, ("first_month", "last_month", "project"))
-        try:
-            self.entries = entries_for(self.user, first, last, [project] if project else None)
-        except Refused as refusal:
-            raise forms.ValidationError(str(refusal)) from None
-
-    @property
-    def groupings(self) -> list[Grouping]:
-        return [grouping for grouping in Grouping if grouping in self.cleaned_data["group_by"]]
-
-    @property
-    def is_one_month(self) -> bool:
-        first = self.cleaned_data["first_month"]
-        return first is not None and first == self.cleaned_data["last_month"]
 
 
 @dataclass(frozen=True)
@@ -183,7 +129,7 @@ def _hours_chart(by_time: dict[str, Amounts]) -> Chart:
 def _breakdown(entries: QuerySet[Entry], groupings: Sequence[Grouping], total: Amounts) -> Breakdown:
     rows = summarize(entries, groupings, limit=MAX_ROWS + 1) if groupings else []
     return Breakdown(
-        headers=[_NAMES[grouping] for grouping in groupings] or [""],
+        headers=[GROUPING_NAMES[grouping] for grouping in groupings] or [""],
         rows=[
             ([(_text(labels, each), labels[each] is None) for each in groupings], _figures(amounts))
             for labels, amounts in rows[:MAX_ROWS]

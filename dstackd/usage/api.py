@@ -5,9 +5,8 @@ from uuid import UUID
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from dstackd.core.api.routes import Call, ProjectCall, Routes, at_least
+from dstackd.core.api.routes import ADMINS, Call, ProjectCall, Routes
 from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Names
-from dstackd.core.models import ProjectRole
 from dstackd.core.specs.scalars import matching
 from dstackd.usage.ledger import recorded_until
 from dstackd.usage.metering import Amounts
@@ -68,7 +67,7 @@ def get_usage(call: Call, body: GetUsageBody) -> Usage:
     return {"recorded_until": recorded_until(), "rows": rows, "total": _present(total_of(entries))}
 
 
-@routes.project("instances/set_price", at_least(ProjectRole.ADMIN))
+@routes.project("instances/set_price", ADMINS)
 def set_price(call: ProjectCall, body: SetPriceBody) -> None:
     """Set what each of these SSH hosts costs from now on, in dollars an hour."""
     set_hourly_price(call.project, body.ids, body.price, actor=call.user)

@@ -1,4 +1,4 @@
-"""The standing over time. Each look goes into a fine, a medium and a coarse step, and fine ones go first."""
+"""The overview over time. Each look goes into a fine, a medium and a coarse step, and fine ones go first."""
 
 from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
@@ -10,7 +10,7 @@ from django.db import transaction
 from django.db.models import Q
 
 from dstackd.usage.models import Reading
-from dstackd.usage.standing import Level
+from dstackd.usage.overview import Level
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 

@@ -5,13 +5,13 @@ from dstackd.core.locks import exclusively
 from dstackd.core.models import Project
 from dstackd.usage.budgets import enforce_budgets
 from dstackd.usage.ledger import catch_up
+from dstackd.usage.overview import load_overview
 from dstackd.usage.readings import add_look
-from dstackd.usage.standing import load_standing
 
 
 @shared_task(name="record_usage")
 def record_usage() -> None:
-    add_look(load_standing(Project.objects.existing()).by_project, now=timezone.now())
+    add_look(load_overview(Project.objects.existing()).by_project, now=timezone.now())
     exclusively([("usage", "ledger")], _keep_books)
 
 

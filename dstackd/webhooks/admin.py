@@ -3,7 +3,6 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
-from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
@@ -13,7 +12,6 @@ from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
 from dstackd.core.admin.cells import Tone, badge
 from dstackd.core.admin.pages import actor_of, posted
 from dstackd.core.admin.sections import Section, Text, list_url, page_url
-from dstackd.core.errors import Refused
 from dstackd.core.models import ProjectRole
 from dstackd.core.text import quoted
 from dstackd.webhooks import actions
@@ -68,17 +66,12 @@ class WebhookAdmin(ReadOnlyAdmin[Webhook]):
         return badge("failing", "bad") if webhook.error else badge("active")
 
     def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
-        if not self.has_add_permission(request):
-            raise PermissionDenied
-        form = NewWebhookForm(actor_of(request), posted(request))
-        if form.is_valid():
-            try:
-                return self._show_secrets(
-                    request, [actions.create_webhook(**form.cleaned_data, actor=actor_of(request))]
-                )
-            except Refused as refusal:
-                form.add_error(None, str(refusal))
-        return self.render(request, "admin/form.html", "Add webhook", label="Add", form=form)
+        actor = actor_of(request)
+
+        def add(form: NewWebhookForm) -> HttpResponse:
+            return self._show_secrets(request, [actions.create_webhook(**form.cleaned_data, actor=actor)])
+
+        return self.add_by(request, NewWebhookForm(actor, posted(request)), add)
 
     @admin.action(description="Send a test")
     @transaction.atomic
@@ -89,9 +82,7 @@ class WebhookAdmin(ReadOnlyAdmin[Webhook]):
 
     @admin.action(description="Edit")
     def edit(self, request: HttpRequest, selected: QuerySet[Webhook]) -> HttpResponse | None:
-        webhook, *others = selected[:2]
-        if others:
-            raise Refused("Select one webhook to edit.")
+        webhook = self.only_one(selected)
 
         def change(form: forms.Form) -> str:
             fields = form.cleaned_data | {"url": form.cleaned_data["url"] or None}

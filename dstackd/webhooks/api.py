@@ -9,9 +9,9 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from dstackd.core.api.paging import PageByCreation
-from dstackd.core.api.routes import Call, Handler, ProjectCall, Routes, at_least
+from dstackd.core.api.routes import ADMINS, Call, Handler, ProjectCall, Routes
 from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Names
-from dstackd.core.models import Project, ProjectRole
+from dstackd.core.models import Project
 from dstackd.webhooks import actions
 from dstackd.webhooks.models import Delivery, DeliveryStatus, Format, Webhook
 from dstackd.webhooks.payloads import WebhookPayload
@@ -82,7 +82,7 @@ class DeliveryReply(TypedDict):
 
 
 def _route(action: str) -> Callable[[Handler], Handler]:
-    in_project = routes.project(f"webhooks/{action}", at_least(ProjectRole.ADMIN))
+    in_project = routes.project(f"webhooks/{action}", ADMINS)
     on_server = routes.server(f"webhooks/{action}", admins_only=True)
     return lambda handler: on_server(in_project(handler))
 

@@ -1,3 +1,3 @@
-from fleets.admin import audit, gateways, machines, sharing, volumes
+from fleets.admin import audit, fleets, gateways, instances, launches, sharing, volumes
 
-__all__ = ["audit", "gateways", "machines", "sharing", "volumes"]
+__all__ = ["audit", "fleets", "gateways", "instances", "launches", "sharing", "volumes"]

@@ -12,7 +12,8 @@ from django.utils.html import format_html_join
 
 from backends.protocol import ResourceKind
 from dstackd.core.access import projects_of
-from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
+from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
+from dstackd.core.admin.pages import actor_of
 from dstackd.core.admin.sections import Section, link
 from dstackd.core.models import Event, ProjectRole
 from fleets.audit.actions import keep_orphans, remove_orphans, start_audits

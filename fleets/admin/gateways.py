@@ -4,8 +4,9 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
+from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
 from dstackd.core.admin.cells import badge
+from dstackd.core.admin.pages import actor_of
 from dstackd.core.admin.sections import Section, Table, link, spec_section
 from dstackd.core.errors import Refused
 from dstackd.core.models import ProjectRole

@@ -8,28 +8,21 @@ from itertools import groupby
 from typing import ClassVar, cast
 from uuid import UUID
 
-from django.db.models import Count, OuterRef, QuerySet, Subquery
+from django.db.models import OuterRef, QuerySet, Subquery
 from django.dispatch import Signal
 from django.utils.html import format_html
 from django.utils.safestring import mark_safe
 
-from dstackd.core.admin.cells import Tone, badge, tone_of
-from dstackd.core.admin.sections import Section, Table, Tile, Tiles, link, page_url
-from fleets.admin.hardware import hourly
+from dstackd.core.admin.cells import Tone
+from dstackd.core.admin.sections import Section, Table, page_url
+from fleets.admin.host_summary import MAX_LISTED, load_hosts, state_of
 from fleets.models import Allocation, BlockClaim, Instance
-from fleets.statuses import Health, InstanceStatus
 
 MAX_HOSTS = 256
-MAX_LISTED = 50
 
 # Sent with `owner_ids`. A higher app answers with a `Holder` for each of those that it knows.
 naming_holders = Signal()
 
-_COLUMNS = (
-    *("name", "number", "hostname", "status", "status_message", "unreachable", "health", "problems"),
-    *("offer_data", "total_blocks", "requested_blocks", "awaits_split", "held_for", "termination_reason"),
-    *("cordoned_at", "cordon_reason", "has_drain"),
-)
 _HUES = range(0, 360, 30)
 
 
@@ -86,31 +79,6 @@ class HostMap:
     title: str = "Map"
 
 
-def state_of(instance: Instance) -> tuple[str, Tone]:
-    """Its status, unless something else matters more."""
-    if instance.status != InstanceStatus.TERMINATED:
-        if instance.unreachable:
-            return "unreachable", "bad"
-        if instance.health == Health.FAILURE:
-            return "unhealthy", "bad"
-        if instance.cordon_state:
-            return instance.cordon_state, "waiting"
-    return instance.status, tone_of(instance.status)
-
-
-def trouble_of(instance: Instance) -> str:
-    if instance.status == InstanceStatus.TERMINATED:
-        return instance.status_message
-    waiting = "Its GPUs have changed, so it must become idle first." if instance.awaits_split else ""
-    return " ".join(
-        filter(None, [instance.cordon_notice, instance.status_message, *instance.problems, waiting])
-    )
-
-
-def load_hosts(instances: QuerySet[Instance], most: int | None = None) -> list[Instance]:
-    return list(instances.only("fleet_id", *_COLUMNS).order_by("number")[:most])
-
-
 def map_sections(instances: QuerySet[Instance]) -> list[Section]:
     """The map, and a table of the holders. Hosts beyond the map are only counted."""
     shown = load_hosts(instances, MAX_HOSTS)
@@ -123,45 +91,6 @@ def map_sections(instances: QuerySet[Instance]) -> list[Section]:
     hues = _choose_hues(in_sight)
     hosts = [_host(instance, owners[instance.id], holders, hues) for instance in shown]
     return [HostMap(hosts, max(instances.count() - len(hosts), 0)), _holders_table(held, holders, hues)]
-
-
-def load_troubled(instances: QuerySet[Instance]) -> list[Instance]:
-    suspects = instances.exclude(
-        unreachable=False, status_message="", problems=[], awaits_split=False, cordoned_at=None
-    )
-    return list(filter(_is_troubled, load_hosts(suspects)))
-
-
-def summary_tiles(instances: QuerySet[Instance], troubled: int) -> Section:
-    live = instances.filter(termination_reason="").order_by()
-    alike = live.values_list("status", "total_blocks", "offer_data").annotate(Count("id"))
-    hosts = busy = blocks = gpus = price = 0
-    for status, total_blocks, offer, count in alike:
-        hosts += count
-        busy += count * (status == InstanceStatus.BUSY)
-        blocks += count * (total_blocks or 0)
-        if offer:
-            gpus += count * len(offer["hardware"]["gpus"])
-            price += count * offer["price"]
-    return Tiles(
-        [
-            Tile("Hosts", hosts, f"{busy} busy"),
-            Tile("GPUs", gpus),
-            Tile("Blocks", blocks),
-            Tile("Price", hourly(price), "an hour"),
-            Tile("Hosts with problems", troubled, tone="bad" if troubled else "good"),
-        ]
-    )
-
-
-def problems_table(troubled: Sequence[Instance]) -> Section:
-    rows = [
-        (link(Instance, it.id, it.name), it.hostname or "-", badge(*state_of(it)), trouble_of(it) or "-")
-        for it in troubled[:MAX_LISTED]
-    ]
-    return Table(
-        "Health and errors", ("instance", "host", "status", "problem"), rows, if_empty="No problems."
-    )
 
 
 def _count_held_blocks(instances: QuerySet[Instance]) -> Counter[UUID]:
@@ -197,11 +126,6 @@ def _choose_hues(owner_ids: Iterable[UUID]) -> dict[UUID, int]:
         hues[owner_id] = min((abs(hue - own), hue) for hue in free)[1]
         free.remove(hues[owner_id])
     return hues
-
-
-def _is_troubled(instance: Instance) -> bool:
-    is_booting = instance.status == InstanceStatus.PROVISIONING  # No machine answers while it does.
-    return instance.unreachable or (not is_booting and bool(trouble_of(instance)))
 
 
 def _host(

@@ -8,9 +8,9 @@ from django.dispatch import Signal
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html_join
 
-from backends.offers import Offer
-from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin, actor_of
+from dstackd.core.admin.base import ProjectFilter
 from dstackd.core.admin.cells import badge
+from dstackd.core.admin.pages import actor_of
 from dstackd.core.admin.sections import Section
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, ProjectRole
@@ -18,7 +18,8 @@ from dstackd.core.text import quoted
 from fleets.actions import delete_instances
 from fleets.admin.hardware import describe_hardware, hourly
 from fleets.admin.host_forms import CordonForm, DrainForm, PriceForm
-from fleets.admin.host_map import map_sections, state_of, trouble_of
+from fleets.admin.host_map import map_sections
+from fleets.admin.host_summary import state_of, trouble_of
 from fleets.admin.live import LiveAdmin
 from fleets.decisions.tries import describe
 from fleets.hosts import remove_hosts
@@ -158,34 +159,6 @@ class InstanceAdmin(LiveAdmin[Instance]):
         return None
 
 
-@admin.register(Launch)
-class LaunchAdmin(ReadOnlyAdmin[Launch]):
-    project_field = "instance__project_id"
-    list_display = ("offer_tried", "instance", "outcome", "machine_id", "failure", "created_at", "closed_at")
-    list_select_related = ("instance",)
-    list_filter = ("failure_kind",)
-    search_fields = ("instance__name", "machine_id", "failure")
-    ordering = ("-created_at", "-id")
-    fields = (*list_display, "account", "unsettled_calls", "shunned_until", "id")
-    id_fields = ("id", "instance_id")
-    table_columns = ("offer_tried", "outcome", "machine_id", "failure", "created_at", "closed_at")
-    big_columns = ("ticket_data", "encrypted_key", "encrypted_secrets")
-
-    def sections(self, request: HttpRequest, row: Launch) -> list[Section]:
-        return []  # Its events are its instance's.
-
-    @admin.display(description="offer")
-    def offer_tried(self, launch: Launch) -> str:
-        return _priced(launch.offer)
-
-    def outcome(self, launch: Launch) -> str:
-        if launch.failure:
-            return badge("failed")
-        if launch.closed_at:
-            return badge("closed")
-        return badge("launched", "good") if launch.machine_id else badge("pending")
-
-
 def set_price(request: HttpRequest, fleet: Fleet, hosts: Sequence[Instance], price: float) -> str:
     set_hourly_price(fleet.project, [host.id for host in hosts], price, actor=actor_of(request))
     return f"The price of {_named(hosts)} is now {hourly(price)} an hour."
@@ -217,7 +190,3 @@ def _only_project(selected: QuerySet[Instance]) -> Project:
 
 def _named(instances: Sequence[Instance]) -> str:
     return quoted(it.name for it in instances) if len(instances) <= 5 else f"{len(instances)} instances"
-
-
-def _priced(offer: Offer) -> str:
-    return f"{describe(offer)}, ${offer.price:g} an hour"

@@ -10,8 +10,8 @@ from django.utils.html import format_html
 from dstackd.core.encryption import decrypt, encrypt
 from dstackd.core.errors import Refused
 from dstackd.core.models import User
-from fleets.hosts import read_ssh_key
 from fleets.specs.ssh import SshKey
+from fleets.ssh.keys import read_ssh_key
 
 MAX_KEY_LENGTH = 32 * 1024
 

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from dstackd.core.admin.base import ReadOnlyAdmin, Row
-from dstackd.core.errors import Refused
+from dstackd.core.admin.base import ReadOnlyAdmin
+from dstackd.core.admin.scoping import Row
 
 
 class LiveAdmin(ReadOnlyAdmin[Row]):
@@ -22,8 +21,3 @@ class LiveAdmin(ReadOnlyAdmin[Row]):
     ) -> HttpResponse:
         context["is_live"] = not self.has_ended(context["original"])
         return super().render_change_form(request, context, *args, **kwargs)
-
-    def only_one(self, selected: QuerySet[Row]) -> Row:
-        if len(rows := list(selected[:2])) != 1:
-            raise Refused(f"Select one {self.opts.verbose_name}.")
-        return rows[0]

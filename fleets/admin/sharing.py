@@ -15,11 +15,11 @@ from dstackd.core.admin.base import MAX_TABLE_ROWS, ProjectFilter, ReadOnlyAdmin
 from dstackd.core.admin.cells import badge
 from dstackd.core.admin.pages import ProjectForm, actor_of, has_role
 from dstackd.core.admin.sections import Section, Table
-from dstackd.core.errors import Refused
 from dstackd.core.models import Project, ProjectRole
 from dstackd.core.text import quoted
 from fleets.admin.hardware import describe_hardware, hourly
-from fleets.admin.host_map import MAX_HOSTS, load_hosts, state_of
+from fleets.admin.host_map import MAX_HOSTS
+from fleets.admin.host_summary import load_hosts, state_of
 from fleets.capacity import taken_blocks
 from fleets.exports import ExportEdit, create_export, delete_export, delete_import, update_export
 from fleets.models import BlockClaim, Export, ImportedFleet, Instance
@@ -98,9 +98,7 @@ class ExportAdmin(ReadOnlyAdmin[Export]):
 
     @admin.action(description="Edit")
     def edit(self, request: HttpRequest, selected: QuerySet[Export]) -> HttpResponse | None:
-        if len(selected) != 1:
-            raise Refused("Select one export.")
-        export = selected[0]
+        export = self.only_one(selected)
         fleets, importers = ([row.name for row in it.all()] for it in (export.fleets, export.importers))
 
         def save(form: ExportForm) -> str:

@@ -79,5 +79,5 @@ class Allocation:
             self.started = self.outcome.started
         elif not self.started:
             self.started = self.folder.has_started()
-        self.is_pulling = not self.started and self.outcome is None and self.folder.has_pulled()
+        self.is_pulling = not self.started and self.outcome is None and self.folder.has_begun_pull()
         self.uploads = awaited_uploads(self.folder) if self.is_pulling and self.line else []

@@ -74,8 +74,7 @@ class WorkloadFolder:
         with suppress(OSError):  # On a full disk, the pull's own error says more.
             self._pulling.touch()
 
-    def has_pulled(self) -> bool:
-        """Whether a pull was begun."""
+    def has_begun_pull(self) -> bool:
         return self._pulling.exists()
 
     def record_ports(self, ports: dict[str, int]) -> None:

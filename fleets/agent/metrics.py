@@ -12,7 +12,7 @@ from typing import Mapping, NamedTuple, Sequence
 from .docker.usage import container_usage
 from .folder import WorkloadFolder
 from .gpus import gpu_usage
-from .procfs import Process, descendants, list_processes
+from .procfs import Process, cpu_ticks, descendants, list_processes
 from .protocol import GpuUsage, Sample
 from .tools import ToolRunner
 
@@ -36,7 +36,7 @@ def take_readings(
     folders: Sequence[WorkloadFolder], runner: ToolRunner, gpu_vendor: str | None
 ) -> dict[str, Reading]:
     """By allocation id, leaving out what cannot be measured now."""
-    claims = {folder.path.name: claim for folder in folders if (claim := folder.read_claim())}
+    claims = {folder.allocation_id: claim for folder in folders if (claim := folder.read_claim())}
     gpus = gpu_usage(runner, gpu_vendor) if any(claim.gpus for claim in claims.values()) else {}
     processes = list_processes()
     start_ticks = {process.pid: process.start_ticks for process in processes}
@@ -71,18 +71,8 @@ def _tree_usage(supervisor_pid: int, processes: Sequence[Process]) -> tuple[floa
     pids = [process.pid for process in descendants([supervisor_pid], processes)]
     memories = [_memory(pid) for pid in pids]
     # The supervisor's own time is not the job's, but that of the orphans it has reaped is.
-    ticks = _cpu_ticks(supervisor_pid)[1] + sum(sum(_cpu_ticks(pid)) for pid in pids)
+    ticks = cpu_ticks(supervisor_pid)[1] + sum(sum(cpu_ticks(pid)) for pid in pids)
     return ticks / _TICKS_PER_SECOND, sum(each[0] for each in memories), sum(each[1] for each in memories)
-
-
-def _cpu_ticks(pid: int) -> tuple[int, int]:
-    """Its own, and those of the children that it has reaped."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return 0, 0
-    user, system, children_user, children_system = map(int, fields[11:15])
-    return user + system, children_user + children_system
 
 
 def _memory(pid: int) -> tuple[int, int]:

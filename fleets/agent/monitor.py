@@ -83,7 +83,7 @@ class Monitor:
         self._sample_at = deadline_in(self._sample_seconds) if folders else NEVER
 
     def _tell_samples(self, readings: dict[str, Reading]) -> None:
-        running = {folder.path.name for folder in self._reconciler.running_folders()}
+        running = {folder.allocation_id for folder in self._reconciler.running_folders()}
         previous = self._readings
         samples = [to_sample(key, readings[key], previous.get(key)) for key in readings if key in running]
         self._readings = {key: each for key, each in {**previous, **readings}.items() if key in running}

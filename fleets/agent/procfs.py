@@ -23,21 +23,29 @@ def boot_id() -> str:
 
 def read_process(pid: int) -> Process | None:
     try:
-        stat = Path(f"/proc/{pid}/stat").read_bytes()
+        fields = _read_stat(pid)
     except OSError:
         return None
-    fields = stat.rpartition(b")")[2].split()  # The name before it may hold any character.
     state, parent, group, threads, start_ticks = (fields[index] for index in (0, 1, 2, 17, 19))
     # A process whose first thread has ended shows as a zombie while the others run.
     is_dead = state in b"ZX" and int(threads) <= 1
     return Process(pid, int(parent), int(group), int(start_ticks), is_dead)
 
 
+def cpu_ticks(pid: int) -> tuple[int, int]:
+    """Its own, and those of the children that it has reaped."""
+    try:
+        user, system, children_user, children_system = map(int, _read_stat(pid)[11:15])
+    except OSError:
+        return 0, 0
+    return user + system, children_user + children_system
+
+
 def retitle(title: bytes) -> None:
     """Replace this process's name and its whole command line, as far as the kernel tells where that is."""
     with suppress(OSError, ValueError):
         Path("/proc/self/comm").write_bytes(title)
-        start, end = map(int, Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[45:47])
+        start, end = map(int, _read_stat("self")[45:47])
         if start and end - start > len(title):  # Python has its own copy of the arguments.
             ctypes.memmove(start, title.ljust(end - start, b"\0"), end - start)
 
@@ -58,3 +66,8 @@ def descendants(pids: Iterable[int], processes: Iterable[Process]) -> list[Proce
             found.append(child)
             parents.append(child.pid)
     return found
+
+
+def _read_stat(process: int | str) -> list[bytes]:
+    """The fields after its name, which may hold any character."""
+    return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()

@@ -9,7 +9,7 @@ from .folder import Outcome, WorkloadFolder
 from .polling import NEVER, deadline_in, is_due
 from .protocol import Assignment, Sync
 from .reporter import Reporter
-from .state import StateDir, is_allocation_id
+from .state import StateDir, is_uuid
 from .supervisor import failed_to_prepare, launch_supervisor
 from .trash import Trash
 
@@ -90,7 +90,7 @@ class Reconciler:
             del self._allocations[allocation_id]
 
     def _take_up(self, allocation_id: str, assignment: Assignment, *, may_start: bool) -> None:
-        if not is_allocation_id(allocation_id):
+        if not is_uuid(allocation_id):
             self._refuse(allocation_id, Outcome("failed_to_start", message="The job's id is not a UUID."))
             return
         allocation = self._find(allocation_id)

@@ -29,7 +29,7 @@ class Retirement:
         self._fence = fence
         self._trash = trash
         self._reconciler = reconciler
-        self._remover_started_at = NEVER
+        self._remover_due_at = NEVER
         nothing: Sync = {
             "type": "sync",
             "epoch": order["epoch"],
@@ -45,7 +45,7 @@ class Retirement:
         if not self._reconciler.is_empty:
             return False
         with self._fence.admit(*self._stamp):
-            if self._remover_started_at == NEVER:
+            if self._remover_due_at == NEVER:
                 self._discard_folders()
             if not self._is_trash_done():
                 return False
@@ -56,13 +56,13 @@ class Retirement:
         for folder in self._state.inner_folders():
             self._trash.discard(folder)
         self._trash.empty_at = 0.0
-        self._remover_started_at = deadline_in(_REMOVER_START_SECONDS)
+        self._remover_due_at = deadline_in(_REMOVER_START_SECONDS)
 
     def _is_trash_done(self) -> bool:
         if not any(self._state.trash.iterdir()):
             return True
         # What its remover left, such as a mount, is not ours to remove.
-        return is_due(self._remover_started_at) and not _is_locked(self._state.trash)
+        return is_due(self._remover_due_at) and not _is_locked(self._state.trash)
 
 
 def _is_locked(folder: Path) -> bool:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
+import fcntl
+from contextlib import contextmanager, suppress
 from select import POLLIN
 from typing import Iterator, Protocol
 
 from .control import Switchboard
 from .folder import Outcome
-from .polling import NEVER, wait
+from .polling import NEVER, deadline_in, wait
 from .protocol import Ending
 from .visits.guests import Venue
+
+_LOCK_RETRY_SECONDS = 0.05
 
 
 class StartFailed(Exception):
@@ -62,6 +65,15 @@ def wait_unless_told(switchboard: Switchboard, fd: int, deadline: float) -> bool
 def pause_unless_told(switchboard: Switchboard, deadline: float = 0) -> None:
     """Returns early on any word from an agent. With no deadline, it is a quick look amid long work."""
     _give_up_if_told(switchboard, wait(dict.fromkeys(switchboard.fds(), POLLIN), deadline))
+
+
+def lock_unless_told(switchboard: Switchboard, fd: int) -> None:
+    """Wait for the file's lock, which lasts until `fd` is closed."""
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        pause_unless_told(switchboard, deadline_in(_LOCK_RETRY_SECONDS))
 
 
 def await_clearance(switchboard: Switchboard) -> None:

@@ -15,7 +15,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _RETIRED_MODE = 0
 
 
-def is_allocation_id(text: str) -> bool:
+def is_uuid(text: str) -> bool:
     return _UUID.fullmatch(text) is not None
 
 
@@ -57,7 +57,7 @@ class StateDir:
                 path.rmdir()
 
     def allocation_ids(self) -> set[str]:
-        return {path.name for path in self._workloads.iterdir() if is_allocation_id(path.name)}
+        return {path.name for path in self._workloads.iterdir() if is_uuid(path.name)}
 
     def folder(self, allocation_id: str) -> WorkloadFolder:
         return WorkloadFolder(self._workloads / allocation_id)

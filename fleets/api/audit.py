@@ -9,16 +9,13 @@ from typing_extensions import TypedDict
 from backends.models import Account
 from backends.protocol import ResourceKind
 from dstackd.core.api.paging import PageByCreation
-from dstackd.core.api.routes import ProjectCall, Routes, at_least
+from dstackd.core.api.routes import ADMINS, ProjectCall, Routes
 from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Json
 from dstackd.core.errors import NotFound
-from dstackd.core.models import ProjectRole
 from dstackd.core.specs.schemas import holding
 from fleets.audit import actions
 from fleets.decisions.audit import OrphanStatus, Outcome
 from fleets.models.audit import Audit, Orphan
-
-ADMINS = at_least(ProjectRole.ADMIN)
 
 routes = Routes()
 

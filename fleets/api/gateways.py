@@ -7,10 +7,9 @@ from pydantic import ConfigDict
 from typing_extensions import TypedDict
 
 from backends.types import BackendType
-from dstackd.core.api.routes import READERS, ProjectCall, Routes, at_least
+from dstackd.core.api.routes import ADMINS, READERS, ProjectCall, Routes
 from dstackd.core.api.wire import Body, ClientVersion, Json, Names, PlanAction
 from dstackd.core.errors import NotFound
-from dstackd.core.models import ProjectRole
 from dstackd.core.specs.schemas import holding
 from dstackd.core.text import without_markup
 from fleets.gateways import actions
@@ -18,8 +17,6 @@ from fleets.models import Instance
 from fleets.models.gateways import Gateway
 from fleets.specs.gateway import GatewayConfiguration, GatewaySpec
 from fleets.statuses import GatewayStatus
-
-ADMINS = at_least(ProjectRole.ADMIN)
 
 routes = Routes()
 

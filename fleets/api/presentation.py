@@ -90,9 +90,8 @@ def present_instance(instance: Instance) -> InstanceReply:
         "instance_type": present_instance_type(offer) if offer else None,
         # The only free text that `dstack fleet` prints of an instance, so that is where its error goes.
         "region": without_markup(error) if error else offer.region if offer else None,
-        "availability_zone": offer.availability_zone
-        if offer and not error
-        else None,  # It would be printed instead.
+        # It would be printed in place of the error.
+        "availability_zone": offer.availability_zone if offer and not error else None,
         "price": offer.price if offer else None,
         "gpu_driver": {"vendor": gpus[0].vendor, "version": without_markup(instance.gpu_driver)}
         if gpus and instance.told_at

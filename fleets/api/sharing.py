@@ -6,16 +6,13 @@ from uuid import UUID, uuid5
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from dstackd.core.api.routes import READERS, ProjectCall, Routes, at_least
+from dstackd.core.api.routes import ADMINS, READERS, ProjectCall, Routes
 from dstackd.core.api.wire import Body, Json, Names
 from dstackd.core.errors import Refused
-from dstackd.core.models import ProjectRole
 from dstackd.core.text import quoted
 from fleets import exports
 from fleets.models import Export
 from fleets.sharing import imports_of
-
-ADMINS = at_least(ProjectRole.ADMIN)
 
 routes = Routes()
 

@@ -12,9 +12,9 @@ from dstackd.core.access import visible_projects
 from dstackd.core.api.paging import PageByCreation
 from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes
 from dstackd.core.api.wire import Body, Json, Names
-from dstackd.core.errors import NotFound
 from dstackd.core.specs.schemas import holding
 from dstackd.core.text import without_markup
+from fleets.lookups import find_named
 from fleets.models import Instance
 from fleets.models.volumes import Attachment, Mounting, Volume
 from fleets.specs.volume import VolumeConfiguration
@@ -107,9 +107,8 @@ def list_project_volumes(call: ProjectCall) -> list[VolumeReply]:
 @routes.project("volumes/get", READERS)
 def get_volume(call: ProjectCall, body: GetVolumeBody) -> VolumeReply:
     """Get a volume."""
-    for volume in _whole(call.project.volumes.existing().filter(name=body.name)):
-        return _present(volume)
-    raise NotFound(f"Volume '{body.name}' does not exist in project '{call.project}'.")
+    (volume,) = find_named(_whole(call.project.volumes.existing()), call.project, [body.name])
+    return _present(volume)
 
 
 @routes.project("volumes/create")

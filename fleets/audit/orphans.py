@@ -48,7 +48,7 @@ def store_orphans(
             elif key not in rows:
                 rows[key] = changes.create(_new_orphan(account, sighting, kept_tokens, now=now))
                 _announce(changes, rows[key])
-        update_rows(Orphan.objects.all(), dict.fromkeys(outdated.values(), _FIELDS))
+        update_rows(dict.fromkeys(outdated.values(), _FIELDS))
 
 
 def close_orphan(changes: Changes, orphan: Orphan, outcome: Outcome, *, now: datetime) -> None:

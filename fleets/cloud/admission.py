@@ -1,4 +1,4 @@
-from backends.stock import check_tags
+from backends.admission import check_tags
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project
 from fleets.specs.profile import ProvisioningParams, SpotPolicy

@@ -18,10 +18,11 @@ from backends.protocol import Order, Reservation
 from dstackd.core.changes import Conflict, atomic_changes
 from dstackd.core.encryption import encrypt
 from dstackd.core.ssh_keys import generate_key_pair
-from fleets.cloud.clusters import Cluster, join_placement_group, load_cluster
+from fleets.cloud.clusters import Cluster, load_cluster
 from fleets.cloud.failures import is_worth_repeating, kind_of, note_failure
 from fleets.cloud.groups import can_fill_group
 from fleets.cloud.market import load_market
+from fleets.cloud.placement_groups import join_placement_group
 from fleets.cloud.rentals import container_for
 from fleets.cloud.steps import give_up
 from fleets.decisions.terminations import Termination

@@ -14,10 +14,8 @@ from backends.protocol import Inventory, Resource, ResourceKind
 
 Regions = Sequence[str] | None  # As configured. None: no limit.
 
-ACCESSORIES = (
-    ResourceKind.ADDRESS,
-    ResourceKind.LOGIN,
-)  # Each shares the fate of the machine with its token.
+# Each shares the fate of the machine with its token.
+ACCESSORIES = (ResourceKind.ADDRESS, ResourceKind.LOGIN)
 
 
 class OrphanStatus(StrEnum):

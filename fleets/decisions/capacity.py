@@ -12,7 +12,7 @@ from fleets.specs.fleet import FleetSpec
 
 DETACHING = "is still detaching a volume"  # A trouble that passes.
 
-_IMAGINED = UUID(int=0)
+IMAGINED_FLEET_ID = UUID(int=0)
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class FleetCapacity:
 
     @property
     def is_imagined(self) -> bool:
-        return self.id == _IMAGINED
+        return self.id == IMAGINED_FLEET_ID
 
 
 @lru_cache(maxsize=4096)
@@ -109,4 +109,4 @@ def _kind_of(*_: object) -> object:
 def imagined_fleet() -> FleetCapacity:
     """The one that would be created for a run. It rules out no offer."""
     terms = Terms.of(FleetSpec.model_validate({"configuration": OPEN_FLEET, "profile": {}}))
-    return FleetCapacity(_IMAGINED, "", (), is_cluster=True, growth=Growth(terms))
+    return FleetCapacity(IMAGINED_FLEET_ID, "", (), is_cluster=True, growth=Growth(terms))

@@ -1,7 +1,7 @@
 """Falling through offers: what an instance tries next."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class FailureKind(StrEnum):
     NO_CAPACITY = "no_capacity"  # Others skip the zone too.
     OVER_QUOTA = "over_quota"  # The account skips the whole region.
     NOT_ALLOWED = "not_allowed"  # This instance skips the account.
-    THROTTLED = "throttled"  # It tries other accounts first.
+    THROTTLED = "throttled"  # It tries other accounts and regions first, and then the same again.
     OTHER = "other"
 
 
@@ -43,23 +43,39 @@ FabricsOf = Callable[[Match, Offer], Sequence[str | None]]
 def decide_next_try(
     matches: Matches, failed: Sequence[Failed], fabrics_of: FabricsOf, *, limit: int
 ) -> Try | None:
-    """The cheapest that is left, of `limit` offers in all. Each may have several zones and fabrics."""
-    shut_out = {each.account_id for each in failed if each.kind is FailureKind.NOT_ALLOWED}
-    unexplained = Counter(each.account_id for each in failed if each.kind is FailureKind.OTHER)
-    suspect = {each.account_id for each in failed if each.kind is FailureKind.THROTTLED}
-    suspect |= {account_id for account_id, count in unexplained.items() if count >= SUSPECT_AFTER}
-    best = _first_left(matches, failed, fabrics_of, shut_out | suspect, limit)
-    return best or (_first_left(matches, failed, fabrics_of, shut_out, limit) if suspect else None)
+    """The cheapest that is left, of `limit` offers in all. Each may have several zones and fabrics.
+
+    Being throttled says nothing against an offer, so it is no reason to pay for a dearer one beside it.
+    """
+    throttled = [each for each in failed if each.kind is FailureKind.THROTTLED]
+    refused = [each for each in failed if each.kind is not FailureKind.THROTTLED]
+    throttled_ids = {each.account_id for each in throttled}
+    shut_out = {each.account_id for each in refused if each.kind is FailureKind.NOT_ALLOWED}
+    shut_out |= throttled_ids if len(throttled) >= limit else set()
+    unexplained = Counter(each.account_id for each in refused if each.kind is FailureKind.OTHER)
+    suspect = throttled_ids | {
+        account_id for account_id, count in unexplained.items() if count >= SUSPECT_AFTER
+    }
+    busy_regions = {(each.account_id, each.offer.region) for each in throttled}
+
+    def first_left(is_skipped: Callable[[Match], bool]) -> Try | None:
+        open_ones = (it for it in matches.available() if it.account_id not in shut_out and not is_skipped(it))
+        return _first_left(open_ones, refused, fabrics_of, limit)
+
+    best = first_left(lambda it: it.account_id in suspect)
+    if best is None and busy_regions:
+        best = first_left(lambda it: (it.account_id, it.offer.region) in busy_regions)
+    return best or (first_left(lambda _: False) if suspect else None)
 
 
 def _first_left(
-    matches: Matches, failed: Sequence[Failed], fabrics_of: FabricsOf, skipped: Collection[UUID], limit: int
+    matches: Iterable[Match], failed: Sequence[Failed], fabrics_of: FabricsOf, limit: int
 ) -> Try | None:
     tried = {(Slot.of(each.offer, each.offer.availability_zone), each.fabric) for each in failed}
     offers = {Slot.of(each.offer, None) for each in failed}
-    for match in matches.available():
+    for match in matches:
         listed = match.offer
-        if match.account_id in skipped or (len(offers) >= limit and Slot.of(listed, None) not in offers):
+        if len(offers) >= limit and Slot.of(listed, None) not in offers:
             continue
         for zone in match.zones:
             offer = replace(listed, availability_zone=zone)

@@ -5,7 +5,7 @@ from django.utils import timezone
 from backends.models import Account
 from dstackd.core.actions.projects import lock_project
 from dstackd.core.changes import Changes, atomic_changes
-from dstackd.core.errors import AlreadyExists, NotFound, Refused
+from dstackd.core.errors import AlreadyExists, Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
@@ -14,6 +14,7 @@ from dstackd.core.text import quoted
 from fleets.decisions.terminations import Termination
 from fleets.gateways.admission import admit_gateway
 from fleets.gateways.machines import give_machine_back
+from fleets.lookups import find_named
 from fleets.models import Fleet, FleetKind
 from fleets.models.gateways import Gateway
 from fleets.specs.gateway import GatewayConfiguration, GatewaySpec
@@ -22,9 +23,7 @@ UPDATABLE_FIELDS = ("domain", "default")
 
 
 def find_gateway(project: Project, name: str) -> Gateway:
-    for gateway in project.gateways.existing().filter(name=name):
-        return gateway
-    raise NotFound(f"Gateway '{name}' does not exist in project '{project}'.")
+    return find_named(project.gateways.existing(), project, [name])[0]
 
 
 def why_not_updatable(gateway: Gateway, wanted: GatewayConfiguration) -> str | None:
@@ -62,8 +61,8 @@ def apply_gateway(
         gateways = {gateway.name: gateway for gateway in project.gateways.existing().locked()}
         if (gateway := gateways.get(wanted.name or "")) is None:
             gateway = _create(changes, account, wanted, actor)
-            is_first = not any(other.is_default for other in gateways.values())
-            is_default = is_first if wanted.default is None else wanted.default
+            has_default = any(other.is_default for other in gateways.values())
+            is_default = not has_default if wanted.default is None else wanted.default
         elif was_planned is None:
             raise AlreadyExists(f"Gateway '{gateway}' exists already. Delete it first, or use another name.")
         elif not was_planned(gateway):
@@ -98,9 +97,7 @@ def delete_gateways(project: Project, names: Collection[str], *, actor: User) ->
     """All of them or none, at any stage, without waiting. Their services end with `gateway_error`."""
     now = timezone.now()
     with atomic_changes(actor) as changes:
-        gateways = list(project.gateways.existing().filter(name__in=names).locked())
-        if missing := set(names) - {gateway.name for gateway in gateways}:
-            raise NotFound(f"Gateway {quoted(sorted(missing))} does not exist in project '{project}'.")
+        gateways = find_named(project.gateways.existing().locked(), project, names)
         for gateway in (gateway for gateway in gateways if not gateway.is_deleting):
             changes.update(gateway, is_deleting=True, is_default=False, status_message="", due_at=now)
             changes.record("Gateway marked for deletion", gateway)

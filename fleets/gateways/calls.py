@@ -21,9 +21,16 @@ _idle: dict[UUID, tuple[Channel, float]] = {}  # Only the wire's loop touches it
 
 def call_keeper(gateway_id: UUID, instance: Instance, plan: Plan) -> Report:
     """Install and start it if need be. Raises `HostError`."""
+    with suppress(HostError):  # It may have ended meanwhile.
+        if (report := wire.start(_call_by_kept(instance.id, plan)).result()) is not None:
+            return report
+    return wire.start(_call(_new_channel(gateway_id, instance), instance.id, plan, is_open=False)).result()
+
+
+def _new_channel(gateway_id: UUID, instance: Instance) -> Channel:
     from fleets.ssh.channel import SshChannel  # It loads asyncssh, which takes long.
 
-    channel = SshChannel(
+    return SshChannel(
         gateway_id,
         instance.route,
         instance.host_keys,
@@ -31,14 +38,11 @@ def call_keeper(gateway_id: UUID, instance: Instance, plan: Plan) -> Report:
         is_booting=False,
         package="fleets.gateways.keeper",
     )
-    return wire.start(_call_by_either(channel, instance.id, plan)).result()
 
 
-async def _call_by_either(fresh: Channel, instance_id: UUID, plan: Plan) -> Report:
-    if (kept := _take(instance_id)) is not None:
-        with suppress(HostError):  # It may have ended meanwhile.
-            return await _call(kept, instance_id, plan, is_open=True)
-    return await _call(fresh, instance_id, plan, is_open=False)
+async def _call_by_kept(instance_id: UUID, plan: Plan) -> Report | None:
+    kept = _take(instance_id)
+    return None if kept is None else await _call(kept, instance_id, plan, is_open=True)
 
 
 async def _call(channel: Channel, instance_id: UUID, plan: Plan, *, is_open: bool) -> Report:

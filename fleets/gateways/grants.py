@@ -7,7 +7,6 @@ from shlex import quote
 from uuid import UUID
 
 import asyncssh
-from cryptography.hazmat.primitives import serialization
 
 from fleets.gateways.keeper.protocol import Hop
 from fleets.link import wire
@@ -15,6 +14,7 @@ from fleets.link.channel import HostError
 from fleets.models import Instance
 from fleets.ssh.connection import SshConnection, as_host_error
 from fleets.ssh.hosts import Login, Route
+from fleets.ssh.keys import public_key_of
 
 EDIT_SECONDS = 30
 _MOST_OUTPUT_BYTES = 1024 * 1024
@@ -60,8 +60,7 @@ def imposed_key(instance: Instance) -> str | None:
 
 def grant(instance: Instance, allocation_id: UUID, private_key: str, port: int) -> list[Hop]:
     """Safe to repeat. Raises `HostError`."""
-    key = serialization.load_ssh_private_key(private_key.encode(), password=None).public_key()
-    public = key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()
+    public = public_key_of(private_key)
     hops: list[Hop] = []
     if jump := _providers_jump(instance):
         hops.append(wire.start(_look_at(jump, _jump_pins(instance))).result())

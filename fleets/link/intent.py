@@ -3,11 +3,13 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 from uuid import UUID
 
-from django.db.models import Case, When
+from django.db.models import Case, QuerySet, When
 
 from dstackd.core.encryption import decrypt
+from dstackd.core.prepared import prepared
 from fleets.agent import protocol
 from fleets.decisions.volumes import DEVICE_TIME_LIMIT
 from fleets.models import Allocation
@@ -38,17 +40,10 @@ def load_intent(instance_ids: Collection[UUID]) -> dict[UUID, dict[UUID, Intent]
 
     One that is to start is also left out until all of its volumes are attached.
     """
-    if not instance_ids:  # Most turns ask for none, and even a query that is never sent takes time to build.
+    if not instance_ids:
         return {}
     intent: dict[UUID, dict[UUID, Intent]] = {instance_id: {} for instance_id in instance_ids}
-    allocations = Allocation.objects.filter(instance__in=instance_ids, released_at=None, ending="")
-    unstarted_workload = Case(
-        When(started_at=None, desired__in=[Desired.HOLD, Desired.RUN], then="encrypted_workload")
-    )
-    rows = allocations.values_list(
-        "instance_id", "id", "desired", "output_size", unstarted_workload, *_VOLUME_COLUMNS
-    )
-    for row in rows:  # An allocation has a row for each of its volumes.
+    for row in _unended_on(instance_ids):  # An allocation has a row for each of its volumes.
         instance_id, allocation_id, desired, output_size, workload, volume_id, paths, *history = row
         entry = intent[instance_id].setdefault(allocation_id, Intent(desired, output_size, workload))
         if volume_id is not None:
@@ -61,6 +56,17 @@ def load_intent(instance_ids: Collection[UUID]) -> dict[UUID, dict[UUID, Intent]
         instance_id: {key: entry for key, entry in entries.items() if not entry.awaits_volumes}
         for instance_id, entries in intent.items()
     }
+
+
+@prepared
+def _unended_on(instance_ids: Collection[UUID]) -> QuerySet[Allocation, Any]:
+    allocations = Allocation.objects.filter(instance__in=instance_ids, released_at=None, ending="")
+    unstarted_workload = Case(
+        When(started_at=None, desired__in=[Desired.HOLD, Desired.RUN], then="encrypted_workload")
+    )
+    return allocations.values_list(
+        "instance_id", "id", "desired", "output_size", unstarted_workload, *_VOLUME_COLUMNS
+    )
 
 
 def as_assignments(intents: Mapping[UUID, Intent]) -> dict[str, protocol.Assignment]:

@@ -77,7 +77,7 @@ class Leases:
         held = [row for row in locked if row.link_epoch == steps[row.id][0]]
         for row in held:
             row.link_epoch = steps[row.id][1]
-        update_rows(Instance.objects.all(), {row: {"link_epoch"} for row in held})
+        update_rows({row: {"link_epoch"} for row in held})
         return {row.id for row in held}
 
     def give_up(self) -> None:

@@ -4,29 +4,25 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from uuid import UUID, uuid4
 
-from django.db import DatabaseError, IntegrityError, InterfaceError, connection
+from django.db import DatabaseError, InterfaceError, connection
 from django.utils import timezone
 
-from dstackd.core.changes import atomic_changes
 from dstackd.core.coordination import coordinator
-from dstackd.core.deadlocks import outlast_deadlocks
 from dstackd.core.nudges import LEASES, Channel
-from fleets.contact import note_contact, note_route
-from fleets.instances import finish_termination, note_silence
 from fleets.link.dialling import channel_to
+from fleets.link.encounters import Encounters
 from fleets.link.feeder import Feeder
 from fleets.link.heartbeat import keep_leases
 from fleets.link.inbox import Inbox
 from fleets.link.intent import load_intent
 from fleets.link.leases import Leases
 from fleets.link.observations import store_reports
-from fleets.link.peer import BOOT_PAUSE_SECONDS, Peer
+from fleets.link.peer import BOOT_PAUSE_SECONDS, Peer, next_to_dial
 from fleets.link.reports import (
     Changed,
     Fetch,
@@ -42,11 +38,9 @@ from fleets.link.reports import (
 )
 from fleets.link.session import Closed, Session
 from fleets.models import Instance
-from fleets.statuses import InstanceStatus
 from fleets.usage import store_samples
 
 TICK_SECONDS = 2.0
-MAX_HANDSHAKES = 64  # With many more at once, none ends in time, and the link is too busy to keep its leases.
 REREAD_AT_ONCE = 100  # Instances. With more, each has its turn within `REREAD_TICKS`.
 REREAD_TICKS = 4
 
@@ -70,6 +64,7 @@ class Link:
     def __init__(self, local_machine_id: UUID | None) -> None:
         self._leases = Leases(uuid4(), local_machine_id)
         self._peers: dict[UUID, Peer] = {}
+        self._encounters = Encounters(self._leases, self._peers)
         self._inbox = Inbox()
         self._feeder = Feeder()
         self._stopping = threading.Event()
@@ -118,8 +113,8 @@ class Link:
                 batch.stale_ids.update(news)
             elif (peer := self._peers.get(news[0].instance_id)) and peer.session is news[0]:
                 self._take_in(peer, news[1], batch)
-        self._greet(batch.hellos)
-        self._note_facts(batch.facts)
+        self._encounters.greet(batch.hellos)
+        self._encounters.note_facts(batch.facts)
         self._store(batch)
         if LEASES in batch.stale_ids or time.monotonic() >= self._next_tick_at:
             self._tick()
@@ -151,7 +146,7 @@ class Link:
             case Changed() if peer.takes_syncs:
                 batch.facts[peer.id], peer.hello = report, None
             case Retired():
-                self._see_off(peer, is_clean=True)
+                self._encounters.see_off(peer, is_clean=True)
             case Superseded():
                 peer.hang_up()
             case Closed():
@@ -175,14 +170,12 @@ class Link:
         self._connect_next()
 
     def _connect_next(self) -> None:
-        """Those that have never failed go first."""
-        now = time.monotonic()
-        room = max(MAX_HANDSHAKES - sum(peer.is_in_handshake for peer in self._peers.values()), 0)
-        line = sorted((it for it in self._peers.values() if not it.session), key=attrgetter("connect_at"))
-        if due_ids := [peer.id for peer in line[:room] if peer.connect_at <= now]:
+        if due_ids := [peer.id for peer in next_to_dial(self._peers.values(), now=time.monotonic())]:
             for instance in self._leases.instances.filter(id__in=due_ids):
                 self._connect(self._peers[instance.id], instance)
-        soonest = min((peer.connect_at for peer in line if not peer.session), default=math.inf)
+        soonest = min(
+            (peer.connect_at for peer in self._peers.values() if not peer.session), default=math.inf
+        )
         self._next_tick_at = min(self._next_tick_at, max(soonest, time.monotonic() + BOOT_PAUSE_SECONDS))
 
     def _connect(self, peer: Peer, instance: Instance) -> None:
@@ -191,74 +184,9 @@ class Link:
         peer.is_on_fallback = may_fall_back and instance.fallback_route is not None
         peer.begin(Session(peer.id, channel_to(instance, by_fallback=peer.is_on_fallback), self._deliver))
 
-    def _still_connected(self, instance_ids: Iterable[UUID]) -> dict[UUID, Peer]:
-        return {it: self._peers[it] for it in instance_ids if self._peers[it].session}
-
-    def _greet(self, hellos: Mapping[UUID, Hello]) -> None:
-        if not (peers := self._still_connected(hellos)):
-            return
-        # Each connection outranks all before it, also those from before a restore of the database.
-        epochs = {it: (peer.epoch, max(peer.epoch, hellos[it].epoch + 1)) for it, peer in peers.items()}
-        held_ids = outlast_deadlocks(lambda: self._leases.raise_epochs(epochs))
-        for peer in peers.values():
-            if peer.id in held_ids:
-                peer.greet(hellos[peer.id], epochs[peer.id][1])
-            else:
-                peer.hang_up()
-
-    def _note_facts(self, facts: Mapping[UUID, Changed]) -> None:
-        if not (peers := self._still_connected(facts)):
-            return
-        try:
-            usable = outlast_deadlocks(lambda: self._store_facts(peers, facts))
-        except IntegrityError:  # Two instances are one machine. Whichever comes second will be told so.
-            for peer in peers.values():
-                if len(peers) > 1:
-                    self._note_facts({peer.id: facts[peer.id]})
-                else:
-                    peer.hang_up()
-            return
-        for instance_id, is_usable in usable.items():
-            if is_usable:
-                peers[instance_id].note_success()
-            else:
-                peers[instance_id].note_failure(is_set_up=False)
-                peers[instance_id].retire()  # A set-up that fails leaves nothing on the host.
-
-    def _store_facts(self, peers: Mapping[UUID, Peer], facts: Mapping[UUID, Changed]) -> dict[UUID, bool]:
-        """Say of each whether it is usable."""
-        usable, now = {}, timezone.now()
-        with atomic_changes() as changes:
-            for instance in self._leases.instances.in_service().filter(id__in=peers).locked():
-                peer, host = peers[instance.id], facts[instance.id].host
-                usable[peer.id] = note_contact(changes, instance, host, peer.host_keys, now=now)
-                if usable[peer.id]:
-                    note_route(changes, instance, is_fallback=peer.is_on_fallback)
-        return usable
-
-    def _see_off(self, peer: Peer, *, is_clean: bool) -> None:
-        peer.hang_up()
-        with atomic_changes() as changes:
-            for instance in self._leases.instances.filter(
-                id=peer.id, status=InstanceStatus.TERMINATING
-            ).locked():
-                finish_termination(changes, instance, is_clean=is_clean, now=timezone.now())
-
     def _lose(self, peer: Peer, why: str) -> None:
-        if peer.is_last_try:
-            self._see_off(peer, is_clean=False)
-            return
-        peer.hang_up()
-        with atomic_changes() as changes:
-            for instance in self._leases.instances.in_service().filter(id=peer.id).locked():
-                if instance.status == InstanceStatus.PROVISIONING:
-                    peer.await_boot()
-                    self._next_tick_at = min(self._next_tick_at, peer.connect_at)
-                else:
-                    if instance.status_message != why:
-                        logger.warning("Instance %s: %s", instance.id, why)
-                    peer.note_failure(is_set_up=instance.status != InstanceStatus.PENDING)
-                note_silence(changes, instance, why, now=timezone.now())
+        if self._encounters.lose(peer, why):
+            self._next_tick_at = min(self._next_tick_at, peer.connect_at)
 
     def _store(self, batch: _Batch) -> None:
         if batch.reports:

@@ -2,13 +2,16 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 from uuid import UUID
+
+from django.db.models import QuerySet
 
 from dstackd.core.bulk import update_rows
 from dstackd.core.changes import Changes, atomic_changes
 from dstackd.core.nudges import Task
+from dstackd.core.prepared import prepared
 from fleets.link.reports import Ended, Output, Pulling, Started, WorkloadReport
 from fleets.models import Allocation, OutputChunk
 
@@ -31,10 +34,7 @@ def store_reports(reports: Sequence[tuple[UUID, WorkloadReport]], *, now: dateti
     """
     out_of_step: set[UUID] = set()
     with atomic_changes() as changes:
-        unended = Allocation.objects.filter(ending="").only("instance_id", "owner_id", *OBSERVED_FIELDS)
-        allocations = (
-            unended.order_by("id").select_for_update(no_key=True).in_bulk({r.id for _, r in reports})
-        )
+        allocations = {it.id: it for it in _lock_unended({report.id for _, report in reports})}
         changed: defaultdict[Allocation, set[str]] = defaultdict(set)
         for position, (instance_id, report) in enumerate(reports):
             allocation = allocations.get(report.id)
@@ -49,8 +49,14 @@ def store_reports(reports: Sequence[tuple[UUID, WorkloadReport]], *, now: dateti
                 ):
                     setattr(allocation, name, value)
                     changed[allocation].add(name)
-        update_rows(Allocation.objects.all(), changed)
+        update_rows(changed)
     return out_of_step
+
+
+@prepared
+def _lock_unended(ids: Collection[UUID]) -> QuerySet[Allocation]:
+    unended = Allocation.objects.filter(id__in=ids, ending="").order_by("id").select_for_update(no_key=True)
+    return unended.only("instance_id", "owner_id", *OBSERVED_FIELDS)
 
 
 def _observe(

@@ -1,5 +1,5 @@
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from uuid import UUID
@@ -14,6 +14,7 @@ from fleets.link.session import Session
 SET_UP_SECONDS = 45.0  # From connecting to the agent's first word, which waits for the GPUs' tools.
 LONGEST_PAUSE_SECONDS = 30.0
 BOOT_PAUSE_SECONDS = 0.5
+MAX_HANDSHAKES = 64  # With many more at once, none ends in time, and the link is too busy to keep its leases.
 HANDSHAKE_SECONDS = 3.0  # One that takes longer is waiting for its host, and costs the server nothing.
 
 
@@ -43,10 +44,9 @@ class Peer:
     def takes_syncs(self) -> bool:
         return self.has_greeted and not self.is_retiring
 
-    @property
-    def is_in_handshake(self) -> bool:
+    def is_in_handshake(self, now: float) -> bool:
         is_taken_in = self.has_greeted and self.hello is None
-        is_recent = time.monotonic() < self._dialled_at + HANDSHAKE_SECONDS
+        is_recent = now < self._dialled_at + HANDSHAKE_SECONDS
         return self.session is not None and is_recent and not is_taken_in
 
     def begin(self, session: Session) -> None:
@@ -136,3 +136,10 @@ class Peer:
         if self.session is not None and self.takes_syncs:
             self.is_retiring = True
             self.session.send({"type": "retire", "epoch": self.epoch, "generation": next(self._generations)})
+
+
+def next_to_dial(peers: Collection[Peer], *, now: float) -> list[Peer]:
+    """Those that have never failed go first."""
+    room = max(MAX_HANDSHAKES - sum(peer.is_in_handshake(now) for peer in peers), 0)
+    due = (peer for peer in peers if not peer.session and peer.connect_at <= now)
+    return sorted(due, key=lambda peer: peer.connect_at)[:room]

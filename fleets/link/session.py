@@ -6,10 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from uuid import UUID
 
-from fleets.agent.protocol import PIECE_WINDOW, FrameDecoder, ProtocolError, ToAgent, encode_frame
+from fleets.agent.protocol import (
+    OUTPUT_WINDOW_BYTES,
+    PIECE_WINDOW,
+    FrameDecoder,
+    ProtocolError,
+    ToAgent,
+    encode_frame,
+)
 from fleets.link import wire
 from fleets.link.channel import Channel, HostError, describe_os_error
-from fleets.link.reports import Fetch, Report, read_report
+from fleets.link.reports import Fetch, Output, Report, read_report
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +38,7 @@ class Session:
         self.channel = channel
         self.heard_at = time.monotonic()
         self.blob_hashes: frozenset[str] = frozenset()  # What the agent may fetch.
-        self._pieces_owed = 0
+        self._pieces_owed = self._unacknowledged_bytes = 0
         self._has_heard = False
         self._deliver = deliver
         self._outbox: asyncio.Queue[tuple[ToAgent, bytes]] = asyncio.Queue()
@@ -73,15 +80,22 @@ class Session:
             for message, payload in decoder.feed(await self.channel.receive()):
                 self.heard_at, self._has_heard = time.monotonic(), True
                 report = read_report(message, payload)
-                self._pieces_owed += isinstance(report, Fetch)
-                # Otherwise an agent that asks and does not read would fill the server's memory.
-                if self._pieces_owed > PIECE_WINDOW:
-                    raise ProtocolError("it asks for more pieces than its window holds")
+                self._count_against_windows(report)
                 self._deliver(self, report)
+
+    def _count_against_windows(self, report: Report) -> None:
+        """An agent that went beyond them would fill the server's memory."""
+        self._pieces_owed += isinstance(report, Fetch)
+        self._unacknowledged_bytes += report.size if isinstance(report, Output) else 0
+        if self._pieces_owed > PIECE_WINDOW:
+            raise ProtocolError("it asks for more pieces than its window holds")
+        if self._unacknowledged_bytes > OUTPUT_WINDOW_BYTES:
+            raise ProtocolError("it sends more output than its window holds")
 
     async def _write(self) -> None:
         with suppress(HostError, OSError):  # The reader meets the same end, and reports it.
             while True:
                 message, payload = await self._outbox.get()
                 self._pieces_owed -= message["type"] == "piece"
+                self._unacknowledged_bytes -= message["size"] if message["type"] == "ack" else 0
                 await self.channel.send(encode_frame(message, payload))

@@ -10,7 +10,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from pydantic import Field
 
+from dstackd.core.errors import Refused
 from dstackd.core.specs.base import Spec
+from fleets.specs.ssh import SshKey
 
 _TYPES = {"ed25519": Ed25519PrivateKey, "ecdsa": EllipticCurvePrivateKey, "rsa": RSAPrivateKey}
 _HEADER_BYTES = 39  # Of an unencrypted key in OpenSSH's format. The public half follows, after its length.
@@ -56,3 +58,23 @@ def read_private_key(text: str) -> PrivateKey:
                 "is encrypted. Use a key without a passphrase: the server keeps it encrypted"
             ) from None
     raise ValueError("is not an Ed25519, ECDSA or RSA private key")
+
+
+def public_key_of(openssh: str) -> str:
+    """Of a private key in OpenSSH's format. It is a line of authorized_keys, without a comment."""
+    key = serialization.load_ssh_private_key(openssh.encode(), password=None).public_key()
+    return key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()
+
+
+def read_ssh_key(private: str) -> SshKey:
+    """What the client makes of an `identity_file`."""
+    try:
+        openssh = read_private_key(private).openssh
+    except ValueError as error:
+        raise Refused(f"The key {error}.") from None
+    return SshKey(public=public_key_of(openssh), private=private)
+
+
+def is_same_key(one: str, other: str) -> bool:
+    """Of two public keys. A `.pub` file adds a comment."""
+    return one.split()[:2] == other.split()[:2]

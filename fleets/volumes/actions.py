@@ -6,12 +6,13 @@ from django.utils import timezone
 from backends.models import Account
 from dstackd.core.actions.projects import lock_project
 from dstackd.core.changes import atomic_changes
-from dstackd.core.errors import AlreadyExists, NotFound, Refused
+from dstackd.core.errors import AlreadyExists, Refused
 from dstackd.core.models import Project, User
 from dstackd.core.names import generate_name
 from dstackd.core.nudges import Task
 from dstackd.core.policies.rulings import under_policies
 from dstackd.core.text import quoted
+from fleets.lookups import find_named
 from fleets.models.volumes import Attachment, Mounting, Volume
 from fleets.specs.volume import RegionalVolumeConfiguration, VolumeConfiguration, VolumeSpec
 from fleets.volumes.admission import admit_volume
@@ -59,9 +60,7 @@ def create_volume(project: Project, given: VolumeConfiguration, *, actor: User) 
 def delete_volumes(project: Project, names: Collection[str], *, actor: User) -> None:
     """Delete all of them or none, without waiting for the provider."""
     with atomic_changes(actor) as changes:
-        volumes = list(project.volumes.existing().filter(name__in=names).locked())
-        if missing := set(names) - {volume.name for volume in volumes}:
-            raise NotFound(f"Volume {quoted(sorted(missing))} does not exist in project '{project}'.")
+        volumes = find_named(project.volumes.existing().locked(), project, names)
         uses: list[Attachment | Mounting] = [
             *Attachment.objects.filter(volume__in=volumes).select_related("volume", "instance"),
             *Mounting.objects.filter(volume__in=volumes).select_related("volume", "instance"),

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from backends.capabilities import Disk
 from backends.errors import BackendError, Fatal
+from dstackd.core.loops import OUTAGE
 from dstackd.core.nudges import Task
 from dstackd.core.text import storable
 from fleets.decisions.volumes import ATTACH_TIME_LIMIT
@@ -11,8 +12,6 @@ from fleets.models import Allocation, Launch
 from fleets.models.volumes import Attachment
 from fleets.statuses import AttachmentStatus, Ending
 from fleets.volumes.steps import GivenUp, Step
-
-OUTAGE = timedelta(minutes=1)  # A pass that comes this late shows that the server was down.
 
 
 def attach(step: Step, attachment: Attachment) -> None:

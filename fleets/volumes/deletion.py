@@ -20,6 +20,16 @@ def begin_deletion(changes: Changes, volume: Volume, why: str, *, now: datetime)
         _finish_deletion(changes, volume, now)
 
 
+def clean_up_if_due(step: Step) -> None:
+    """For a volume that nothing uses."""
+    volume, due_at = step.volume, step.volume.clean_up_at
+    if due_at is not None and due_at <= step.now:
+        with step.writing() as changes:
+            begin_deletion(changes, volume, "Volume unused for its `auto_cleanup_duration`", now=step.now)
+    elif due_at != volume.due_at:  # A launch has put it off. Left due, it would wake its loop without end.
+        step.store(due_at=due_at)
+
+
 def delete_disk(step: Step) -> None:
     since = step.volume.idle_since or step.now
     try:

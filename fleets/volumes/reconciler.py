@@ -12,7 +12,7 @@ from fleets.models.volumes import Attachment, Volume
 from fleets.statuses import AttachmentStatus, VolumeStatus
 from fleets.volumes.attaching import attach, detach
 from fleets.volumes.creation import provide_disk
-from fleets.volumes.deletion import begin_deletion, delete_disk
+from fleets.volumes.deletion import clean_up_if_due, delete_disk
 from fleets.volumes.mounting import follow_mountings
 from fleets.volumes.steps import Step
 
@@ -35,12 +35,12 @@ def _take(step: Step, attachment: Attachment | None) -> None:
         delete_disk(step)
     elif volume.status in (VolumeStatus.SUBMITTED, VolumeStatus.PROVISIONING):
         provide_disk(step)
+    elif volume.status == VolumeStatus.FAILED:
+        return
     elif volume.is_for_containers and volume.idle_since is None:
         follow_mountings(step)
     elif attachment is None:
-        if volume.clean_up_at is not None and volume.clean_up_at <= step.now:
-            with step.writing() as changes:
-                begin_deletion(changes, volume, "Volume unused for its `auto_cleanup_duration`", now=step.now)
+        clean_up_if_due(step)
     elif attachment.status == AttachmentStatus.ATTACHING:
         attach(step, attachment)
     elif attachment.status == AttachmentStatus.DETACHING:

@@ -6,7 +6,8 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
-from dstackd.core.admin.base import ReadOnlyAdmin, actor_of
+from dstackd.core.admin.base import ReadOnlyAdmin
+from dstackd.core.admin.pages import actor_of
 from dstackd.core.admin.sections import Section, page_url, spec_section
 from dstackd.core.errors import Refused
 from runs.actions import roll_back

@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 from django.template.defaultfilters import pluralize
+from django.utils.text import Truncator
 
+from dstackd.core.admin.cells import badge, tone_of
 from dstackd.core.text import as_sentences
 from runs.models import Job, Run
 from runs.statuses import JobReason, JobStatus, RunReason, RunStatus
@@ -15,6 +19,7 @@ EXPLAINING_COLUMNS = (
 )
 BACK_TO_THE_QUEUE = "It goes back to the queue once its jobs have stopped"
 
+_LISTED_LENGTH = 90
 _JOB_REASONS: dict[str, str] = {
     JobReason.DONE_BY_RUNNER: "",
     JobReason.ABORTED_BY_USER: "Aborted by a user",
@@ -33,6 +38,27 @@ _RUN_REASONS: dict[str, str] = {
     RunReason.ABORTED_BY_USER: "Aborted by a user",
     RunReason.SERVER_ERROR: "The server failed to process it. Its log has the error",
 }
+
+
+@dataclass(frozen=True)
+class StatusLine:
+    template: ClassVar[str] = "admin/runs/status_line.html"
+
+    status: str
+    explanation: str
+    title: str = ""
+
+    @property
+    def badge(self) -> str:
+        return badge(self.status)
+
+    @property
+    def tone(self) -> str:
+        return tone_of(self.status)
+
+
+def as_listed(explanation: str) -> str:
+    return Truncator(explanation).chars(_LISTED_LENGTH) or "-"
 
 
 def explain_job(job: Job) -> str:

@@ -1,40 +1,17 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 from django.contrib import admin
 from django.db.models import Q
 from django.http import HttpRequest
 from django.utils import timezone
-from django.utils.text import Truncator
 
 from dstackd.core.admin.base import ProjectFilter
-from dstackd.core.admin.cells import badge, dollars, duration, tone_of
+from dstackd.core.admin.cells import dollars, duration
 from dstackd.core.admin.sections import Section
-from runs.admin.explanations import explain_job
+from runs.admin.explanations import StatusLine, as_listed, explain_job
 from runs.admin.lists import LongListAdmin
 from runs.admin.logs import LogViewer
 from runs.admin.plots import plots_of
 from runs.admin.timeline import instance_link
 from runs.models import Job
-
-LISTED_EXPLANATION_LENGTH = 90
-
-
-@dataclass(frozen=True)
-class Standing:
-    template: ClassVar[str] = "admin/runs/standing.html"
-
-    status: str
-    explanation: str
-    title: str = ""
-
-    @property
-    def badge(self) -> str:
-        return badge(self.status)
-
-    @property
-    def tone(self) -> str:
-        return tone_of(self.status)
 
 
 @admin.register(Job)
@@ -73,7 +50,7 @@ class JobAdmin(LongListAdmin[Job]):
         return row.is_finished
 
     def facts(self, request: HttpRequest, row: Job) -> list[Section]:
-        return [Standing(row.status, explain_job(row)), *super().facts(request, row)]
+        return [StatusLine(row.status, explain_job(row)), *super().facts(request, row)]
 
     def sections(self, request: HttpRequest, row: Job) -> list[Section]:
         return [LogViewer(row), plots_of(row), *super().sections(request, row)]
@@ -82,7 +59,7 @@ class JobAdmin(LongListAdmin[Job]):
         return job.submission_num + 1
 
     def why(self, job: Job) -> str:
-        return Truncator(explain_job(job)).chars(LISTED_EXPLANATION_LENGTH) or "-"
+        return as_listed(explain_job(job))
 
     def instance(self, job: Job) -> str:
         return instance_link(job)

@@ -1,13 +1,13 @@
 """Lists that stay quick with 100,000 rows."""
 
 from typing import Any, ClassVar
-from uuid import UUID
 
 from django.core.paginator import Page, Paginator
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
-from dstackd.core.admin.base import MAX_SEARCH_LENGTH, Row
+from dstackd.core.admin.base import MAX_SEARCH_LENGTH, as_id
+from dstackd.core.admin.scoping import Row
 from dstackd.core.models import Project, User
 from dstackd.core.text import storable
 from fleets.admin.live import LiveAdmin
@@ -44,10 +44,9 @@ class LongListAdmin(LiveAdmin[Row]):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Row], search_term: str
     ) -> tuple[QuerySet[Row], bool]:
-        try:
-            return self.with_id(queryset, UUID(search_term.strip())), False
-        except ValueError:
-            words = storable(search_term[:MAX_SEARCH_LENGTH]).split()[:_MAX_WORDS]
+        if wanted := as_id(search_term):
+            return self.with_id(queryset, wanted), False
+        words = storable(search_term[:MAX_SEARCH_LENGTH]).split()[:_MAX_WORDS]
         matches = queryset
         for word in words:
             found = self.mentioning(word)

@@ -1,14 +1,14 @@
 from collections.abc import Collection
 
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
-from django.template.defaultfilters import pluralize
 
-from dstackd.core.admin.base import MAX_TABLE_ROWS, ProjectFilter, actor_of
+from dstackd.core.admin.base import MAX_TABLE_ROWS, ProjectFilter
 from dstackd.core.admin.cells import badge
 from dstackd.core.admin.sections import Facts, Section, Table, link, list_url
-from fleets.admin.live import LiveAdmin
+from dstackd.core.models import User
+from runs.admin.stopping import StoppingAdmin
 from runs.models import ParameterSweep, Run
 from runs.parameter_sweeps.actions import stop_parameter_sweep
 from runs.parameter_sweeps.progress import count_runs
@@ -16,7 +16,7 @@ from runs.statuses import RunStatus
 
 
 @admin.register(ParameterSweep)
-class ParameterSweepAdmin(LiveAdmin[ParameterSweep]):
+class ParameterSweepAdmin(StoppingAdmin[ParameterSweep]):
     list_display = ("name", "project", "user", "status_badge", "size", "max_running", "submitted_at")
     list_select_related = ("project", "user")
     list_filter = ("status", ("project", ProjectFilter))
@@ -38,23 +38,11 @@ class ParameterSweepAdmin(LiveAdmin[ParameterSweep]):
             _table("Failed", row, row.runs.filter(status=RunStatus.FAILED)),
         ]
 
-    @admin.action(description="Stop")
-    def stop(self, request: HttpRequest, selected: QuerySet[ParameterSweep]) -> None:
-        self._end(request, selected, abort=False)
-
-    @admin.action(description="Abort")
-    def abort(self, request: HttpRequest, selected: QuerySet[ParameterSweep]) -> None:
-        self._end(request, selected, abort=True)
-
-    def _end(self, request: HttpRequest, selected: QuerySet[ParameterSweep], *, abort: bool) -> None:
+    def stop_active(self, selected: QuerySet[ParameterSweep], *, abort: bool, actor: User) -> int:
         active = list(selected.filter(finished_at=None))
         for sweep in active:
-            stop_parameter_sweep(sweep.project, sweep.name, abort=abort, actor=actor_of(request))
-        if count := len(active):
-            verb = "Aborting" if abort else "Stopping"
-            self.message_user(request, f"{verb} {count} parameter sweep{pluralize(count)}.")
-        else:
-            self.message_user(request, "Those parameter sweeps have finished already.", messages.WARNING)
+            stop_parameter_sweep(sweep.project, sweep.name, abort=abort, actor=actor)
+        return len(active)
 
 
 def _table(title: str, sweep: ParameterSweep, runs: QuerySet[Run]) -> Table:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dstackd.core.admin.sections import Chart, Columns, Section, Series
 from fleets.usage import read_samples
 from runs.models import Job
+from runs.placements import resources_of
 
 MAX_SAMPLES = 1440
 MAX_POINTS = 360
@@ -20,7 +21,7 @@ def plots_of(job: Job | None) -> Section:
         return Columns([Chart("CPU", [], []), Chart("Memory", [], [])])
     samples = latest[:: math.ceil(len(latest) / MAX_POINTS)][::-1]
     times = [sample.taken_at for sample in samples]
-    share = job.placement["job_provisioning_data"]["instance_type"]["resources"]
+    share = resources_of(job.placement)
     cpus = Series("Used", [sample.cpu_percent / 100 for sample in samples])
     memory = Series("Working set", [sample.working_set_bytes / _GIB for sample in samples])
     charts = [

@@ -6,29 +6,36 @@ from typing import Any
 from uuid import UUID
 
 from django import forms
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.db import transaction
 from django.db.models import Prefetch, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.template.defaultfilters import pluralize
 from django.utils import timezone
 from django.utils.html import format_html
-from django.utils.text import Truncator
 
-from dstackd.core.admin.base import ProjectFilter, actor_of
+from dstackd.core.admin.base import ProjectFilter
 from dstackd.core.admin.cells import dollars, duration
+from dstackd.core.admin.pages import actor_of
 from dstackd.core.admin.sections import Facts, Section, link, page_url, spec_section
 from dstackd.core.errors import Refused
-from dstackd.core.models import Project
+from dstackd.core.models import Project, User
 from dstackd.core.text import as_sentences
 from fleets.models import Fleet, ImportedFleet
 from runs.actions import stop_runs
 from runs.admin.deployments import ask_and_roll_back
-from runs.admin.explanations import EXPLAINING_COLUMNS, describe_progress, explain_run, most_telling
-from runs.admin.jobs import LISTED_EXPLANATION_LENGTH, JobAdmin, Standing
+from runs.admin.explanations import (
+    EXPLAINING_COLUMNS,
+    StatusLine,
+    as_listed,
+    describe_progress,
+    explain_run,
+    most_telling,
+)
+from runs.admin.jobs import JobAdmin
 from runs.admin.lists import LongListAdmin
 from runs.admin.logs import LogViewer
 from runs.admin.plots import plots_of
+from runs.admin.stopping import StoppingAdmin
 from runs.admin.timeline import timeline_of
 from runs.models import Deployment, Job, Run
 from runs.priorities import change_priority
@@ -39,6 +46,7 @@ from runs.specs.base import MAX_PRIORITY
 MAX_JOB_CHOICES = 200
 
 _COST_COLUMNS = ("price", "earlier_cost", "cost_correction", "placed_at", "finished_at")
+_PLACE_COLUMNS = ("project_id", "job_num", "awaited_id", "expected_at", "is_reserving")  # For `show_places`.
 
 
 class PriorityForm(forms.Form):
@@ -57,7 +65,7 @@ class RunAgainForm(forms.Form):
 
 
 @admin.register(Run)
-class RunAdmin(LongListAdmin[Run]):
+class RunAdmin(LongListAdmin[Run], StoppingAdmin[Run]):
     user_field = "user_id"
     list_display = ("name", "project", "user", "status_badge", "why", "age", "cost", "submitted_at")
     list_select_related = ("project", "user")
@@ -68,7 +76,7 @@ class RunAdmin(LongListAdmin[Run]):
     big_columns = ("spec", "given_spec")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
-        jobs = Job.objects.current().only("run_id", *EXPLAINING_COLUMNS, *_COST_COLUMNS)
+        jobs = Job.objects.current().only("run_id", *EXPLAINING_COLUMNS, *_COST_COLUMNS, *_PLACE_COLUMNS)
         return super().get_queryset(request).prefetch_related(Prefetch("jobs", jobs, to_attr="current_jobs"))
 
     def has_ended(self, row: Run) -> bool:
@@ -85,8 +93,8 @@ class RunAdmin(LongListAdmin[Run]):
         note = row.service.note if row.is_service and row.finished_at is None else ""
         deletion = "It has been deleted, or replaced by a run of the same name" if row.deleted_at else ""
         why = note or explain_run(row, row.current_jobs) or describe_progress(row.current_jobs)
-        standing = Standing(row.status, as_sentences(why, deletion))
-        return [standing, *super().facts(request, row), *([_service_facts(row)] if row.is_service else [])]
+        status = StatusLine(row.status, as_sentences(why, deletion))
+        return [status, *super().facts(request, row), *([_service_facts(row)] if row.is_service else [])]
 
     def sections(self, request: HttpRequest, row: Any) -> list[Section]:
         jobs = row.jobs.select_related("allocation__instance").defer(*JobAdmin.big_columns)
@@ -113,7 +121,7 @@ class RunAdmin(LongListAdmin[Run]):
         return link(ImportedFleet, fleet.id, f"{fleet.project}/{fleet}")
 
     def why(self, run: Any) -> str:
-        return Truncator(explain_run(run, run.current_jobs)).chars(LISTED_EXPLANATION_LENGTH) or "-"
+        return as_listed(explain_run(run, run.current_jobs))
 
     @admin.display(description="duration")
     def age(self, run: Run) -> str:
@@ -122,14 +130,6 @@ class RunAdmin(LongListAdmin[Run]):
     def cost(self, run: Any) -> str:
         now = timezone.now()
         return dollars(sum(job.total_cost(now) for job in run.current_jobs))
-
-    @admin.action(description="Stop")
-    def stop(self, request: HttpRequest, selected: QuerySet[Run]) -> None:
-        self._end(request, selected, abort=False)
-
-    @admin.action(description="Abort")
-    def abort(self, request: HttpRequest, selected: QuerySet[Run]) -> None:
-        self._end(request, selected, abort=True)
 
     @admin.action(description="Roll back")
     def roll_back(self, request: HttpRequest, selected: QuerySet[Run]) -> HttpResponse:
@@ -163,7 +163,7 @@ class RunAdmin(LongListAdmin[Run]):
         question = self.ask_for(request, selected, RunAgainForm, submit)
         return question or HttpResponseRedirect(page_url(Run, new.id))
 
-    def _end(self, request: HttpRequest, selected: QuerySet[Run], *, abort: bool) -> None:
+    def stop_active(self, selected: QuerySet[Run], *, abort: bool, actor: User) -> int:
         names: defaultdict[UUID, list[str]] = defaultdict(list)
         with transaction.atomic():
             # The action takes names. Locked, these runs cannot finish and leave their names to others.
@@ -171,13 +171,8 @@ class RunAdmin(LongListAdmin[Run]):
             for project_id, name in active.values_list("project_id", "name"):
                 names[project_id].append(name)
             for project in Project.objects.filter(id__in=names):
-                stop_runs(project, names[project.id], abort=abort, actor=actor_of(request))
-        if count := sum(map(len, names.values())):
-            self.message_user(
-                request, f"{'Aborting' if abort else 'Stopping'} {count} run{pluralize(count)}."
-            )
-        else:
-            self.message_user(request, "Those runs have finished already.", messages.WARNING)
+                stop_runs(project, names[project.id], abort=abort, actor=actor)
+        return sum(map(len, names.values()))
 
 
 def _chosen_job(request: HttpRequest, run: Any) -> Job | None:

@@ -8,15 +8,12 @@ from django.utils import timezone
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from dstackd.core.api.routes import READERS, ProjectCall, Routes, at_least
+from dstackd.core.api.routes import ADMINS, READERS, ProjectCall, Routes
 from dstackd.core.api.wire import MAX_LIST_ITEMS, Body
-from dstackd.core.models import ProjectRole
 from fleets.maintenance import cordon_hosts, drain_hosts, uncordon_hosts
 from fleets.statuses import CordonState, Drain
 from runs.decisions.drains import Fate
 from runs.maintenance.preview import preview_drain
-
-_ADMINS = at_least(ProjectRole.ADMIN)
 
 routes = Routes()
 
@@ -63,13 +60,13 @@ class MoveReply(TypedDict):
     """Where it would go, or why there is no room."""
 
 
-@routes.project("instances/cordon", _ADMINS)
+@routes.project("instances/cordon", ADMINS)
 def cordon(call: ProjectCall, body: CordonBody) -> None:
     """Give these instances no new jobs. Those that they have go on."""
     cordon_hosts(call.project, body.ids, body.reason, actor=call.user)
 
 
-@routes.project("instances/drain", _ADMINS)
+@routes.project("instances/drain", ADMINS)
 def drain(call: ProjectCall, body: DrainBody) -> None:
     """Cordon these instances, replace their services' replicas, and requeue their preemptible runs.
 
@@ -78,7 +75,7 @@ def drain(call: ProjectCall, body: DrainBody) -> None:
     drain_hosts(call.project, body.ids, body.reason, body.drain, actor=call.user)
 
 
-@routes.project("instances/preview_drain", _ADMINS)
+@routes.project("instances/preview_drain", ADMINS)
 def preview(call: ProjectCall, body: PreviewDrainBody) -> list[MoveReply]:
     """List the jobs of these instances, with what a drain would do to each. It changes nothing."""
     return [
@@ -97,7 +94,7 @@ def preview(call: ProjectCall, body: PreviewDrainBody) -> list[MoveReply]:
     ]
 
 
-@routes.project("instances/uncordon", _ADMINS)
+@routes.project("instances/uncordon", ADMINS)
 def uncordon(call: ProjectCall, body: HostsBody) -> None:
     """End these instances' cordons and drains."""
     uncordon_hosts(call.project, body.ids, actor=call.user)

@@ -14,6 +14,7 @@ from dstackd.core.specs.scalars import Count
 from fleets.models import UsageSample
 from fleets.usage import read_samples
 from runs.actions import get_run
+from runs.placements import resources_of
 
 MAX_SAMPLES = 10_000
 
@@ -51,7 +52,7 @@ def get_job_metrics(call: ProjectCall, body: MetricsQuery) -> MetricsReply:
     samples = list(read_samples(job.id, since=body.after, before=body.before)[: body.limit])
     if not samples or job.placement is None:
         return {"metrics": []}
-    share = job.placement["job_provisioning_data"]["instance_type"]["resources"]
+    share = resources_of(job.placement)
     times = [sample.taken_at for sample in samples]
     series = _series(samples, share)
     return {

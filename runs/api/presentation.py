@@ -1,7 +1,7 @@
 """Runs as the client reads them. Stored specs are in wire form already, so none is parsed here."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
@@ -43,7 +43,7 @@ class _Viewer:
 
 
 def present_run(run: Run, call: Call) -> RunReply:
-    presented = _present_runs([run], _current_jobs(run.id), call, MAX_SUBMISSIONS_SHOWN)[0]
+    presented = _present_runs([run], _current_jobs([run.id]), call, MAX_SUBMISSIONS_SHOWN)[0]
     show_quick_endings(run, presented, call.client_version)
     if run.held_for and run.finished_at and is_older(call.client_version):
         job, viewer = (
@@ -56,14 +56,18 @@ def present_run(run: Run, call: Call) -> RunReply:
 
 def present_runs(runs: Sequence[Run], call: Call, *, submissions: int | None) -> list[RunReply]:
     """Show the latest `submissions` of each job or, with None, no jobs."""
-    unread = ["demand"] if submissions is not None else ["demand", "spec", "placement"]
-    jobs = Job.objects.current().filter(run__in=[run.id for run in runs]).defer(*unread)
+    jobs = (_bare_current_jobs if submissions is None else _current_jobs)([run.id for run in runs])
     return _present_runs(runs, jobs, call, submissions)
 
 
 @prepared
-def _current_jobs(run_id: UUID) -> QuerySet[Job]:
-    return Job.objects.current().filter(run=run_id).defer("demand")
+def _current_jobs(run_ids: Collection[UUID]) -> QuerySet[Job]:
+    return Job.objects.current().filter(run__in=run_ids).defer("demand")
+
+
+@prepared
+def _bare_current_jobs(run_ids: Collection[UUID]) -> QuerySet[Job]:
+    return Job.objects.current().filter(run__in=run_ids).defer("demand", "spec", "placement")
 
 
 def _present_runs(
@@ -106,20 +110,8 @@ def _key(job: Job) -> JobKey:
 def _present_run(
     run: Run, service: Service | None, jobs: list[Job], shown: list[JobReply], viewer: _Viewer
 ) -> RunReply:
-    # Of a service, the replica that says most: one that has failed it, else one that still counts.
-    telling = (
-        min(
-            jobs,
-            key=lambda job: (
-                job.is_dismissed,
-                (job.status == JobStatus.FAILED) != (run.status == RunStatus.FAILED),
-            ),
-            default=None,
-        )
-        if service
-        else None
-    )
-    master_submissions = shown[jobs.index(telling) if telling else 0]["job_submissions"] if shown else []
+    telling = _most_telling(run, jobs) if service and shown else 0
+    master_submissions = shown[telling]["job_submissions"] if shown else []
     awaits_trigger = run.status == RunStatus.PENDING and not run.retry_count
     return {
         "id": run.id,
@@ -142,6 +134,13 @@ def _present_run(
         "deleted": run.deleted_at is not None,
         "next_triggered_at": run.resume_at if awaits_trigger else None,
     }
+
+
+def _most_telling(run: Run, replicas: Sequence[Job]) -> int:
+    """The position of the replica that says most: one that has failed the service, else one that counts."""
+    has_failed = run.status == RunStatus.FAILED
+    ranks = [(job.is_dismissed, (job.status == JobStatus.FAILED) != has_failed) for job in replicas]
+    return ranks.index(min(ranks))
 
 
 def _present_service(service: Service) -> ServiceReply:

@@ -1,7 +1,9 @@
+from collections.abc import Collection
 from itertools import islice
 from typing import Annotated
 from uuid import UUID
 
+from django.db.models import QuerySet
 from pydantic import ConfigDict, Field
 
 from backends.wire import DEFAULT_MAX_OFFERS, present_offer
@@ -11,6 +13,7 @@ from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes
 from dstackd.core.api.wire import Body, Names
 from dstackd.core.concealing import as_listed_to
 from dstackd.core.errors import Refused
+from dstackd.core.prepared import prepared
 from dstackd.core.specs.scalars import Count
 from runs import actions
 from runs.admission import with_defaults
@@ -126,16 +129,23 @@ def list_runs(call: Call, body: ListRunsBody) -> list[RunReply]:
         runs = runs.filter(repo_name=body.repo_id)
     if body.username is not None:
         runs = runs.filter(user__name=body.username)
-    page = page_of(
-        (runs.unfinished() if body.only_active else runs).with_names(),
+    page_ids = page_of(
+        (runs.unfinished() if body.only_active else runs).values_list("id", flat=True),
         "submitted_at",
         after=body.prev_submitted_at,
         after_id=body.prev_run_id,
         ascending=body.ascending,
         limit=body.limit,
     )
+    by_id = {run.id: run for run in _runs_in(page_ids)}
+    page = [by_id[run_id] for run_id in page_ids]
     limit = MAX_LISTED_SUBMISSIONS if body.job_submissions_limit is None else body.job_submissions_limit
     return as_listed_to(call.user, present_runs(page, call, submissions=limit if body.include_jobs else None))
+
+
+@prepared
+def _runs_in(ids: Collection[UUID]) -> QuerySet[Run]:
+    return Run.objects.filter(id__in=ids).with_names()
 
 
 @routes.project("runs/get", READERS)

@@ -10,7 +10,7 @@ from uuid import UUID
 from backends.offers import Offer
 from backends.resources import DEFAULT_GPU, Range
 from fleets.decisions.blocks import decide_total_blocks
-from fleets.decisions.capacity import DETACHING, FleetCapacity, Host, imagined_fleet
+from fleets.decisions.capacity import DETACHING, IMAGINED_FLEET_ID, FleetCapacity, Host
 from fleets.decisions.requisitions import Requisition
 from fleets.decisions.volumes import VolumeFacts
 from runs.decisions.advice import way_past
@@ -100,7 +100,7 @@ class Board:
             self._fleet_ids[waiting.run_id] = fleet_id
 
     def place(self, waiting: Waiting) -> Decision:
-        if waiting.shape[1].fleet_id == imagined_fleet().id:
+        if waiting.shape[1].fleet_id == IMAGINED_FLEET_ID:
             return NoRoom("Its fleet is being created", Outlook.SOON)
         alike, attempt = (waiting.shape, waiting.is_paused), _Attempt(waiting)
         decision = self._blocked.get(alike) or self._check_volumes(waiting.demand) or self._find_room(attempt)

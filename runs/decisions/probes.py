@@ -1,6 +1,7 @@
 """What a replica's probes ask, and what their results mean."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
@@ -10,6 +11,9 @@ from runs.specs.probes import ProbeHeader
 from runs.specs.service import ServiceConfiguration
 
 FAILURES_TO_REPLACE = 3
+
+_HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class ProbeSpec(Spec):
@@ -51,6 +55,10 @@ def resolve_probes(service: ServiceConfiguration) -> list[ProbeSpec]:
             until_ready=True,
         )
     ]
+
+
+def is_valid_header(name: str, value: str) -> bool:
+    return bool(_HEADER_NAME.fullmatch(name)) and not _CONTROL_CHARACTER.search(value)
 
 
 def is_ready(probes: Sequence[ProbeSpec], results: Sequence[ProbeResult]) -> bool:

@@ -1,6 +1,6 @@
 """A domain's snapshot, moved on in time as if each job ran to its time limit."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -99,17 +99,22 @@ def _later(standing: Standing, now: datetime) -> Standing:
     passed = now - standing.now
     gpu_hours = defaultdict(float, {it: decayed(used, age=passed) for it, used in standing.gpu_hours.items()})
     spent: defaultdict[Owner, float] = defaultdict(float)
-    for tenant in standing.tenants:
-        hours = max(min(tenant.ends_by or now, now) - standing.now, timedelta()) / _HOUR
-        gpu_hours[tenant.owner] += decayed(tenant.gpu_count * hours, age=passed / 2)
-        for owner in {tenant.owner, tenant.owner.project}:
-            spent[owner] += tenant.price * hours
+    for (owner, gpu_count, price, until), count in _alike_until(standing.tenants, now).items():
+        hours = count * (max(until - standing.now, timedelta()) / _HOUR)
+        gpu_hours[owner] += decayed(gpu_count * hours, age=passed / 2)
+        for payer in {owner, owner.project}:
+            spent[payer] += price * hours
     limits = {
         owner: it if it.money_left is None else replace(it, money_left=it.money_left - spent[owner])
         for owner, it in standing.limits.items()
     }
     staying = [it for it in standing.tenants if not it.ends_by or it.ends_by > now]
     return Standing(now, limits, staying, gpu_hours)
+
+
+def _alike_until(tenants: Sequence[Tenant], now: datetime) -> Counter[tuple[Owner, int, float, datetime]]:
+    """Few of them end by then, so most of a large estate's are of a few kinds."""
+    return Counter((it.owner, it.gpu_count, it.price, min(it.ends_by or now, now)) for it in tenants)
 
 
 def _after(host: Host, came: Mapping[UUID, Sequence[Tenant]], went: Mapping[UUID, Sequence[Tenant]]) -> Host:

@@ -46,20 +46,19 @@ def strict_reservation(reservation: Reservation, options: Options) -> Reservatio
 def _prospect(
     candidate: Candidate, host: Host, floor: Floor, may_evict: Callable[[Tenant], bool]
 ) -> _Prospect | None:
-    def ends_at(tenant: Tenant) -> datetime:
-        if tenant.is_leaving or may_evict(tenant):
-            return floor.now
-        return UNKNOWN_END if tenant.ends_by is None else max(tenant.ends_by, floor.now)
-
     blocks, ready_at = floor.free[host.id], floor.now
-    endings = sorted((ends_at(it), it.is_service, it.blocks) for it in floor.tenants[host.id])
+    endings, at_hand = [], len(blocks)
+    for it in floor.tenants[host.id]:
+        end = it.ends_by or UNKNOWN_END
+        if it.is_leaving or end <= floor.now or (not it.rank.is_firm and may_evict(it)):
+            end, at_hand = floor.now, at_hand + len(it.blocks)
+        endings.append((end, it.is_service, it.blocks))
     needed = len(candidate.blocks_on(host, host.layout.all_blocks) or ())
-    lacking = needed - len(blocks) - sum(len(held) for end, _, held in endings if end == floor.now)
-    for end, is_service, held in endings:
+    for end, is_service, held in sorted(endings):
         if len(blocks) >= needed and candidate.blocks_on(host, tuple(sorted(blocks))):
             break
         if is_service and end == UNKNOWN_END:
             return None
         blocks, ready_at = (*held, *without(blocks, held)), end
     # Blocks that are taken without a known tenant are a moment ahead of the snapshot.
-    return _Prospect(ready_at if len(blocks) >= needed else UNKNOWN_END, lacking, blocks)
+    return _Prospect(ready_at if len(blocks) >= needed else UNKNOWN_END, needed - at_hand, blocks)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 
 from django.db import IntegrityError
@@ -11,6 +11,7 @@ from django.utils import timezone
 from pydantic_core import to_jsonable_python
 
 from dstackd.core.actions.projects import lock_project
+from dstackd.core.bulk import prepare_insert
 from dstackd.core.changes import atomic_changes
 from dstackd.core.deadlocks import outlast_deadlocks
 from dstackd.core.errors import AlreadyExists, Refused
@@ -22,7 +23,6 @@ from dstackd.core.text import quoted
 from runs.decisions.dependencies import HeldFor
 from runs.dependencies import await_runs, bind, find_needed
 from runs.models import Dependency, ParameterSweep, Run
-from runs.parameter_sweeps.insertion import Statement, execute, prepare_inserts
 from runs.parameter_sweeps.members import Member, admit_members
 from runs.parameter_sweeps.progress import get_parameter_sweep
 from runs.specs.run import RunSpec
@@ -91,10 +91,11 @@ def _create(sweep: ParameterSweep, members: Sequence[Member]) -> None:
     after = dict.fromkeys(name for member in members for name in member.template.after)
     needed = find_needed(sweep.project, after, by=[member.name for member in members])
     sweep.submitted_at = sweep.due_at = timezone.now()
-    statements = _prepare_runs(sweep, members, needed)
+    inserts = _prepare_runs(sweep, members, needed)
     with atomic_changes(sweep.user) as changes:
         sweep.save(force_insert=True)
-        execute(statements)
+        for insert in inserts:
+            insert()
         # Last, so that the project's other submissions go on meanwhile. Should one of them want the name of
         # one of these runs, each waits for the other, and the database turns one back. That one tries again.
         lock_project(sweep.project)
@@ -108,8 +109,9 @@ def _create(sweep: ParameterSweep, members: Sequence[Member]) -> None:
 
 def _prepare_runs(
     sweep: ParameterSweep, members: Sequence[Member], needed: Mapping[str, Run]
-) -> list[Statement]:
-    runs, uploads = [], []
+) -> list[Callable[[], object]]:
+    runs: list[Run] = []
+    uploads = []
     dependencies: list[Dependency] = []
     for num, member in enumerate(members):
         template = member.template
@@ -135,4 +137,4 @@ def _prepare_runs(
         runs.append(run)
         dependencies += bind(run, [needed[name] for name in template.after])
         uploads += [Run.uploads.through(run_id=run.id, upload_id=upload.id) for upload in template.uploads]
-    return [*prepare_inserts(runs), *prepare_inserts(dependencies), *prepare_inserts(uploads)]
+    return [prepare_insert(rows) for rows in (runs, dependencies, uploads) if rows]

@@ -1,17 +1,14 @@
 """A probe's request, and the reading of its answer."""
 
-import re
 from urllib.parse import quote
 
 import httptools
 
 from dstackd.core.streams import Reader
-from runs.decisions.probes import ProbeSpec
+from runs.decisions.probes import ProbeSpec, is_valid_header
 
 MAX_ANSWER_BYTES = 1024 * 1024
 _PIECE_BYTES = 64 * 1024
-_HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _FRAMING = ("content-length", "transfer-encoding")
 
 
@@ -27,7 +24,7 @@ def build_request(probe: ProbeSpec, port: int) -> bytes:
     body = (probe.body or "").encode()
     own = [(header.name, header.value.strip()) for header in probe.headers]
     for number, (name, value) in enumerate(own, 1):
-        if not _HEADER_NAME.fullmatch(name) or _CONTROL_CHARACTER.search(value):
+        if not is_valid_header(name, value):
             raise ProbeFailed(f"cannot be sent, as its header {number} has a character that HTTP forbids")
     defaults = {"Host": f"localhost:{port}", "User-Agent": "dstackd", "Accept": "*/*", "Connection": "close"}
     given = {name.lower() for name, _ in own}

@@ -68,4 +68,4 @@ class ProxyApplication:
         finally:
             with suppress(DatabaseError, InterfaceError):
                 await self._front.routes.leave()
-            await self._front.demand.flush()
+            await self._front.traffic.flush()

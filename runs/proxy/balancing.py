@@ -7,10 +7,10 @@ from collections.abc import Container
 from django.conf import settings
 
 from runs.proxy.connections import Broken, Connection, Request
-from runs.proxy.demand import Demand
 from runs.proxy.failures import Failure
 from runs.proxy.replicas import CHECK_SECONDS, Dial, Replica, discard
 from runs.proxy.routes import Route, Routes
+from runs.proxy.traffic import Traffic
 
 HEAD_START_SECONDS = 0.3  # Of one replica's connection, before the next is tried beside it.
 MAX_SENDINGS = 3  # A request that crashes replicas must not get to all of them.
@@ -19,8 +19,8 @@ MAX_SENDINGS = 3  # A request that crashes replicas must not get to all of them.
 class Delivery:
     """Entering it gives a connection that has the answer's head. The replica is busy until it is left."""
 
-    def __init__(self, routes: Routes, demand: Demand, route: Route, request: Request) -> None:
-        self._routes, self._demand, self._route, self._request = routes, demand, route, request
+    def __init__(self, routes: Routes, traffic: Traffic, route: Route, request: Request) -> None:
+        self._routes, self._traffic, self._route, self._request = routes, traffic, route, request
         self._refusals: dict[Replica, str] = {}
         self._failed: set[Replica] = set()
         self._is_counted = False
@@ -119,11 +119,11 @@ class Delivery:
             raise Failure(502, f"No replica of service '{route.name}' takes connections. {why}")
         if not route.can_wake:
             raise route.unavailable()
-        self._demand.require_room(route)
+        self._traffic.require_room(route)
         self._count()
-        await self._demand.wake(route)
+        await self._traffic.wake(route)
 
     def _count(self) -> None:
         if not self._is_counted:
             self._is_counted = True
-            self._demand.count(self._route)
+            self._traffic.count(self._route)

@@ -52,6 +52,11 @@ class Answer:
         self._request, self._head_bytes = request, 0
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
+    @property
+    def has_more(self) -> bool:
+        """Whether some of the body is unread, or still to come."""
+        return bool(self.pieces) or not self.is_complete
+
     def feed(self, data: bytes) -> None:
         if self._parser is None:
             self.pieces.append(data)

@@ -3,16 +3,16 @@
 from runs.proxy.balancing import Delivery
 from runs.proxy.callers import Caller
 from runs.proxy.connections import Request
-from runs.proxy.demand import Demand
 from runs.proxy.failures import Failure
 from runs.proxy.limits import RateLimiter
 from runs.proxy.routes import Route, Routes
 from runs.proxy.tokens import Tokens
+from runs.proxy.traffic import Traffic
 
 
 class Front:
     def __init__(self) -> None:
-        self.routes, self.demand = Routes(), Demand()
+        self.routes, self.traffic = Routes(), Traffic()
         self.tokens = Tokens(self.routes.are_in_use)
         self._limiter = RateLimiter()
 
@@ -30,4 +30,4 @@ class Front:
         return authorization
 
     def deliver(self, route: Route, request: Request) -> Delivery:
-        return Delivery(self.routes, self.demand, route, request)
+        return Delivery(self.routes, self.traffic, route, request)

@@ -42,7 +42,7 @@ async def _tunnel(connection: Connection, caller: Caller, headers: Headers) -> N
         lines = [b"HTTP/1.1 101 Switching Protocols", *map(b": ".join, WEBSOCKET + headers), b"", b""]
         await caller.write_to_tunnel(b"\r\n".join(lines))
         with suppress(Broken):
-            while connection.answer.pieces or not connection.answer.is_complete:
+            while connection.answer.has_more:
                 await caller.write_to_tunnel(await connection.read())
     finally:
         upward.cancel()

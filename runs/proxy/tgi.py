@@ -213,7 +213,7 @@ async def _chunks(connection: Connection, chat: Chat, stops: list[str]) -> Async
 
 async def _events(connection: Connection) -> AsyncIterator[_Event]:
     rest = b""
-    while connection.answer.pieces or not connection.answer.is_complete:
+    while connection.answer.has_more:
         *lines, rest = (rest + await connection.read()).split(b"\n")
         if len(rest) > MAX_ANSWER_BYTES:
             raise Failure(502, _NOT_A_GENERATION)
@@ -227,7 +227,7 @@ async def _events(connection: Connection) -> AsyncIterator[_Event]:
 
 async def _read_all(connection: Connection) -> bytes:
     content = bytearray()
-    while connection.answer.pieces or not connection.answer.is_complete:
+    while connection.answer.has_more:
         content += await connection.read()
         if len(content) > MAX_ANSWER_BYTES:
             raise Failure(502, f"The model's answer is over {MAX_ANSWER_BYTES // 2**20} MiB.")

@@ -1,6 +1,5 @@
 """A service's start, and its versions."""
 
-import re
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -8,6 +7,7 @@ from dstackd.core.changes import Changes
 from dstackd.core.errors import Refused
 from dstackd.core.models import Project, User
 from fleets.gateways.sites import SiteOrder, check_site, publish_site
+from runs.decisions.probes import is_valid_header
 from runs.interpolation import secret_names
 from runs.models import Deployment, Run, Service
 from runs.proxy.admission import check_model
@@ -84,15 +84,12 @@ def find_rollback(run: Run, num: int | None) -> Deployment:
 
 def _check_probe(probe: Probe) -> None:
     for header in probe.headers:
-        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", header.name, re.ASCII) or re.search(
-            r"[\0-\x08\n-\x1f\x7f]", header.value
-        ):
+        if not is_valid_header(header.name, header.value):
             raise Refused(
                 f"The probe's header '{header.name[:50]}' has a character that HTTP does not allow there."
             )
-    if any(
-        map(secret_names, [probe.url or "", probe.body or "", *(header.value for header in probe.headers)])
-    ):
+    texts = [probe.url or "", probe.body or "", *(header.value for header in probe.headers)]
+    if any(map(secret_names, texts)):
         raise Refused("`probes` cannot use `secrets`. The client fills in `${{ env.NAME }}` there.")
 
 

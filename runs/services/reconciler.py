@@ -19,7 +19,7 @@ from runs.decisions.run_status import JobFacts, Outcome, decide_run_status
 from runs.decisions.scaling import decide_count, window_of
 from runs.jobs import terminate_job
 from runs.models import Job, Run, Service
-from runs.passes import OUTAGE, Pass
+from runs.passes import Pass
 from runs.services.registration import Registry
 from runs.services.replicas import Replicas, is_moving, load_counts, store_counts
 from runs.services.rollout import Rollout
@@ -166,8 +166,7 @@ class ServicePass(Pass):
 
     def _scale(self) -> dict[str, int]:
         last, counts = load_counts(self.service), {}
-        was_down = self.run.due_at is not None and self.now - self.run.due_at > OUTAGE
-        if was_down or not self._site.is_counted:  # A gateway serves on, uncounted.
+        if self.server_was_down or not self._site.is_counted:  # A gateway serves on, uncounted.
             last = {name: replace(count, watched_from=None) for name, count in last.items()}
         for name, group in self.rollout.groups.items():
             scaling = group.listed.scaling
@@ -215,10 +214,7 @@ class ServicePass(Pass):
             RunStatus.TERMINATING,
         ):
             self.changes.transition(run, RunStatus.SUBMITTED)
-        if verdict.status != run.status:
-            self.changes.transition(
-                run, verdict.status, why=verdict.reason or "", reason=verdict.reason or ""
-            )
+        self.follow_verdict(verdict)
         if (note := self._explain()) != self.service.note:
             self.service.note = note
             if note:

@@ -33,7 +33,7 @@ SECRET = "the-literal-secret"
 
 _REDIRECTS = ("", "^api/", "admin/(?P<url>.*)$", "admin/logout/")
 _REFUSALS = re.compile(r"This takes the role|Those .* do not exist")
-_WRITE = re.compile(r'(INSERT INTO|UPDATE|DELETE FROM) "(?!django_session|core_token)')
+_WRITE = re.compile(r'(\d+ times: )?(INSERT INTO|UPDATE|DELETE FROM) "(?!django_session|core_token)')
 
 
 def patterns(urls=None, prefix=""):

@@ -9,20 +9,17 @@ from functools import cache
 
 import pytest
 import schemathesis
-from django.test import Client
 from jsonschema import Draft202012Validator
 from pydantic import ValidationError
 
 from dstackd.core.api.routes import Callers
 from dstackd.urls import ROUTES, urlpatterns
+from tests.api.record import served_description
 from tests.runs.specs.samples import SAMPLES, model_for, normalise
 from tests.support.clients import CLIENT_VERSIONS, REPOSITORY
 from tests.support.spec_cases import cases
 
-
-@cache
-def document():
-    return Client().get("/openapi.json").json()
+document = cache(served_description)
 
 
 def operations():

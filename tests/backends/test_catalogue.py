@@ -8,12 +8,13 @@ import pytest
 from django.utils import timezone
 
 from backends import catalogue_sources
-from backends.catalogue import BrokenCatalogue, read_rows
+from backends.catalogue import BrokenCatalogue
 from backends.catalogue_copies import load_prices
 from backends.catalogue_sources import fetch_edition
 from backends.deadlines import Deadline
 from backends.models import CatalogueCopy
 from backends.offers import Gpu, Hardware, PriceRow
+from tests.backends.support import rows
 from tests.support.clouds import CATALOGUE_HEADER, publish_catalogue
 from tests.support.feeds import serve_catalogue
 
@@ -32,10 +33,6 @@ def row(**cells):
     return ",".join((dict(zip(CATALOGUE_HEADER.split(","), ROW.split(","), strict=True)) | cells).values())
 
 
-def read(*lines):
-    return read_rows("\n".join([CATALOGUE_HEADER, *lines]))
-
-
 def zipped(name, text):
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as entries:
@@ -46,7 +43,7 @@ def zipped(name, text):
 def test_each_column_is_read_and_equal_hardware_is_one_object():
     other = 'c7g.large,eu-west-1,0.07,2,0.5,0,,,True,30,,one two,arm,"{""fabrics"": [""a"", ""b""]}"'
 
-    first, second, third = read(ROW, other, row(location="us-east-2"))
+    first, second, third = rows(ROW, other, row(location="us-east-2"))
 
     assert first == A10G
     assert second == PriceRow(
@@ -75,9 +72,9 @@ GPUS = {
 
 
 def test_a_gpu_has_the_name_that_a_run_asks_for_and_its_compute_capability():
-    rows = read(*(row(gpu_name=name, gpu_vendor=vendor) for name, vendor in GPUS))
+    found = rows(*(row(gpu_name=name, gpu_vendor=vendor) for name, vendor in GPUS))
 
-    gpus = [it.hardware.gpus[0] for it in rows]
+    gpus = [it.hardware.gpus[0] for it in found]
     assert [(gpu.vendor, gpu.name, gpu.compute_capability) for gpu in gpus] == list(GPUS.values())
 
 
@@ -98,7 +95,7 @@ BAD_ROWS = {
 def test_a_bad_row_is_skipped_and_counted_and_spoils_no_other():
     for cause, lines in BAD_ROWS.items():
         for line in lines:
-            prices = read(ROW, line, "", ROW)
+            prices = rows(ROW, line, "", ROW)
             assert (prices.rows, prices.skipped) == ([A10G, A10G], 1), line
             assert prices.first_flaw.startswith("line 3: ")
             assert cause in prices.first_flaw

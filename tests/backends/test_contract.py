@@ -1,6 +1,5 @@
 """What every backend must do, through its real SDK. To add one, put it in `STAND_INS` and `HAS`."""
 
-from dataclasses import replace
 from functools import partial
 from uuid import uuid4
 
@@ -19,7 +18,6 @@ from backends.capabilities import (
     Reservations,
     Volumes,
 )
-from backends.catalogue import read_rows
 from backends.errors import BackendError, Fatal, NoCapacity, NotAllowed, OverQuota, Throttled, Unsure
 from backends.protocol import (
     SERVER_TAG,
@@ -27,16 +25,23 @@ from backends.protocol import (
     Container,
     Loss,
     MachineState,
-    Order,
-    RegistryLogin,
     ResourceKind,
 )
-from backends.registry import backend_class, backend_types
-from dstackd.core.ssh_keys import generate_key_pair
-from fleets.models import Launch
+from backends.registry import backend_types
+from tests.backends.support import (
+    IMAGE,
+    KEY,
+    LOGIN,
+    billed,
+    end,
+    is_gone,
+    listing_of,
+    make_backend,
+    prepare,
+    survey,
+)
 from tests.standins.clouds.base import AFTERTHOUGHTS
 from tests.support.clouds import (
-    CATALOGUE_HEADER,
     STAND_INS,
     has,
     on_clouds_with,
@@ -44,9 +49,6 @@ from tests.support.clouds import (
     on_every_backend,
 )
 
-KEY = generate_key_pair("dstackd").public
-IMAGE = "registry.example.com/team/trainer:1"
-LOGIN = RegistryLogin("robot", "pull-s3cret")
 ERRORS = {"auth": NotAllowed, "throttled": Throttled, "fatal": Fatal, "server_error": Unsure}
 CAPABILITIES = {
     "attached_volumes": AttachedVolumes,
@@ -55,60 +57,6 @@ CAPABILITIES = {
     "reservations": Reservations,
     "gateways": Gateways,
 }
-
-
-def make_backend(cloud, config=None):
-    loaded = backend_class(cloud.TYPE)
-    return loaded(loaded.CONFIG.model_validate(config or cloud.config), uuid4())
-
-
-@pytest.fixture
-def backend(cloud):
-    return make_backend(cloud)
-
-
-def survey(backend, cloud):
-    return backend.survey(read_rows("\n".join([CATALOGUE_HEADER, *cloud.catalogue()])))
-
-
-def listing_of(backend, cloud, instance_type, *, spot=False, as_group=False):
-    return next(
-        it
-        for it in survey(backend, cloud).listings
-        if (it.offer.instance_type, it.offer.region, it.offer.spot) == (instance_type, cloud.REGIONS[0], spot)
-        and bool(it.traits.group_sizes) == as_group
-    )
-
-
-def prepare(backend, cloud, instance_type=None, *, spot=False, group_size=None, **fields):
-    """Return a ticket as it comes back from the database."""
-    listing = listing_of(backend, cloud, instance_type or cloud.SMALL, spot=spot, as_group=bool(group_size))
-    offer = replace(listing.offer, availability_zone=min(listing.zones, default=None))
-    if listing.disk_range_gb:
-        offer = replace(offer, hardware=replace(offer.hardware, disk_mib=300 * 1024))
-    if listing.traits.is_divisible:
-        offer = replace(offer, hardware=replace(offer.hardware, cpus=1, memory_mib=1024))
-    if offer.is_container:
-        fields.setdefault("container", Container(IMAGE))
-    order = Order(uuid4(), "pool-0", offer, KEY, details=listing.details, **fields)
-    stored = Launch()
-    stored.ticket = backend.prepare_group(order, group_size) if group_size else backend.prepare(order)
-    assert LOGIN.password not in str(stored.ticket.request)
-    return stored.ticket
-
-
-def is_gone(machine):
-    return machine is None or machine.state is MachineState.GONE
-
-
-def end(backend, cloud, ticket):
-    """As the loop does: until the backend says that it is over."""
-    cloud.is_slow = False
-    assert any(is_gone(backend.terminate(ticket)) for _ in range(4))
-
-
-def billed(cloud):
-    return [*cloud.machines(), *cloud.addresses(), *cloud.leftovers()]
 
 
 @on_every_backend

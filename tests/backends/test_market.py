@@ -227,6 +227,19 @@ def test_a_missing_feature_and_an_empty_account_are_named():
     assert "has no balance" in search_rented([broke]).why_none
 
 
+@pytest.mark.parametrize("group_price", [1, 9])
+def test_the_cause_is_that_of_a_group_for_several_nodes_and_of_a_single_machine_for_one(group_price):
+    single = rented("single", 5, lacks=(Feature.NODES, Feature.VOLUMES))
+    group = rented("group", group_price, group_sizes=(2, 4), lacks=(Feature.SEVERAL_VOLUMES,))
+
+    def why_none(nodes, *needs):
+        return search_rented([single, group], nodes=nodes, needs=needs).why_none
+
+    assert why_none(9, Feature.NODES).endswith("comes in a group of 9 `nodes`, only of 2, 4")
+    assert why_none(2, Feature.NODES, Feature.SEVERAL_VOLUMES).endswith(Feature.SEVERAL_VOLUMES)
+    assert why_none(1, Feature.VOLUMES).endswith(Feature.VOLUMES)
+
+
 @pytest.mark.parametrize(
     ("wanted", "expected"),
     [

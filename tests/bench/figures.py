@@ -62,6 +62,12 @@ def milliseconds_until(server, status, command, *, count, **configuration):
     return load.summary(samples)
 
 
+def seconds_for(function, *arguments, **options):
+    began = time.monotonic()
+    function(*arguments, **options)
+    return time.monotonic() - began
+
+
 def processes_of(server):
     return [psutil.Process(process.pid) for process in server.processes.values()]
 

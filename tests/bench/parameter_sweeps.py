@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.bench import load
-from tests.bench.figures import Figure, cpu_percent, processes_of
+from tests.bench.figures import Figure, cpu_percent, processes_of, seconds_for
 from tests.support.api import task
 from tests.support.deployments import Deployment
 from tests.support.services import Postgres, Redis
@@ -53,9 +53,3 @@ def measure(server):
     api.post("parameter_sweeps/stop", {"name": "grid"})
     yield Figure("stop, until all have ended", seconds_for(wait_for, lambda it: it["finished_at"]), "s")
     assert "Traceback" not in server.log(), server.log()
-
-
-def seconds_for(function, *arguments, **options):
-    began = time.monotonic()
-    function(*arguments, **options)
-    return time.monotonic() - began

@@ -7,8 +7,7 @@ import psutil
 
 from tests.bench import load
 from tests.bench.crowd import ENDLESS, Crowd
-from tests.bench.figures import CpuMeter, Figure, milliseconds_until, processes_of, resident_mb
-from tests.bench.parameter_sweeps import seconds_for
+from tests.bench.figures import CpuMeter, Figure, milliseconds_until, processes_of, resident_mb, seconds_for
 from tests.bench.ssh_hosts import seconds_to_idle
 from tests.standins.simulated_hosts import LINE_SECONDS, simulated_hosts
 from tests.support.deployments import Deployment

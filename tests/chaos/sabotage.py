@@ -9,8 +9,8 @@ PACKAGES = ("dstackd", "backends", "fleets", "runs")
 # Each edit is a file, a text that it holds once, and what takes its place.
 SABOTAGES = {
     "version-check": [
-        ("dstackd/core/changes.py", "table = table.filter(version=rows[0].version)", "pass"),
-        ("dstackd/core/changes.py", 'dict(locked.values_list("id", "version")) != versions', "not locked"),
+        ("dstackd/core/bulk.py", " AND version = %s", " AND %s >= 0"),
+        ("dstackd/core/changes.py", "(versions)) == versions", "(versions))"),
     ],
     # The key is also how a machine is found, so that goes by the launch's tag instead.
     "idempotency-key": [

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from dstackd.command.run_files import read_run_files
 from dstackd.core.actions.projects import create_project
 from dstackd.core.models import User
 from fleets.models import Fleet, Instance
@@ -70,6 +71,14 @@ MISTAKES = {
         SERVICE + "probes: [{type: http, url: '/${{ env.HOME }}'}]",
         "`env.HOME` is not in",
     ),
+    "a value that is too long for its probe": (
+        SERVICE + "probes: [{type: http, url: '/${{ env.AT }}'}]\nenv: [AT=" + "a" * 2048 + "]",
+        "Line 5, `probes.0.url`",
+    ),
+    "a value that leaves a probe's header empty": (
+        SERVICE + "probes: [{type: http, headers: [{name: Key, value: '${{ env.KEY }}'}]}]\nenv: [KEY=]",
+        "Line 5, `probes.0.headers.0.value`",
+    ),
     "a refusal of the server": (TASK + "working_dir: here", "`working_dir` must start with"),
     "markup": (f"type: task\ncommands: [a]\nname: '</textarea>{MARKUP}'", "cannot be the name of a run"),
 }
@@ -116,6 +125,15 @@ def test_a_probe_gets_the_values_of_env(paster):
     paster.apply()
 
     assert Run.objects.get().run_spec.configuration.probes[0].url == "/ready"
+
+
+def test_a_file_given_to_up_gets_them_too_also_from_the_shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("AT", "ready")
+    (path := tmp_path / "web.yml").write_text(
+        SERVICE + "env: [AT]\nprobes: [{type: http, url: '/${{ env.AT }}'}]"
+    )
+    (spec,) = read_run_files([path])
+    assert spec.configuration.probes[0].url == "/ready"
 
 
 def test_only_what_was_planned_is_applied(paster, admin):

@@ -2,8 +2,6 @@ import socket
 
 import pytest
 
-from dstackd.core.coordination import coordinator
-
 
 @pytest.fixture
 def on_redis(settings, redis):
@@ -26,10 +24,3 @@ def timeouts(on_redis, settings, monkeypatch):
 
     monkeypatch.setattr(socket.socket, "recv", receive_and_note)
     return seconds
-
-
-@pytest.fixture(params=["in process", "on Redis"])
-def either_coordinator(request):
-    if request.param == "on Redis":
-        request.getfixturevalue("on_redis")
-    return coordinator()

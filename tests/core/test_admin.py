@@ -11,6 +11,7 @@ from dstackd.core.actions.users import add_token, create_user, delete_users
 from dstackd.core.admin.base import ReadOnlyAdmin
 from dstackd.core.changes import atomic_changes
 from dstackd.core.models import Event, GlobalRole, Member, Project, Token, User
+from runs.models import Run
 from tests.support.browser import MARKUP, Console, list_url, row_url, text_of
 
 MODELS = [model for model, page in site._registry.items() if isinstance(page, ReadOnlyAdmin)]
@@ -163,6 +164,7 @@ def test_words_are_found_among_the_latest_events_and_a_name_among_all(console, a
     assert found("created") == {"new", "new-0-0"}
     assert found("old") == {"old", "old-0-0"}
     assert found("old job") == found("old 'JOB created'") == {"old-0-0"}
+    assert found(f"{Run.objects.get(name='old').id} job") == {"old-0-0"}
     assert found("w-0 mai") == {"new-0-0"}
 
 

@@ -117,7 +117,8 @@ def test_many_rows_cost_a_lock_an_update_and_two_inserts(make_fleets, count):
     fleets = make_fleets(count)
     with CaptureQueriesContext(connection) as queries:
         terminate(*fleets)
-    verbs = [query["sql"].split()[0] for query in queries if "SAVEPOINT" not in query["sql"]]
+    texts = [query["sql"].split(" times: ")[-1] for query in queries]
+    verbs = [text.split()[0] for text in texts if "SAVEPOINT" not in text]
     assert verbs == ["SELECT", "UPDATE", "INSERT", "INSERT"]
 
 
@@ -204,7 +205,7 @@ def test_each_row_gets_its_own_value(make_instances, name, values):
     rows = make_instances(len(values), offer_data={"old": 1})
     for row, value in zip(rows, values, strict=True):
         setattr(row, name, value)
-    assert update_rows(Instance.objects.all(), {row: {name} for row in rows}) == len(rows)
+    update_rows({row: {name} for row in rows})
     assert repr(list(Instance.objects.order_by("number").values_list(name, flat=True))) == repr(values)
     assert Instance.objects.filter(**{f"{name}__isnull": True}).count() == values.count(None)
 
@@ -215,15 +216,14 @@ def test_each_row_gets_its_own_foreign_key(make_fleets, make_instances, name, ch
     fleets, rows = make_fleets(2), make_instances(2)
     for row, index in zip(rows, choice, strict=True):
         row.fleet = fleets[index]
-    update_rows(Instance.objects.all(), {row: {name} for row in rows})
+    update_rows({row: {name} for row in rows})
     assert [row.fleet for row in Instance.objects.order_by("number")] == [fleets[index] for index in choice]
 
 
-def test_only_the_named_fields_of_matching_rows_are_written(make_instances):
-    first, second, third = rows = make_instances(3)
+def test_only_the_named_fields_of_the_given_rows_are_written(make_instances):
+    first, second, _ = rows = make_instances(3)
     for row in rows:
         row.hostname, row.total_blocks = "new", 4
-    changed = {first: {"hostname"}, second: {"total_blocks"}, third: {"hostname"}}
-    assert update_rows(Instance.objects.exclude(id=third.id), changed) == 2
+    update_rows({first: {"hostname"}, second: {"total_blocks"}})
     written = Instance.objects.order_by("number").values_list("hostname", "total_blocks")
     assert list(written) == [("new", None), ("", 4), ("", None)]

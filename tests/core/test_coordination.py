@@ -18,9 +18,11 @@ from tests.support.waiting import freeze, wait_until
 LONG, SHORT = timedelta(hours=1), timedelta(milliseconds=100)
 
 
-@pytest.fixture
-def shared(either_coordinator):
-    return either_coordinator
+@pytest.fixture(params=["in process", "on Redis"])
+def shared(request):
+    if request.param == "on Redis":
+        request.getfixturevalue("on_redis")
+    return coordinator()
 
 
 @pytest.fixture

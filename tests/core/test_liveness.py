@@ -10,10 +10,9 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 @pytest.fixture
 def pings(monkeypatch):
-    """Those of a connection that is kept and checked, as a server's is."""
+    """Those of a connection that is kept, as a server's is."""
     connection.close()
     monkeypatch.setitem(connection.settings_dict, "CONN_MAX_AGE", None)
-    monkeypatch.setitem(connection.settings_dict, "CONN_HEALTH_CHECKS", True)
     answers, ping = [], connection.is_usable
     monkeypatch.setattr(connection, "is_usable", lambda: answers.append(ping()) or answers[-1])
     yield answers

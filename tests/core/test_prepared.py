@@ -1,14 +1,17 @@
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection
 from datetime import datetime, timedelta
+from functools import partial
 from uuid import UUID, uuid4
 
 import pytest
-from django.db import connection
+from django.db import transaction
 from django.utils import timezone
 
+from dstackd.core.actions.projects import create_project
 from dstackd.core.actions.users import add_token, create_user
-from dstackd.core.models import GlobalRole, Token, User
+from dstackd.core.models import Allowance, GlobalRole, Token, User
 from dstackd.core.prepared import prepared
+from tests.core.racing import at_once
 
 
 def add_user(name):
@@ -55,10 +58,39 @@ def test_each_thread_asks_on_its_own_connection_with_its_own_values():
         return User.objects.filter(name=name).values_list("id", flat=True)
 
     def ask(user):
-        try:
-            return {found for _ in range(20) for found in ids_of(user.name)}
-        finally:
-            connection.close()
+        return {found for _ in range(20) for found in ids_of(user.name)}
 
-    with ThreadPoolExecutor(len(users)) as pool:
-        assert list(pool.map(ask, users)) == [{user.id} for user in users]
+    assert at_once([partial(ask, user) for user in users]) == [{user.id} for user in users]
+
+
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_any_number_of_ids_fills_one_blank(db, count):
+    ids = [add_user(f"user-{number}").id for number in range(4)][:count]
+
+    @prepared
+    def tokens(user_ids: Collection[UUID]):
+        return Token.objects.filter(user__in=user_ids).values_list("user_id", "name", named=True)
+
+    assert sorted(row.user_id for row in tokens(ids)) == sorted(ids)
+
+
+def test_json_and_absent_relations_come_as_from_the_orm(db):
+    ann = add_user("ann")
+    project = create_project("ours", owner=ann, actor=None)
+    limits = {"H100": 2**70, "é\n": 0.1}
+    Allowance.objects.bulk_create(Allowance(project=project, user=it, max_gpus=limits) for it in (ann, None))
+
+    def allowances(project_id: UUID):
+        return Allowance.objects.filter(project=project_id).select_related("user").order_by("id")
+
+    for rows in (allowances(project.id), prepared(allowances)(project.id)):
+        assert [(row.user, row.max_gpus) for row in rows] == [(ann, limits), (None, limits)]
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_lock_is_refused_outside_of_a_transaction_also_once_it_is_built():
+    lock = prepared(lambda: User.objects.select_for_update())
+    with transaction.atomic():
+        assert lock() == []
+    with pytest.raises(transaction.TransactionManagementError):
+        lock()

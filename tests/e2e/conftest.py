@@ -2,45 +2,33 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.deployments import Deployment
-from tests.support.services import Redis
+from tests.support.servers import new_server, without_crashes
 
 MODES = [pytest.param(mode, marks=pytest.mark.xdist_group(mode)) for mode in ("embedded", "production")]
 
 
-def _deploy(stack, mode, folder, request, **settings):
-    if mode == "embedded":
-        deployment = Deployment.embedded(folder, **settings)
-    else:
-        redis = stack.enter_context(Redis())
-        deployment = Deployment.production(folder, request.getfixturevalue("postgres"), redis, **settings)
-        deployment.redis = redis
-    return stack.enter_context(deployment)
-
-
-@pytest.fixture(scope="session", params=MODES)
+@pytest.fixture(scope="package", params=MODES)
 def shared_server(request, tmp_path_factory):
     with ExitStack() as stack:
-        yield _deploy(stack, request.param, tmp_path_factory.mktemp(request.param), request)
+        folder = tmp_path_factory.mktemp(request.param)
+        yield stack.enter_context(new_server(stack, request.param, folder, request))
 
 
 @pytest.fixture
 def server(shared_server):
     """A server with four local blocks, shared with other tests. Each leaves it idle, and without a crash."""
-    logged = {name: len(shared_server.log(name)) for name in shared_server.commands}
-    yield shared_server
-    api = shared_server.api
-    for run in api.post("/api/runs/list", {"only_active": True}):
-        api.using(project=run["project_name"]).stop(run, abort=True)
-        api.using(project=run["project_name"]).wait(run)
-    for name, length in logged.items():
-        assert "Traceback" not in shared_server.log(name)[length:]
+    with without_crashes(shared_server):
+        yield shared_server
+        for run in shared_server.api.post("/api/runs/list", {"only_active": True}):
+            api = shared_server.api.using(project=run["project_name"])
+            api.stop(run, abort=True)
+            api.wait(run)
 
 
 @pytest.fixture
 def deploy(request, tmp_path_factory):
     """Starts a server of the test's own, to kill or to configure: `deploy("embedded", local_blocks=1)`."""
     with ExitStack() as stack:
-        yield lambda mode, **settings: _deploy(
-            stack, mode, tmp_path_factory.mktemp(mode), request, **settings
+        yield lambda mode, **settings: stack.enter_context(
+            new_server(stack, mode, tmp_path_factory.mktemp(mode), request, **settings)
         )

@@ -15,6 +15,7 @@ name: browsed
 commands:
   - echo '{markup} began'; seq 40000
   - until [ -e {signal} ]; do sleep 0.1; done
+  - head -c 200000 /dev/zero  # Whole windows of the log with nothing to show.
   - echo 'went on'; sleep 600
 """
 SERVICE = """
@@ -56,7 +57,7 @@ def follow_a_task(page, api, signal):
     expect(log.locator("mark")).to_have_text(f"{MARKUP} began")
     with page.expect_download() as download:
         page.get_by_role("link", name="Download").click()
-    run = api.post("runs/get", {"run_name": "browsed"})
+    run = api.find("browsed")
     assert download.value.suggested_filename == "browsed-0-0-attempt-1.log"
     assert download.value.path().read_bytes() == api.logs(run)
 

@@ -19,7 +19,7 @@ def user(server):
 
 
 def status_of(server, name):
-    return server.api.post("runs/get", {"run_name": name})["status"]
+    return server.api.find(name)["status"]
 
 
 def test_apply_streams_the_log_forwards_ports_and_ends_as_the_job_does(user):

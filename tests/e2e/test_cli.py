@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 
 from tests.support.api import latest
-from tests.support.clients import CLIENT_VERSIONS, Client, version_for
+from tests.support.clients import CLIENT_VERSIONS, Client, row, version_for
 from tests.support.waiting import wait_until
 
 FOREVER = "sleep 600"
@@ -24,15 +24,6 @@ def name():
     return f"cli-{uuid4().hex[:8]}"
 
 
-def get_run(server, name):
-    return server.api.post("runs/get", {"run_name": name})
-
-
-def row(table, first_cell):
-    [line] = [line for line in table.splitlines() if line.split()[:1] == [first_cell]]
-    return line
-
-
 def test_a_task_runs_with_its_arguments_variables_and_secrets(server, client, name):
     (client.home / ".dstack" / "config.yml").unlink()
     client.cli("project", "add", "--name", "main", "--url", server.url, "--token", server.api.token, "-y")
@@ -45,28 +36,28 @@ def test_a_task_runs_with_its_arguments_variables_and_secrets(server, client, na
     plan = client.apply(configuration, "-e", "GIVEN=a b", "--", "--rate", "c d")
     assert re.search(r"ssh \(local\) .* \$0 +idle", row(plan, "1"))
     assert "s3cret" not in plan
-    assert server.api.wait(get_run(server, name))["status"] == "done"
+    assert server.api.wait(server.api.find(name))["status"] == "done"
     assert client.cli("logs", name) == "<a b><s3cret $value><--rate><c d>"
 
 
 def test_applying_again_shows_what_changed(server, client, name):
     configuration = {"name": name, "commands": [FOREVER], "env": ["A=1"], "max_duration": "1h"}
     client.apply(configuration)
-    first = server.api.wait(get_run(server, name), "running")
+    first = server.api.wait(server.api.find(name), "running")
 
     assert "Detected no changes" in client.apply(configuration)
 
     assert re.search(
         r"can be updated in-place:\s+.*\s+- priority\n", client.apply(configuration | {"priority": 7})
     )
-    updated = get_run(server, name)
+    updated = server.api.find(name)
     assert updated["run_spec"]["configuration"]["priority"] == 7
     assert (latest(updated)["id"], updated["status"]) == (latest(first)["id"], "running")
 
     replaced = client.apply(configuration | {"priority": 7, "env": ["A=2"]})
     assert re.search(r"cannot be updated in-place:\s+.*\s+- env\n", replaced)
     assert server.api.get(first)["termination_reason"] == "stopped_by_user"
-    assert get_run(server, name)["id"] != first["id"]
+    assert server.api.find(name)["id"] != first["id"]
 
 
 def test_one_version_takes_over_the_run_of_the_other(server, client, name):
@@ -74,10 +65,10 @@ def test_one_version_takes_over_the_run_of_the_other(server, client, name):
     other = Client(version, client.home)
     configuration = {"name": name, "commands": [FOREVER]}
     client.apply(configuration)
-    first = get_run(server, name)
+    first = server.api.find(name)
     assert "Detected no changes" in other.apply(configuration)
     assert "updated, detaching" in other.apply(configuration | {"priority": 3})
-    assert get_run(server, name)["id"] == first["id"]
+    assert server.api.find(name)["id"] == first["id"]
 
 
 def test_ps_prints_runs_in_every_state(server, client, name):
@@ -194,14 +185,14 @@ def test_room_is_reserved_backfilled_and_taken_back_after_a_checkpoint(server, c
     assert re.search(rf"reserved for run {name}-big.*max_duration.*place 2 of 2 in the queue", behind)
 
     client.apply({"name": f"{name}-brief", "commands": ["true"], "max_duration": "10m"})
-    assert api.wait(get_run(server, f"{name}-brief"))["status"] == "done"
+    assert api.wait(server.api.find(f"{name}-brief"))["status"] == "done"
 
     work = f"[ -e {saved} ] && exit; trap 'echo step 7 > {saved}; exit' TERM; echo ready; {FOREVER} & wait"
     client.apply({"name": name, "commands": [work], "tags": {"dstackd-preemptible": "true"}})
-    spare = get_run(server, name)
+    spare = server.api.find(name)
     wait_until(lambda: b"ready" in api.logs(api.get(spare)), what="the preemptible run's start")
     api.stop(blocker, abort=True)
 
-    assert api.wait(get_run(server, f"{name}-big"))["status"] == api.wait(spare)["status"] == "done"
+    assert api.wait(server.api.find(f"{name}-big"))["status"] == api.wait(spare)["status"] == "done"
     first, _ = api.get(spare)["jobs"][0]["job_submissions"]
     assert (first["termination_reason"], saved.read_text()) == ("interrupted_by_no_capacity", "step 7\n")

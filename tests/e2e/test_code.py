@@ -52,7 +52,7 @@ def client(request, server, tmp_path):
 
 
 def finish(server, name):
-    run = server.api.wait(server.api.post("runs/get", {"run_name": name}))
+    run = server.api.wait(server.api.find(name))
     assert run["status"] == "done", (latest(run), server.api.logs(run))
     return server.api.logs(run).decode()
 

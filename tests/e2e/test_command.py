@@ -16,6 +16,7 @@ import psutil
 import pytest
 from redis import Redis
 
+from tests.support import migrated
 from tests.support.api import Api, latest
 from tests.support.clients import CLIENT_VERSIONS, REPOSITORY, Client
 from tests.support.deployments import Deployment, server_environment
@@ -45,7 +46,7 @@ def test_up_prints_a_line_that_signs_the_client_in(deploy, tmp_path):
 
 
 def test_a_generated_token_is_private_and_reused(deploy):
-    server = deploy("embedded", admin_token=None, migrates=True)
+    server = deploy("embedded", admin_token=None)
     token, kept = printed_token(server), server.data_dir / "admin-token"
     assert kept.read_text() == f"{token}\n"
     assert stat.S_IMODE(kept.stat().st_mode) == 0o600
@@ -88,7 +89,7 @@ def test_a_signal_stops_the_server_whichever_thread_it_lands_on(deploy):
 
 
 def test_up_runs_every_role_on_postgresql_and_redis(tmp_path, postgres, redis):
-    url = postgres.create_database()
+    url = migrated.create_postgres_database(postgres)
     with Deployment.embedded(tmp_path, database_url=url, redis_url=redis.url) as server:
         assert server.api.wait(server.api.submit())["status"] == "done"
         assert postgres.query("SELECT status FROM runs_run", url=url) == [("done",)]

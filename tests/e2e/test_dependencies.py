@@ -1,8 +1,7 @@
 from uuid import uuid4
 
-from tests.e2e.test_cli import get_run, row
 from tests.support.api import task
-from tests.support.clients import Client, version_for
+from tests.support.clients import Client, row, version_for
 from tests.support.waiting import wait_until
 
 
@@ -17,13 +16,14 @@ def test_the_client_follows_a_pipeline_with_a_parameter_sweep_in_it(server, tmp_
 
     client.apply({"name": f"{name}-next", "commands": ["true"], "tags": {"dstackd-after": f"{name}-0"}})
     gate.touch()
-    api.wait(get_run(server, f"{name}-0"), "running")
+    api.wait(server.api.find(f"{name}-0"), "running")
+    wait_until(lambda: "at a time" in api.find(f"{name}-1")["status_message"], what="the next run's release")
     table = client.cli("ps")
     assert f"waiting: parameter sweep '{name}' runs 1 at a time" in row(table, f"{name}-1")
     assert f"waiting: run '{name}-0' is not done yet" in row(table, f"{name}-next")
 
     turn.touch()
-    assert api.wait(get_run(server, f"{name}-next"))["status"] == "done"
+    assert api.wait(server.api.find(f"{name}-next"))["status"] == "done"
     wait_until(
         lambda: api.post("parameter_sweeps/get", {"name": name})["failed_runs"] == [f"{name}-1"],
         what="the second run to fail",

@@ -16,8 +16,7 @@ from tests.support.clients import REPOSITORY
 from tests.support.command import up_and_exit
 from tests.support.deployments import kill_processes_of, server_environment
 from tests.support.ports import free_port
-
-PACKAGES = ("dstackd", "backends", "fleets", "runs")
+from tests.support.releases import PACKAGES
 
 
 def call(*command, cwd=None):

@@ -6,10 +6,10 @@ from django.utils import timezone
 from dstackd.core.encryption import encrypt
 from dstackd.core.errors import Forbidden, Refused
 from dstackd.core.models import User
-from fleets.hosts import add_hosts, read_ssh_key, remove_hosts
+from fleets.hosts import add_hosts, remove_hosts
 from fleets.models import Fleet, Instance, Link
 from fleets.specs.ssh import SshHost
-from fleets.ssh.keys import read_private_key
+from fleets.ssh.keys import read_private_key, read_ssh_key
 from tests.core.api.rows import everything_stored
 from tests.support.browser import Console, text_of
 from tests.support.fleets import SshFleet

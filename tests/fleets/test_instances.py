@@ -1,8 +1,8 @@
 from datetime import timedelta
 from uuid import uuid4
 
+from fleets.instance_reconciler import due_instance_ids
 from fleets.local import join_local_fleet
-from fleets.reconcilers import due_instance_ids
 from tests.support.api import latest
 
 

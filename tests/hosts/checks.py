@@ -1,4 +1,4 @@
-"""What a host itself shows."""
+"""What a host or a cloud itself shows."""
 
 from tests.support.waiting import wait_until
 
@@ -10,6 +10,11 @@ def wait_until_clean(host):
     except TimeoutError as error:
         error.add_note(f"Left: {host.files()} {host.commands()}")
         raise
+
+
+def wait_for_no_machine(cloud, api):
+    wait_until(lambda: not api.post("/api/instances/list", {"only_active": True}), what="no instance")
+    assert cloud.machines() == []
 
 
 def logins(host):

@@ -1,26 +1,23 @@
 from contextlib import ExitStack, contextmanager
-from uuid import uuid4
 
 import pytest
+import yaml
 
 from tests.hosts.marks import HASTY_SETTINGS
-from tests.support.deployments import Deployment
+from tests.support.api import add_project
+from tests.support.cloud_hosts import LabHosts, point_at
+from tests.support.clouds import new_cloud
 from tests.support.fleets import SshFleet
 from tests.support.lab import Lab
-from tests.support.services import Redis
+from tests.support.servers import new_server, without_crashes
 
 
 @contextmanager
 def _deployed(mode, folder, request, **settings):
-    settings = {"local_blocks": 0, **settings}
     with ExitStack() as stack:
-        if mode == "embedded":
-            deployment = Deployment.embedded(folder, **settings)
-        else:
-            postgres, redis = request.getfixturevalue("postgres"), stack.enter_context(Redis())
-            deployment = Deployment.production(folder, postgres, redis, **settings)
-        yield stack.enter_context(deployment)
-        assert "Traceback" not in deployment.log()
+        server = new_server(stack, mode, folder, request, **{"local_blocks": 0} | settings)
+        with without_crashes(server), server:
+            yield server
 
 
 @pytest.fixture(scope="session")
@@ -57,18 +54,14 @@ def apart_server(request, tmp_path_factory):
 def server(request):
     """The shared server that the test's mark names. Only `hasty` has other time limits than the default."""
     (group,) = request.node.get_closest_marker("xdist_group").args
-    server = request.getfixturevalue(f"{group}_server")
-    logged = {name: len(server.log(name)) for name in server.commands}
-    yield server
-    for name, length in logged.items():
-        assert "Traceback" not in server.log(name)[length:]
+    with without_crashes(request.getfixturevalue(f"{group}_server")) as server:
+        yield server
 
 
 @pytest.fixture
 def api(server, lab):
     """A project of the test's own. Its runs and fleets are ended while its hosts are still there."""
-    api = server.api.using(project=f"p-{uuid4().hex[:8]}")
-    api.post("/api/projects/create", {"project_name": api.project})
+    api = add_project(server.api)
     yield api
     for run in api.post("/api/runs/list", {"project_name": api.project, "only_active": True}):
         api.stop(run, abort=True)
@@ -89,3 +82,24 @@ def deploy(request, lab, tmp_path_factory):
         yield lambda mode, **settings: stack.enter_context(
             _deployed(mode, tmp_path_factory.mktemp(mode), request, **settings)
         )
+
+
+@pytest.fixture
+def deploy_with_cloud(request, lab, tmp_path):
+    """Starts a cloud, and a server that has it as a backend: from a file if embedded, else by the API."""
+
+    def start(kind, mode):
+        cloud = stack.enter_context(new_cloud(kind, hosts=LabHosts(lab)))
+        server = point_at(new_server(stack, mode, tmp_path, request, local_blocks=0), cloud)
+        if mode == "embedded":
+            config = {"projects": [{"name": "main", "backends": [cloud.config]}]}
+            (tmp_path / "config.yml").write_text(yaml.dump(config))
+            server.commands["up"] += ["--config", "config.yml"]
+        stack.enter_context(without_crashes(server))
+        stack.enter_context(server)
+        if mode == "production":
+            server.api.post("backends/create", cloud.config)
+        return cloud, server
+
+    with ExitStack() as stack:
+        yield start

@@ -3,13 +3,12 @@
 import os
 import signal
 from contextlib import ExitStack
-from uuid import uuid4
 
 import pytest
 
 from tests.hosts.checks import is_running, logins
 from tests.hosts.marks import hasty, needs_namespace, patient
-from tests.support.api import Api, latest
+from tests.support.api import Api, add_member, latest
 from tests.support.attachments import Attachment, exchange
 from tests.support.clients import CLIENT_VERSIONS
 from tests.support.fleets import SMALL, SshFleet
@@ -22,14 +21,6 @@ from tests.support.waiting import wait_until
 def attach():
     with ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(Attachment(*arguments, **options))
-
-
-def add_member(api, role):
-    name = f"u-{uuid4().hex[:8]}"
-    user = api.post("/api/users/create", {"username": name, "global_role": "user"})
-    members = {"members": [{"username": name, "project_role": role}]}
-    api.post(f"/api/projects/{api.project}/add_members", members)
-    return name, api.using(token=user["creds"]["token"])
 
 
 @patient

@@ -6,14 +6,11 @@ from contextlib import closing
 from urllib.parse import urlencode
 
 from tests.bench.console import Visitor
-from tests.e2e.test_cli import get_run, row
+from tests.hosts.checks import wait_for_no_machine
 from tests.hosts.marks import needs_namespace
-from tests.hosts.test_clouds import start, wait_for_none
-from tests.support.clients import Client, version_for
+from tests.support.clients import Client, row, version_for
 from tests.support.cloud_estate import cloud_fleet
 from tests.support.waiting import wait_until
-
-__all__ = ["start"]
 
 pytestmark = needs_namespace
 
@@ -34,8 +31,8 @@ def keep_books(admin):
     assert "Started" in admin.read(SWEEPS, urlencode(form | {"action": "run_now"}).encode())
 
 
-def test_a_budget_warns_refuses_a_launch_and_stops_cloud_work(start, tmp_path):
-    cloud, server = start("gcp", "embedded")
+def test_a_budget_warns_refuses_a_launch_and_stops_cloud_work(deploy_with_cloud, tmp_path):
+    cloud, server = deploy_with_cloud("gcp", "embedded")
     api, admin = server.api, Visitor(server.url, "admin", server.api.token)
     client = Client(version_for(server), tmp_path / "home").sign_in(server.url, api.token)
     task = {"image": "busybox", "commands": ["echo up", "sleep 600"]}
@@ -49,7 +46,7 @@ def test_a_budget_warns_refuses_a_launch_and_stops_cloud_work(start, tmp_path):
     api.post("allowances/set", {"monthly_budget": 1000, "warn_at_percent": 1, "stops_at_budget": True})
     api.post("fleets/apply", {"plan": {"spec": cloud_fleet()}})
     client.apply(task | {"name": "train"})
-    api.wait_for_output(train := get_run(server, "train"), b"up")
+    api.wait_for_output(train := server.api.find("train"), b"up")
     age_the_machines_by_an_hour(server)
     keep_books(admin)
     wait_until(spent, timeout=180, what="the ledger")  # It has nothing in a month's first two minutes.
@@ -64,10 +61,10 @@ def test_a_budget_warns_refuses_a_launch_and_stops_cloud_work(start, tmp_path):
     assert api.wait(train)["status"] == "failed"
     wait_until(lambda: "busy" not in statuses(), what="its instance to be free")
     keep_books(admin)
-    wait_for_none(cloud, api)
+    wait_for_no_machine(cloud, api)
 
     client.apply(task | {"name": "next", "retry": True})
-    wait_until(lambda: "budget" in get_run(server, "next")["status_message"], what="the next run's reason")
+    wait_until(lambda: "budget" in server.api.find("next")["status_message"], what="the next run's reason")
     table = client.cli("ps", "-a", "-v")
     assert re.search(r"The monthly budget of project main, \S+, is spent", row(table, "train"))
     assert "the monthly budget of project main has too little left" in row(table, "next")

@@ -29,7 +29,7 @@ def apply_fleet(client, *hosts, status=0, **ssh_config):
 
 def run_task(client, api):
     client.apply({"name": "greet", "commands": ["echo hello from $HOME"], "resources": SMALL})
-    run = api.wait(api.post("runs/get", {"run_name": "greet"}))
+    run = api.wait(api.find("greet"))
     assert run["status"] == "done"
     return api.logs(run).decode()
 
@@ -44,7 +44,7 @@ def test_a_fleet_is_applied_listed_used_and_deleted(client, api, fleet, lab):
     assert "hello from" in run_task(client, api)
 
     client.cli("fleet", "delete", "rack", "-y")
-    assert api.post("fleets/list") == []
+    wait_until(lambda: api.post("fleets/list") == [], what="the fleet to go")
     wait_until_clean(host)
 
 

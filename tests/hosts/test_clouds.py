@@ -2,57 +2,24 @@
 
 import re
 import threading
-from contextlib import ExitStack
 
 import pytest
-import yaml
 
+from tests.hosts.checks import wait_for_no_machine
 from tests.hosts.marks import needs_namespace
 from tests.support.api import latest
 from tests.support.clients import Client, version_for
 from tests.support.cloud_estate import cloud_fleet
-from tests.support.cloud_hosts import LabHosts, point_at
-from tests.support.clouds import new_cloud
-from tests.support.deployments import Deployment
-from tests.support.services import Redis
 from tests.support.waiting import wait_until
 
 pytestmark = needs_namespace
 
 
-@pytest.fixture
-def start(request, lab, tmp_path):
-    """Starts a cloud, and a server that has it as a backend."""
-
-    def start(kind, mode):
-        cloud = stack.enter_context(new_cloud(kind, hosts=LabHosts(lab)))
-        if mode == "embedded":
-            server = Deployment.embedded(tmp_path, local_blocks=0)
-            (tmp_path / "config.yml").write_text(
-                yaml.dump({"projects": [{"name": "main", "backends": [cloud.config]}]})
-            )
-            server.commands["up"] += ["--config", "config.yml"]
-        else:
-            postgres, redis = request.getfixturevalue("postgres"), stack.enter_context(Redis())
-            server = Deployment.production(tmp_path, postgres, redis, local_blocks=0)
-        stack.enter_context(point_at(server, cloud))
-        stack.callback(lambda: pytest.fail(server.log()) if "Traceback" in server.log() else None)
-        if mode == "production":
-            server.api.post("backends/create", cloud.config)
-        return cloud, server
-
-    with ExitStack() as stack:
-        yield start
-
-
-def wait_for_none(cloud, api):
-    wait_until(lambda: not api.post("/api/instances/list", {"only_active": True}), what="no instance")
-    assert cloud.machines() == []
-
-
 @pytest.mark.parametrize(("kind", "mode"), [("gcp", "embedded"), ("aws", "production")])
-def test_tasks_launch_machines_keep_their_data_on_a_volume_and_leave_nothing(start, kind, mode, tmp_path):
-    cloud, server = start(kind, mode)
+def test_tasks_launch_machines_keep_their_data_on_a_volume_and_leave_nothing(
+    deploy_with_cloud, kind, mode, tmp_path
+):
+    cloud, server = deploy_with_cloud(kind, mode)
     api, region = server.api, cloud.REGIONS[1]
     (tmp_path / "home").mkdir()
     client = Client(version_for(server), tmp_path / "home").sign_in(server.url, api.token)
@@ -66,8 +33,8 @@ def test_tasks_launch_machines_keep_their_data_on_a_volume_and_leave_nothing(sta
     task = {"image": "busybox", "volumes": ["data:/data"]}
     shown = client.apply(task | {"name": "write", "commands": ["echo kept >/data/note"]})
     assert re.search(rf"{kind} \({region}\).*{cloud.SMALL}", shown)
-    assert api.wait(api.post("runs/get", {"run_name": "write"}))["status"] == "done"
-    wait_for_none(cloud, api)
+    assert api.wait(api.find("write"))["status"] == "done"
+    wait_for_no_machine(cloud, api)
 
     retry = {"on_events": ["interruption"]}
     run = api.submit("cat /data/note", "sleep 600", **task, spot_policy="spot", retry=retry)
@@ -77,14 +44,14 @@ def test_tasks_launch_machines_keep_their_data_on_a_volume_and_leave_nothing(sta
     assert latest(api.wait(run, "pending"))["termination_reason"] == "interrupted_by_no_capacity"
     api.stop(run)
     api.wait(run)
-    wait_for_none(cloud, api)
+    wait_for_no_machine(cloud, api)
     api.post("volumes/delete", {"names": ["data"]})
     wait_until(lambda: not cloud.disks(), what="the disk's deletion")
     assert len(cloud.vms) == 2
 
 
-def test_a_server_killed_in_mid_call_has_one_machine_and_a_call_that_hangs_holds_up_nobody(start):
-    cloud, server = start("aws", "embedded")
+def test_a_server_killed_in_mid_call_has_one_machine_and_a_call_that_hangs_holds_up_nobody(deploy_with_cloud):
+    cloud, server = deploy_with_cloud("aws", "embedded")
     api, reached, released = server.api, threading.Semaphore(0), threading.Event()
 
     def hang():
@@ -106,6 +73,6 @@ def test_a_server_killed_in_mid_call_has_one_machine_and_a_call_that_hangs_holds
         wait_until(lambda: cloud.machines() == cloud.vms[:1], what="the second machine's end")
         server.kill()
         server.start()
-        wait_for_none(cloud, api)
+        wait_for_no_machine(cloud, api)
     finally:
         released.set()

@@ -41,7 +41,7 @@ def test_a_repo_is_cloned_with_the_users_key_and_no_other(
     configuration = {"name": "keyed", "commands": ["cat version"], "repos": repos, "resources": SMALL}
     client.apply(configuration, "--git-identity", str(origin.key.path))
 
-    run = api.wait(api.post("runs/get", {"run_name": "keyed"}))
+    run = api.wait(api.find("keyed"))
     assert api.logs(run) == b"first\n", latest(run)
 
     def rerun(private_key, **fields):

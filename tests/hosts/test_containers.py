@@ -37,7 +37,7 @@ def test_the_client_runs_a_private_image_on_the_host_that_can(server, api, fleet
         }
     )
 
-    run = api.wait(api.post("runs/get", {"run_name": "private"}))
+    run = api.wait(api.find("private"))
     assert (run["status"], api.logs(run)) == ("done", b"from the host\napp in /srv/code\n")
     assert (host.tmp / "out").read_text() == "private\n"
     assert LOGIN["password"] not in f"{run} {api.events()} {server.log()}"

@@ -20,11 +20,10 @@ from tests.support.clients import Client, version_for
 from tests.support.cloud_estate import cloud_fleet
 from tests.support.cloud_hosts import point_at
 from tests.support.clouds import new_cloud
-from tests.support.deployments import Deployment
 from tests.support.fleets import SMALL, SshFleet
 from tests.support.gateways import DOMAIN, REPLICA, Authority, GatewayHosts, Visitor, gateway_file
 from tests.support.machines import is_alive
-from tests.support.services import Redis
+from tests.support.servers import new_server, without_crashes
 from tests.support.waiting import wait_until
 
 pytestmark = needs_namespace
@@ -37,14 +36,11 @@ def start(request, lab, tmp_path):
         hosts = GatewayHosts(lab, authority)
         cloud = stack.enter_context(new_cloud(kind, hosts=hosts))
         settings |= {"acme_directory": authority.directory} if authority else {}
-        if mode == "embedded":
-            server = Deployment.embedded(tmp_path, **settings)
-        else:
-            postgres, redis = request.getfixturevalue("postgres"), stack.enter_context(Redis())
-            server = Deployment.production(tmp_path, postgres, redis, local_blocks=0, **settings)
-            del server.commands["worker-2"]
-        stack.enter_context(point_at(server, cloud))
-        stack.callback(lambda: pytest.fail(server.log()) if "Traceback" in server.log() else None)
+        settings |= {"local_blocks": 0} if mode == "production" else {}
+        server = point_at(new_server(stack, mode, tmp_path, request, **settings), cloud)
+        server.commands.pop("worker-2", None)
+        stack.enter_context(without_crashes(server))
+        stack.enter_context(server)
         stack.callback(check_keepers, hosts)
         stack.callback(lambda: server.processes and print(*server.api.events(), sep="\n"))  # If it fails.
         server.api.post("backends/create", cloud.config)

@@ -7,7 +7,7 @@ from contextlib import suppress
 import paramiko
 import pytest
 
-from tests.backends.test_contract import make_backend, prepare
+from tests.backends.support import make_backend, prepare
 from tests.hosts.marks import needs_namespace
 from tests.support.cloud_hosts import LabHosts
 from tests.support.clouds import new_cloud

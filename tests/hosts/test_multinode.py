@@ -81,7 +81,7 @@ def test_the_torchrun_example_sums_across_two_hosts(server, api, fleet, lab, tmp
     small = ("--cpu", "1..", "--memory", "0.1GB..", "--disk", "0.1GB..")
     client.cli("apply", "-d", "-y", "-f", "all-reduce.dstack.yml", *small)
 
-    lines(fleet, api.post("runs/get", {"run_name": "all-reduce"}))
+    lines(fleet, api.find("all-reduce"))
     for job in range(2):
         assert f"rank {job} of 2: the sum is 3" in client.cli("logs", "all-reduce", "--job", str(job))
 

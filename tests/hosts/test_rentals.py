@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.hosts.checks import wait_for_no_machine
 from tests.hosts.marks import needs_namespace
 from tests.support.api import latest
 from tests.support.attachments import Attachment
@@ -17,6 +18,7 @@ from tests.support.clouds import new_cloud
 from tests.support.deployments import Deployment
 from tests.support.lab import Lab
 from tests.support.proxied import Proxied
+from tests.support.servers import without_crashes
 from tests.support.waiting import wait_until
 
 pytestmark = [needs_namespace, pytest.mark.xdist_group("rentals")]
@@ -32,10 +34,9 @@ class Site:
     client: Client
 
     def wait_until_nothing_is_left(self):
-        listing = "/api/instances/list", {"only_active": True}
-        wait_until(lambda: not self.server.api.post(*listing), what="no instance")
         for cloud in self.clouds.values():
-            assert (cloud.machines(), cloud.leftovers()) == ([], [])
+            wait_for_no_machine(cloud, self.server.api)
+            assert cloud.leftovers() == []
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +59,8 @@ def shared_site(tmp_path_factory):
 
 @pytest.fixture
 def site(shared_site):
-    logged = len(shared_site.server.log())
-    yield shared_site
-    assert "Traceback" not in shared_site.server.log()[logged:]
+    with without_crashes(shared_site.server):
+        yield shared_site
     shared_site.wait_until_nothing_is_left()
 
 
@@ -83,7 +83,7 @@ def test_the_client_runs_a_task_to_done_on_each_backend(site):
         task = on(kind, name=kind, commands=["cat /in/note"], files=["note:/in/note"])
         assert re.search(rf"1 +{kind}", client.apply(task))
     for kind in KINDS:
-        run = api.post("runs/get", {"run_name": kind})
+        run = api.find(kind)
         assert output_of(api, run) == "sent along\n"
         assert latest(api.get(run))["job_provisioning_data"]["backend"] == kind
 
@@ -107,7 +107,7 @@ def test_a_job_has_its_images_environment_its_user_its_files_and_its_volume(site
     stranger = api.submit(**on("runpod", user="nobody"))
     bare = api.submit(**on("runpod", image=BARE_IMAGE))
 
-    told, *lines = output_of(api, api.post("runs/get", {"run_name": "as-app"})).splitlines()
+    told, *lines = output_of(api, api.find("as-app")).splitlines()
     cwd, uid, groups, environment = json.loads(told)
     assert (cwd, uid, sorted(groups), lines[:2]) == ("/app", 1000, [44, 1000], ["of the user", "more"])
     assert (environment["FROM_IMAGE"], environment["HOME"]) == ("two\nlines", "/home/app")

@@ -74,7 +74,7 @@ def test_updates_good_and_bad_a_rollback_and_a_drain_fail_no_request(
         return [row for row in fleet.instances() if row["status"] == "busy"]
 
     deploy("one")
-    run = api.post("runs/get", {"run_name": "web"})
+    run = api.find("web")
     wait_for("Replica is registered")
     wait_until(lambda: fetch(server.url, f"{run['service']['url']}version").status == 200, what="an answer")
     with calling(server, api) as versions:
@@ -112,6 +112,6 @@ def test_an_attached_service_shows_its_address_and_ends_at_its_max_duration(serv
         ada.write(SERVICE | {"files": [], "commands": commands, "max_duration": 15})
         console = ada.start("dstack", "apply", "-y")
         console.expect(f"/proxy/services/{api.project}/web/")
-        run = api.wait(api.post("runs/get", {"run_name": "web"}))
+        run = api.wait(api.find("web"))
     assert latest(run)["termination_reason"] == "max_duration_exceeded"
     assert not any("http.server" in command for command in host.commands())

@@ -46,7 +46,7 @@ def test_an_encrypted_key_is_refused_at_once(fleet, lab, key_type):
 
 
 @patient
-def test_a_closed_port_is_named_and_tried_again(fleet, lab):
+def test_a_closed_port_is_named(fleet, lab):
     host = lab.host()
     closed = host.entry(port=lab.host().port + 1)
     fleet.apply(closed)

@@ -1,13 +1,11 @@
 """Hosts that several projects or users share, as the real client shows them."""
 
 import re
-from uuid import uuid4
 
-from tests.e2e.test_cli import row
 from tests.hosts.marks import needs_namespace, patient
-from tests.hosts.test_attach import add_member
+from tests.support.api import add_member, add_project
 from tests.support.attachments import Attachment
-from tests.support.clients import Client
+from tests.support.clients import Client, row
 from tests.support.fleets import SMALL
 from tests.support.proxied import Proxied
 from tests.support.waiting import wait_until
@@ -15,12 +13,6 @@ from tests.support.waiting import wait_until
 pytestmark = patient
 
 HOLD = "echo $KEY $IFACE $(cat note) held; until [ -e release ]; do sleep 0.05; done"
-
-
-def add_project(api):
-    other = api.using(project=f"p-{uuid4().hex[:8]}")
-    api.post("/api/projects/create", {"project_name": other.project})
-    return other
 
 
 def test_an_importer_gets_its_share_and_attaches_and_serves_on_a_borrowed_host(
@@ -51,7 +43,7 @@ def test_an_importer_gets_its_share_and_attaches_and_serves_on_a_borrowed_host(
     (guest.home / "note").write_text("uploaded")
     task = {"name": "fit", "commands": [HOLD], "env": {"KEY": "${{ secrets.key }}"}, "files": ["note:note"]}
     guest.apply(task | there)
-    run = ann.post("runs/get", {"run_name": "fit"})
+    run = ann.find("fit")
     wait_until(lambda: "busy" in ann.get(run)["status_message"], what="a wait without `retry`")
     api.stop(brief, abort=True)
     ann.wait_for_output(run, b"held")
@@ -93,12 +85,12 @@ def test_idle_quota_is_borrowed_until_its_owner_wants_it_back(server, api, fleet
     refusal = guest.apply(both, status=1)
     assert f"it needs 2 GPUs, and `max_gpus.h100` of project {borrower.project} is 1" in refusal
     guest.apply(both | {"tags": {"dstackd-preemptible": "true"}})
-    spare = borrower.post("runs/get", {"run_name": "spare"})
+    spare = borrower.find("spare")
     borrower.wait_for_output(spare, b"held")
 
     # With a lower priority, and without `retry`.
     owner.apply({"name": "own", "commands": [HOLD], "resources": SMALL | {"gpu": "H100:1"}})
-    own = api.post("runs/get", {"run_name": "own"})
+    own = api.find("own")
     api.wait_for_output(own, b"held")
     wait_until(lambda: "quota" in borrower.get(spare)["status_message"], what="the borrower's reason")
     waiting = row(guest.cli("ps"), "spare")
@@ -129,4 +121,4 @@ def test_a_host_on_which_different_users_jobs_cannot_start_is_cordoned(server, a
     assert "Cordoned: 3 jobs of 2 users failed to start" in client.cli("fleet")
     assert f"cordoned by the server: 3 jobs of 2 users failed to start. {cause}" in client.cli("event")
     client.apply(task | {"name": "fourth"})
-    assert ann.wait(ann.post("runs/get", {"run_name": "fourth"}))["status"] == "done"
+    assert ann.wait(ann.find("fourth"))["status"] == "done"

@@ -11,11 +11,13 @@ from django_celery_beat.models import CrontabSchedule, PeriodicTask
 
 from dstackd.core.tallies import TASK_TIMES
 from dstackd.monitoring.health import check_loops, check_own_process, check_parts
+from dstackd.monitoring.lag import read_loops
 from dstackd.monitoring.models import Presence, Tally
 from dstackd.monitoring.pulse import Condition, Pulse
 from dstackd.monitoring.queues import examine_worker
 from dstackd.monitoring.totals import store_tallies
 from dstackd.schedule import SWEEP_SECONDS, add_missing_sweeps
+from dstackd.webhooks.actions import send_test
 from dstackd.webhooks.models import Delivery, Webhook
 from fleets.models import Fleet, Instance
 from runs.models import Job, Run
@@ -123,7 +125,7 @@ def test_a_worker_is_in_trouble_once_every_thread_has_long_been_busy_while_tasks
 
 
 @pytest.mark.usefixtures("sweeps")
-def test_a_sweep_that_is_disabled_deleted_overdue_or_failing_is_named():
+def test_a_sweep_that_is_paused_deleted_overdue_or_failing_is_named():
     assert [(check.name, check.is_ok) for check in check_loops()] == [(name, True) for name in SWEEP_SECONDS]
     for task in ("process_fleets", "process_gateways", "prune_code", "prune_metrics"):
         TASK_TIMES.observe(1, task, "ok")
@@ -144,8 +146,8 @@ def test_a_sweep_that_is_disabled_deleted_overdue_or_failing_is_named():
     assert found.keys() == {f"process_{kind}" for kind in ("runs", "volumes", "fleets", "gateways")} | {
         "prune_metrics"
     }
-    assert "disabled" in found["process_runs"]
-    assert "disabled" in found["process_volumes"]
+    assert "paused" in found["process_runs"]
+    assert "paused" in found["process_volumes"]
     assert "min overdue" in found["process_fleets"]
     assert "min overdue" in found["prune_metrics"]
     assert "latest sweep failed" in found["process_gateways"]
@@ -178,9 +180,16 @@ def test_lag_is_the_wait_of_due_work_and_not_the_wait_for_room(api, estate):
 @pytest.mark.usefixtures("sweeps")
 @pytest.mark.parametrize(("failures", "late"), [(0, ["process_webhooks"]), (1, [])])
 def test_a_due_delivery_is_lag_unless_its_receiver_is_down(failures, late):
-    webhook = Webhook.objects.create(name="chat", starts_after=0, failures=failures)
+    webhook = Webhook.objects.create(name="chat", starts_after=0, failures=failures, resume_at=ago(days=1))
     Delivery.objects.create(
         webhook=webhook, event_id=uuid4(), payload={}, created_at=ago(), due_at=ago(hours=1)
     )
 
     assert list(faults(check_loops())) == late
+
+
+def test_a_test_message_waits_from_when_it_was_asked_for(admin):
+    Webhook.objects.create(name="chat", starts_after=0, created_at=ago(days=30), resume_at=ago(days=30))
+    send_test(None, "chat", actor=admin)
+    lags = {loop.sweep: loop.lag for loop in read_loops(now=ago(hours=-1))}
+    assert lags["process_webhooks"] // timedelta(hours=1) == 1

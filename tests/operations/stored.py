@@ -7,6 +7,7 @@ from contextlib import closing
 
 from dstackd.core.encryption import key_of
 from tests.support.code import archive, upload
+from tests.support.command import run_to_end
 from tests.support.deployments import DSTACKD
 from tests.support.fleets import SshFleet
 from tests.support.keys import Key
@@ -43,8 +44,7 @@ def check_filled(api, run):
 
 def operate(server, *arguments, **variables):
     """Runs a command beside a deployment, with its settings, and leaves its jobs alone."""
-    options = {"cwd": server.folder, "capture_output": True, "text": True, "timeout": 120}
-    return subprocess.run([DSTACKD, *arguments], env=server.environment | variables, **options)
+    return run_to_end([DSTACKD, *arguments], env=server.environment | variables, cwd=server.folder)
 
 
 def execute(data_dir, sql):
@@ -76,3 +76,8 @@ def places_of_ciphertexts(data_dir, keys):
 
 def keys_in(data_dir):
     return (data_dir / "secret-key").read_text().split()
+
+
+def host_key(port):
+    command = ["ssh-keyscan", "-T", "60", "-t", "ed25519", "-p", str(port), "127.0.0.1"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]

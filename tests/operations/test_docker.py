@@ -15,7 +15,7 @@ from http.client import HTTPConnection
 import pytest
 import yaml
 
-from tests.operations.test_rotation import host_key
+from tests.operations.stored import host_key
 from tests.support import migrated
 from tests.support.api import Api
 from tests.support.clients import REPOSITORY

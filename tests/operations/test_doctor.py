@@ -7,13 +7,17 @@ from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from django.db import connection
 from redis import Redis
 
 from backends.models import Account, Stock
 from dstackd.command.doctor import doctor
+from dstackd.command.storage import explained_failures
 from dstackd.core.encryption import encrypt
+from dstackd.core.errors import CannotStart
 from dstackd.core.models import Installation
 from dstackd.operations.checkups import machine, services
+from dstackd.operations.checkups.estate import check_ciphertexts
 from dstackd.operations.checkups.public_url import check_public_urls
 from fleets.models import Instance
 from tests.operations.stored import tables_of
@@ -83,6 +87,18 @@ def test_it_names_what_is_wrong_in_production(estate, settings, tmp_path, closed
     assert found["hosts"].startswith("rack-0 of project main is unreachable.")
     assert found["backends"].endswith("were refused. Try `dstackd backend check --project main aws`.")
     assert "hunter2" not in output
+
+
+def test_a_database_that_was_only_migrated_needs_no_key(db, settings, tmp_path):
+    settings.SECRET_KEYS, settings.DATA_DIR = (), tmp_path
+    assert [check.is_ok for check in check_ciphertexts()] == [True]
+
+
+def test_a_connection_that_is_lost_on_the_way_is_no_crash(db):
+    cursor = connection.cursor()
+    cursor.close()
+    with pytest.raises(CannotStart, match="cannot be used: cursor already closed"), explained_failures():
+        cursor.execute("SELECT 1")
 
 
 def test_a_full_disk(settings, tmp_path, monkeypatch):

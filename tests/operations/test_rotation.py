@@ -1,7 +1,6 @@
 """`rotate-key`: through the real command, and its races inside this process."""
 
 import ast
-import subprocess
 from contextlib import closing
 from io import BytesIO
 
@@ -20,7 +19,7 @@ from dstackd.core.models.installation import host_key_seed, pin_host_key
 from dstackd.operations.backup_file import write_backup
 from dstackd.operations.ciphertexts import encrypt_again, take_census
 from dstackd.operations.snapshots import Snapshot, Table
-from tests.operations.stored import check_filled, keys_in, operate, places_of_ciphertexts
+from tests.operations.stored import check_filled, host_key, keys_in, operate, places_of_ciphertexts
 from tests.support.clients import REPOSITORY
 from tests.support.command import run_dstackd
 from tests.support.deployments import Deployment
@@ -38,11 +37,6 @@ FILLED = {
     "runs_repologin.encrypted_creds",
     "webhooks_webhook.encrypted_url",
 }
-
-
-def host_key(port):
-    command = ["ssh-keyscan", "-T", "60", "-t", "ed25519", "-p", str(port), "127.0.0.1"]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]
 
 
 def test_the_key_file_rotates_beside_a_running_server(used, data_dir, tmp_path):

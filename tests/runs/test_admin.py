@@ -3,7 +3,9 @@ from datetime import timedelta
 from uuid import uuid4
 
 import pytest
+from django.db import connection
 from django.test import Client
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from dstackd.core.actions.projects import create_project
@@ -269,6 +271,18 @@ def test_a_list_makes_as_many_queries_for_twenty_rows_as_for_one(console, submit
     assert len(many) == len(few)
     for column in ("spec", "demand", "placement", "encrypted_workload"):
         assert not any(f'"{column}"' in query for query in many)
+
+
+def test_the_page_of_a_waiting_run_makes_as_many_queries_for_six_jobs_as_for_two(console, api, estate):
+    def queries_for(replicas):
+        submitted = api.submit(type="service", port=80, replicas=replicas, retry=True)
+        estate.settle()
+        url = row_url(Run.objects.get(id=submitted["id"]))
+        with CaptureQueriesContext(connection) as queries:
+            assert "The project has no fleet" in text_of(console.get(url))
+        return sum('FROM "runs_job"' in query["sql"] for query in queries)
+
+    assert queries_for(2) == queries_for(6)
 
 
 def test_a_long_list_comes_in_pages(console, submit):

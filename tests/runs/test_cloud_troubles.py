@@ -6,7 +6,7 @@ from django.db import connection
 from backends.models import Stock
 from backends.surveys import reconcile_stock
 from dstackd.core.changes import Conflict
-from fleets.reconcilers import reconcile_fleet
+from fleets.fleet_reconciler import reconcile_fleet
 from runs import scheduler
 from runs.reconciler import reconcile_run
 from tests.support.passes import schedule_project

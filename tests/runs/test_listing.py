@@ -63,7 +63,7 @@ def test_fifty_runs_take_as_many_queries_as_one(api, estate):
             names(api)
         return len(queries)
 
-    assert queries_with(1) == queries_with(49) == 4
+    assert queries_with(1) == queries_with(49) == 5
 
 
 def test_cost_covers_every_submission_also_those_not_shown(api, estate):

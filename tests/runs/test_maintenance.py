@@ -5,7 +5,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from dstackd.core.models import Project
-from dstackd.usage.standing import Level, load_standing
+from dstackd.usage.overview import Level, load_overview
 from fleets.link.reports import Ended
 from fleets.local import join_local_fleet
 from fleets.models import Instance
@@ -205,7 +205,7 @@ def test_the_admin_previews_drains_shows_and_uncordons(admin, api, estate):
     assert states(api) == {"rack-0": "cordoned"}
     for url in (list_url(Instance), row_url(host), row_url(host.fleet), "/admin/"):
         assert console.shows_markup_as_text(url)
-    assert load_standing(Project.objects.all()).total == Level(busy=1, idle=1, cordoned=3)
+    assert load_overview(Project.objects.all()).total == Level(busy=1, idle=1, cordoned=3)
 
     console.act("drain", host, reason="New driver", requeue_all="on")
     estate.settle()

@@ -120,6 +120,15 @@ def test_a_cluster_takes_one_volume_for_all_nodes_but_not_one_for_each(sky, api)
 
 
 @on_runpod
+def test_a_login_gets_its_secret_whatever_white_space_is_around_the_name(sky, api, cloud):
+    sky.apply()
+    api.post("secrets/create_or_update", {"name": "pull", "value": "hush"})
+    api.submit(image="a", registry_auth={"username": "me", "password": "${{\tsecrets.pull\n}}"})
+    sky.work()
+    assert [vm.login for vm in cloud.machines()] == [("me", "hush")]
+
+
+@on_runpod
 def test_a_secret_that_is_gone_fails_the_job_before_anything_is_rented(sky, api, cloud):
     sky.apply()
     api.post("secrets/create_or_update", {"name": "pull", "value": "hush"})

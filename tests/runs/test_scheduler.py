@@ -153,6 +153,13 @@ def test_nobody_gets_onto_the_local_fleet_by_updating_a_global_admins_service(ap
     assert b"only global admins can change 'commands'" in update(lead, "id").content
     assert update(lead, "serve --fast", replicas=2).status == update(api, "id").status == 200
 
+    def roll_back(caller, num):
+        return caller.request("runs/rollback", {"run_name": "web", "deployment_num": num})
+
+    assert b"only global admins can change 'commands'" in roll_back(lead, 1).content  # Their own commands.
+    assert update(lead, "id", replicas=3).status == 200  # Deployment 4 only scales the admin's.
+    assert [roll_back(lead, 0).status, roll_back(lead, 4).status, roll_back(api, 1).status] == [200] * 3
+
 
 @pytest.mark.parametrize("column", ["spec", "demand"])
 def test_an_unreadable_job_fails_alone_and_leaves_its_seat_to_the_next(api, estate, column):

@@ -13,7 +13,7 @@ from runs.models import Job, Run
 from runs.reconciler import reconcile_run
 from runs.tenants import load_tenants
 from tests.runs.test_scheduler import QUEUED, placed_names
-from tests.support.api import latest
+from tests.support.api import latest, task
 from tests.support.passes import schedule_project
 
 SPARE = {"tags": {"dstackd-preemptible": "true"}}
@@ -72,13 +72,12 @@ def test_a_run_behind_the_next_is_told_its_estimated_start_while_there_is_one(ap
     assert "estimated" not in said(api, third)
 
 
-def test_remembered_tenants_are_those_that_a_fresh_load_gives(api, estate, monkeypatch):
+def test_remembered_tenants_are_those_that_a_fresh_load_gives(api, estate):
     def assert_alike(count):
         load = partial(load_tenants, [estate.project.id], with_launches=True, now=estate.now)
         assert sorted(remembered := load(with_prices=False)) == sorted(load(with_prices=True))
         assert len(remembered) == count
 
-    monkeypatch.setattr("runs.tenants.REMEMBERED_FROM", 1)
     estate.add_host(blocks=8, gpus=8)
     stopped, ended, _ = runs = [submit(api, f"firm-{number}", max_duration="1h") for number in range(3)]
     for run in *runs, submit(api, "spare", **SPARE):
@@ -213,8 +212,7 @@ def test_advice_is_taken_back_from_those_who_drop_out_of_the_head(api, estate):
     ],
 )
 def test_what_cannot_be_preemptible_is_refused(api, fields, cause):
-    with pytest.raises(AssertionError, match=cause):
-        api.submit(**fields)
+    assert cause in api.refused("runs/apply", {"plan": {"run_spec": task(**fields)}}).message
 
 
 def test_a_project_can_queue_every_run(api, estate):

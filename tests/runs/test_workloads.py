@@ -64,6 +64,14 @@ def test_a_member_may_use_a_secret_that_shows_nowhere_but_on_the_host(api, api_a
     assert "hunter2" not in json.dumps(shown) + str(list(Allocation.objects.values()))
 
 
+def test_a_job_gets_its_secret_whatever_white_space_is_around_the_name(api, estate):
+    estate.add_host()
+    api.post("secrets/create_or_update", {"name": "hub", "value": "hunter2"})
+    run = api.submit(env={"TOKEN": "${{\tsecrets.hub\n}}"})
+    estate.settle()
+    assert estate.workload(run)["env"]["TOKEN"] == "hunter2"
+
+
 def test_a_secret_deleted_before_the_start_fails_the_job_by_name(api, estate):
     estate.add_host()
     api.post("secrets/create_or_update", {"name": "hub", "value": "x"})

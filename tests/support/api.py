@@ -5,6 +5,7 @@ import http.client
 import json
 from dataclasses import dataclass
 from urllib.parse import urlencode, urlsplit
+from uuid import uuid4
 
 from tests.support.waiting import wait_until
 
@@ -107,6 +108,9 @@ class Api:
     def get(self, run):
         return self.post("runs/get", {"id": run["id"]})
 
+    def find(self, name):
+        return self.post("runs/get", {"run_name": name})
+
     def stop(self, *runs, abort=False):
         self.post("runs/stop", {"runs_names": [run["run_spec"]["run_name"] for run in runs], "abort": abort})
 
@@ -114,7 +118,9 @@ class Api:
         """Return the run once it has one of the statuses, or has finished."""
 
         def reached():
-            fresh = self.get(run)
+            body = {"id": run["id"], "statuses": statuses, "timeout": min(timeout, 10)}
+            reply = self.request("runs/wait", body)
+            fresh = reply.json if reply.status == 200 else self.get(run)  # Early releases lack the route.
             return fresh["status"] in (*statuses, *FINISHED) and fresh
 
         return wait_until(
@@ -142,3 +148,19 @@ class Api:
 
     def events(self, **filters):
         return [event["message"] for event in self.post("/api/events/list", {"ascending": True, **filters})]
+
+
+def add_project(api):
+    """With a name of its own. Return the API in it."""
+    other = api.using(project=f"p-{uuid4().hex[:8]}")
+    api.post("/api/projects/create", {"project_name": other.project})
+    return other
+
+
+def add_member(api, role):
+    """A new user. Return their name, and the API as them."""
+    name = f"u-{uuid4().hex[:8]}"
+    user = api.post("/api/users/create", {"username": name, "global_role": "user"})
+    members = {"members": [{"username": name, "project_role": role}]}
+    api.post(f"/api/projects/{api.project}/add_members", members)
+    return name, api.using(token=user["creds"]["token"])

@@ -27,8 +27,8 @@ _STAY_OFF_THE_NETWORK = [
 @contextmanager
 def chromium_page(url, **options):
     """Fails on the way out if a script crashed, or a page or its files did not load from loopback."""
-    executable = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert executable, "The browser tests need Chromium. Install the package `chromium`."
+    is_installed = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert is_installed, "The browser tests need Chromium. Install the package `chromium`."
     problems = []
 
     def check(response):

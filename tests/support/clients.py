@@ -23,6 +23,12 @@ def client_python(version):
     return python
 
 
+def row(table, first_cell):
+    """The one line of a printed table that starts so."""
+    [line] = [line for line in table.splitlines() if line.split()[:1] == [first_cell]]
+    return line
+
+
 class Client:
     """One user's copy of a client. It works in its scratch `HOME`."""
 
@@ -43,17 +49,8 @@ class Client:
 
     def cli(self, *arguments, status=0):
         """Return all that `dstack` prints."""
-        command, environment = (
-            [client_python(self.version).with_name("dstack"), *arguments],
-            self.environment(),
-        )
-        # A fork is too late for another account, or for variables that the client reads as it is imported.
-        if self.as_user(command) != command or environment.keys() != Client.environment(self).keys():
-            return self._run(command, status)
-        with tempfile.NamedTemporaryFile() as output:
-            streams = {"stdout": output.name, "stderr": output.name}
-            ended = run_forked(command, env=environment, cwd=self.home, timeout=120, **streams)
-            return _output(subprocess.CompletedProcess(command, ended, output.read()), status)
+        command = [client_python(self.version).with_name("dstack"), *arguments]
+        return self._fork(command, status) if self._can_fork() else self._run(command, status)
 
     def apply(self, configuration, *arguments, status=0):
         """`dstack apply -d -y` of a task, unless it has another `type`."""
@@ -61,7 +58,10 @@ class Client:
         return self.cli("apply", "-f", "run.dstack.yml", "-d", "-y", *arguments, status=status)
 
     def script(self, source, *arguments):
-        return self._run([client_python(self.version), "-I", "-c", source, *arguments], 0)
+        python = client_python(self.version)
+        if self._can_fork():
+            return self._fork([python.with_name("dstack"), *arguments], 0, source=source)
+        return self._run([python, "-I", "-c", source, *arguments], 0)
 
     def environment(self):
         self._update_mark.touch()
@@ -69,6 +69,16 @@ class Client:
 
     def as_user(self, command):
         return command
+
+    def _can_fork(self):
+        """It is too late for another account, or for variables that the client reads as it is imported."""
+        return not self.as_user([]) and self.environment().keys() == Client.environment(self).keys()
+
+    def _fork(self, command, status, **options):
+        with tempfile.NamedTemporaryFile() as output:
+            options |= {"stdout": output.name, "stderr": output.name}
+            ended = run_forked(command, env=self.environment(), cwd=self.home, timeout=120, **options)
+            return _output(subprocess.CompletedProcess(command, ended, output.read()), status)
 
     def _run(self, command, status):
         process = subprocess.run(

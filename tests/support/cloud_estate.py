@@ -2,10 +2,10 @@
 
 from datetime import timedelta
 
-from fleets.cloud.clusters import due_group_ids, reconcile_placement_group
 from fleets.cloud.machines import due_machine_ids, reconcile_machine
+from fleets.cloud.placement_groups import due_group_ids, reconcile_placement_group
+from fleets.fleet_reconciler import reconcile_fleet
 from fleets.models import Instance
-from fleets.reconcilers import reconcile_fleet
 from fleets.volumes.reconciler import due_volume_ids, reconcile_volume
 from runs.reconciler import reconcile_run
 from tests.support.clouds import connect

@@ -11,6 +11,8 @@ import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support.keys import self_sign
+
 GIT = shutil.which("git")
 TOKEN = "t0ken-of-the-private-repo"
 AWKWARD_FILES = {
@@ -112,9 +114,7 @@ class GitServer(ThreadingHTTPServer):
         self.passwords = set()
         self.certificate = folder / "certificate.pem"
         if tls:
-            request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=git"
-            files = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "key.pem", "-out", self.certificate]
-            subprocess.run([*request.split(), *files], cwd=folder, check=True, capture_output=True)
+            self_sign("127.0.0.1", self.certificate, folder / "key.pem")
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(self.certificate, folder / "key.pem")
             self.socket = context.wrap_socket(self.socket, server_side=True)

@@ -43,11 +43,6 @@ def server_environment(folder, **settings):
     }
 
 
-def can_fork(environment):
-    """A fork is too late for the interpreter's own variables."""
-    return not any(name.startswith(("PYTHON", "LANG", "LC_")) for name in environment)
-
-
 def kill_processes_of(folder):
     """End the agents and jobs that a test's server left running. Their command lines name the folder."""
     for process in psutil.process_iter(["cmdline"]):
@@ -122,7 +117,7 @@ class Deployment:
         """Start one process without waiting. Return how long its log was."""
         mark, log = len(self.log(name)), self.folder / f"{name}.log"
         command, place = [DSTACKD, *self.commands[name]], {"env": self.environment, "cwd": self.folder}
-        if self.FORKS and can_fork(self.environment):
+        if self.FORKS:
             self.processes[name] = Fork(command, stdout=log, stderr=log, **place)
         else:
             with log.open("ab") as file:

@@ -12,11 +12,12 @@ from backends.resources import CpuArch, GpuVendor
 from dstackd.core.changes import atomic_changes
 from dstackd.core.encryption import decrypt
 from fleets.contact import note_contact
+from fleets.fleet_reconciler import due_fleet_ids, reconcile_fleet
+from fleets.instance_reconciler import due_instance_ids, reconcile_instance
 from fleets.instances import add_instances, finish_termination
 from fleets.link.observations import store_reports
 from fleets.link.reports import Ended, HostFacts, Output, Started
 from fleets.models import Allocation, Fleet, Instance
-from fleets.reconcilers import due_fleet_ids, due_instance_ids, reconcile_fleet, reconcile_instance
 from runs.models import Job, Run
 from runs.parameter_sweeps.reconciler import due_parameter_sweep_ids, reconcile_parameter_sweep
 from runs.queue import waiting_project_ids

@@ -7,7 +7,6 @@ import atexit
 import gc
 import json
 import os
-import pkgutil
 import runpy
 import select
 import signal
@@ -15,36 +14,37 @@ import subprocess
 import sys
 import threading
 import time
-import zoneinfo
+import warnings
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 
-# A name that ends in a dot stands for each module of that package.
 _PRELOADED = {
-    "dstack": """
-        git paramiko questionary requests rich.markdown rich_argparse
-        dstack._internal.core.models. dstack._internal.server.schemas.
-    """,
+    "dstack": "dstack._internal.cli.main dstack.api",
+    # Of dstackd itself only what every role loads, so that no role gets by on another's imports.
     "dstackd": """
-        asyncssh celery.app.base celery.beat celery.worker.consumer celery.apps.worker cron_descriptor crontab
-        cryptography.fernet django.contrib.admin django.core.handlers.wsgi django.core.management
-        django.db.backends.postgresql.base django.db.backends.sqlite3.base django.db.migrations.executor
-        django.template.defaulttags django.test kombu.transport.redis pygments.lexers requests
-        uvicorn.protocols.http.httptools_impl uvloop yaml
-        backends.capabilities backends.market fleets.agent.protocol
-        fleets.decisions. fleets.specs. runs.decisions. runs.specs.
+        asyncssh celery.apps.worker celery.concurrency.thread celery.worker.components celery.worker.consumer
+        django.core.handlers.wsgi django.db.backends.postgresql.base django.db.backends.sqlite3.base
+        kombu.transport.redis pygments.lexers uvicorn.protocols.http.httptools_impl uvloop
+        dstackd.command.commands dstackd.command.main
     """,
 }
+# The client reads these as it is imported. Each of its forks works in its own home folder.
+_PARENTS_ENVIRONMENT = {"HOME": "/proc/self/cwd", "COLUMNS": "400"}
+_SETTINGS = "dstackd.settings"
 _asking = threading.Lock()
-_kept = []
 
 
 class Fork:
-    """Like a `subprocess.Popen` whose streams go to the end of files. `command[0]` is the script."""
+    """Like a `subprocess.Popen` whose streams go to the end of files. `command[0]` is the script.
 
-    def __init__(self, command, *, env, cwd, stdout, stderr):
+    With `source`, that code runs in the script's place.
+    """
+
+    def __init__(self, command, *, env, cwd, stdout, stderr, source=None):
         self.args, self.returncode = command, None
-        self.pid = self._ask({"command": command, "env": env, "cwd": cwd, "stdout": stdout, "stderr": stderr})
+        place = {"env": env, "cwd": cwd, "stdout": stdout, "stderr": stderr}
+        self.pid = self._ask({"command": command, "source": source, **place})
 
     def poll(self):
         if self.returncode is None:
@@ -88,7 +88,8 @@ def _parent_for(script):
     parent = subprocess.Popen(
         # Isolated, so that this folder's modules shadow none.
         [script.with_name("python"), "-I", __file__, script.name],
-        env={"PATH": os.environ["PATH"], "HOME": "/nonexistent"},
+        env={"PATH": os.environ["PATH"], **_PARENTS_ENVIRONMENT},
+        cwd="/",
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -98,18 +99,47 @@ def _parent_for(script):
 
 
 def _preload(program):
+    """Return the Django settings that were read on the way."""
     gc.disable()
-    for name in _PRELOADED[program].split():
-        module = import_module(name.removesuffix("."))
-        for member in pkgutil.iter_modules(module.__path__, name) if name.endswith(".") else ():
-            import_module(member.name)
-    if program == "dstackd":
-        _kept.extend(map(zoneinfo.ZoneInfo, zoneinfo.available_timezones()))  # Beat's models read them all.
-        assert not sys.modules["django.conf"].settings.configured, "Each fork has settings of its own."
-    else:  # These look at the home folder or the terminal as they are imported.
-        assert not sys.modules.keys() & {"dstack._internal.cli", "dstack._internal.core.services.repos"}
+    with warnings.catch_warnings(action="ignore"):
+        if program == "dstackd":
+            _set_up_django()
+        for name in _PRELOADED[program].split():
+            import_module(name)
     gc.freeze()
     gc.enable()
+    return _forget_settings() if program == "dstackd" else {}
+
+
+def _set_up_django():
+    import django
+    from django.db.migrations.loader import MigrationLoader
+
+    os.environ["DJANGO_SETTINGS_MODULE"] = _SETTINGS
+    django.setup()
+    MigrationLoader(None)
+
+
+def _forget_settings():
+    """Have Django load them afresh. Return those that it has been asked for, but the database's."""
+    from django.conf import settings
+    from django.db import connections
+    from django.utils.functional import empty
+
+    own = vars(sys.modules.pop(_SETTINGS))
+    asked = {name: own[name] for name in vars(settings) if name in own and name != "DATABASES"}
+    settings._wrapped = empty
+    for connection in connections.all(initialized_only=True):  # Models ask it how long a name may be.
+        del connections[connection.alias]
+    vars(connections).pop("settings")
+    connections._settings = None
+    return asked
+
+
+def _has_settings(wanted):
+    with suppress(Exception):  # The script itself says what is wrong with them.
+        return wanted.items() <= runpy.run_module(_SETTINGS).items()
+    return False
 
 
 def _serve():
@@ -124,7 +154,7 @@ def _serve():
     os._exit(0)
 
 
-def _become(command, env, cwd, stdout, stderr):
+def _become(settings_read, command, source, env, cwd, stdout, stderr):
     appending = os.O_WRONLY | os.O_APPEND | os.O_CREAT
     for number, (path, flags) in enumerate(
         [(os.devnull, os.O_RDONLY), (stdout, appending), (stderr, appending)]
@@ -132,12 +162,20 @@ def _become(command, env, cwd, stdout, stderr):
         os.dup2(opened := os.open(path, flags, 0o600), number)
         os.close(opened)
     os.chdir(cwd)
+    os.environ.clear()
     os.environ.update(env)
+    # A fork is too late for the interpreter's own variables, and for settings that imports have used.
+    if any(name.startswith(("PYTHON", "LANG", "LC_", "LD_")) for name in env) or (
+        settings_read and not _has_settings(settings_read)
+    ):
+        os.execv(command[0], command)
     time.tzset()
     sys.argv = command
-    runpy.run_path(command[0], run_name="__main__")
+    if source is None:
+        runpy.run_path(command[0], run_name="__main__")
+    else:
+        exec(source, {"__name__": "__main__"})
 
 
 if __name__ == "__main__":
-    _preload(sys.argv[1])
-    _become(**_serve())
+    _become(_preload(sys.argv[1]), **_serve())

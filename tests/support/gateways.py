@@ -11,6 +11,7 @@ import urllib.request
 from contextlib import suppress
 
 from tests.support.cloud_hosts import LabHosts
+from tests.support.keys import self_sign
 from tests.support.machines import SYSTEM_PATH
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
@@ -130,16 +131,7 @@ class Authority:
 
     def __enter__(self):
         key, configuration = self._folder / "pebble.key", self._folder / "pebble.json"
-        request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=pebble"
-        names = [
-            "-addext",
-            f"subjectAltName=IP:{self._address}",
-            "-keyout",
-            key,
-            "-out",
-            self.own_certificate,
-        ]
-        subprocess.run([*request.split(), *names], check=True, capture_output=True)
+        self_sign(self._address, self.own_certificate, key)
         settings = {
             "listenAddress": f"{self._address}:{self._acme}",
             "managementListenAddress": f"{self._address}:{self._management}",

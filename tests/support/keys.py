@@ -1,5 +1,6 @@
-"""SSH keys, in the forms that users have on their disks."""
+"""SSH keys, in the forms that users have on their disks, and keys for TLS."""
 
+import subprocess
 from base64 import b64decode, b64encode
 from hashlib import sha256
 
@@ -19,6 +20,13 @@ _KINDS = {
     "rsa-pem": (lambda: rsa.generate_private_key(65537, 2048), PrivateFormat.TraditionalOpenSSL),
 }
 KEY_TYPES = tuple(_KINDS)
+
+
+def self_sign(address, certificate, key):
+    """Write a TLS certificate for an IP address, and its key, to these paths."""
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    files = ["-addext", f"subjectAltName=IP:{address}", "-keyout", key, "-out", certificate]
+    subprocess.run([*request.split(), *files], check=True, capture_output=True)
 
 
 class Key:

@@ -24,7 +24,7 @@ def add_sqlite_database(data_dir):
     """Unless the folder has one."""
 
     def make(folder):
-        _migrate(folder)
+        migrate(folder)
         with closing(sqlite3.connect(folder / _SQLITE_FILE)) as database:
             database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         (folder / _SQLITE_FILE).chmod(0o600)
@@ -40,7 +40,7 @@ def create_postgres_database(postgres):
 
     def make(folder):
         source = postgres.create_database()
-        _migrate(folder, DSTACKD_DATABASE_URL=source, DSTACKD_REDIS_URL="redis://127.0.0.1:1/0")
+        migrate(folder, database_url=source)
         postgres.dump(source, folder / "dump")
         return folder / "dump"
 
@@ -50,9 +50,13 @@ def create_postgres_database(postgres):
     return url
 
 
-def _migrate(data_dir, **variables):
+def migrate(data_dir, *target, database_url=None):
+    """To the end, or forwards or back to the `target`: an app and one of its migrations."""
     command = [sys.executable, REPOSITORY / "manage.py", "migrate", "--skip-checks", "--verbosity", "0"]
-    subprocess.run(command, env={"DSTACKD_DATA_DIR": str(data_dir), **variables}, check=True)
+    environment = {"DSTACKD_DATA_DIR": str(data_dir)}
+    if database_url:
+        environment |= {"DSTACKD_DATABASE_URL": database_url, "DSTACKD_REDIS_URL": "redis://127.0.0.1:1/0"}
+    subprocess.run([*command, *target], env=environment, check=True)
 
 
 def _made_once(kind, make):

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 from tests.support.api import latest
+from tests.support.fleets import SMALL
 from tests.support.ports import free_ports
 from tests.support.waiting import wait_until
 
 _REPLICA = Path(__file__).with_name("probed_replica.py").read_text()
-_SMALL = {"cpu": "1..", "memory": "0.1GB..", "disk": "0.1GB.."}
 
 
 def probe(url="/health", **fields):
@@ -30,7 +30,7 @@ class Probed:
             "env": {"REPLICA": _REPLICA, **(env or {})},
             "port": self.port,
             "probes": list(probes),
-            "resources": _SMALL,
+            "resources": SMALL,
             **fields,
         }
 
@@ -39,7 +39,7 @@ class Probed:
         self.api.post("runs/apply", {"plan": {"run_spec": spec}, "force": True})
 
     def get(self):
-        return self.api.post("runs/get", {"run_name": self.name})
+        return self.api.find(self.name)
 
     def replica(self, num=0):
         return latest(self.get(), num)

@@ -24,8 +24,8 @@ from dstackd.core.actions.users import create_user
 from dstackd.core.models import GlobalRole, Member, User
 from dstackd.usage.ledger import catch_up
 from dstackd.usage.models import Entry, Mark, Reading
+from dstackd.usage.overview import Level
 from dstackd.usage.readings import PERIODS
-from dstackd.usage.standing import Level
 from fleets.models import BlockClaim, Fleet, Link, PriceChange, UsageSample
 from runs.actions import apply_run
 from runs.models import Run

@@ -13,7 +13,7 @@ from dstackd.usage.tasks import record_usage
 from fleets.link.reports import Ended
 from runs.models import Job
 from tests.support.api import latest
-from tests.usage.test_ledger import at, job, machine, record, volume
+from tests.usage.past import at, job, machine, record, volume
 
 GPU = {"resources": {"gpu": 1}}  # A dollar an hour.
 

@@ -7,8 +7,8 @@ from django.utils import timezone
 
 from dstackd.core.models import Project, User
 from dstackd.usage.models import Entry, Reading
+from dstackd.usage.overview import Level, load_overview
 from dstackd.usage.readings import PERIODS, add_look, load_history
-from dstackd.usage.standing import Level, load_standing
 from fleets.models import Instance
 from fleets.models.volumes import Volume
 from runs.models import Job, Run
@@ -50,11 +50,11 @@ def test_each_gpu_is_busy_idle_changing_or_down(api, admin, estate, account):
         Instance.objects.filter(id=hosts[name].id).update(**fields)
     Volume.objects.create(project=estate.project, account=account, user=admin, spec={}, price=0.5)
 
-    standing = load_standing(Project.objects.all())
+    overview = load_overview(Project.objects.all())
 
-    assert standing.total == Level(busy=4, idle=3, changing=8, down=3 + 4 + 5, spend=14.5)
-    assert standing.gpus_by_type == {"H100:80GB": {"busy": 4, "idle": 3, "changing": 8, "down": 12}}
-    assert sorted(map(str, standing.down_hosts)) == ["short-0", "unhealthy-0", "unreachable-0"]
+    assert overview.total == Level(busy=4, idle=3, changing=8, down=3 + 4 + 5, spend=14.5)
+    assert overview.gpus_by_type == {"H100:80GB": {"busy": 4, "idle": 3, "changing": 8, "down": 12}}
+    assert sorted(map(str, overview.down_hosts)) == ["short-0", "unhealthy-0", "unreachable-0"]
 
 
 def test_the_queue_is_in_order_with_reasons_and_failures_have_their_cause(api, admin, estate):
@@ -101,7 +101,7 @@ def test_a_member_sees_only_their_projects_and_not_the_servers_health(
     for project, cost in ((estate.project, 7), (other_project, 900)):
         Entry.objects.create(day=timezone.now().date(), project=project, kind="idle", cost=cost)
         Entry.objects.create(day="2020-01-01", project=project, kind="idle", cost=cost)
-    add_look(load_standing(Project.objects.all()).by_project, now=timezone.now())
+    add_look(load_overview(Project.objects.all()).by_project, now=timezone.now())
 
     mine, everything = sections(viewer, period="week"), sections(Console(admin), period="unheard of")
 

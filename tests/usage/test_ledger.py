@@ -1,6 +1,5 @@
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 from django.db import OperationalError, connection, transaction
@@ -15,47 +14,17 @@ from dstackd.usage.metering import Amounts
 from dstackd.usage.models import Entry, Reading
 from dstackd.usage.reports import Grouping, summarize, total_of
 from dstackd.usage.tasks import record_usage
-from fleets.models import Fleet, Launch, PriceChange, UsageSample
+from fleets.models import Launch, PriceChange, UsageSample
 from fleets.models.volumes import Volume
 from runs.models import Job, Run
-from tests.support.estate import BARE_FLEET, hardware
-from tests.support.history import past_instance, past_launch, past_run, past_sample, save
-
-START = datetime(2024, 2, 29, 20, tzinfo=UTC)  # Four hours before a month's end.
-
-
-def at(hours):
-    return None if hours is None else START + timedelta(hours=hours)
-
-
-def record(hours):
-    catch_up(now=at(hours) + SETTLING_TIME)
+from tests.core.racing import at_once
+from tests.support.history import past_launch, past_sample, save
+from tests.usage.past import at, job, machine, record, volume
 
 
 def ledger(*group_by):
     rows = summarize(Entry.objects.all(), [Grouping(name) for name in group_by])
     return {tuple(labels.values()): pytest.approx(amounts) for labels, amounts in rows}
-
-
-def machine(project, start, end=None, *, kind="ssh", price=0.0, gpus=4, blocks=None):
-    fleet = Fleet.objects.create(
-        project=project, name=f"f{Fleet.objects.count()}", kind=kind, spec=BARE_FLEET
-    )
-    instance = past_instance(fleet, 0, hardware(gpus=gpus), at(start), at(end), price=price, blocks=blocks)
-    save(instance, *[PriceChange(instance=instance, since=at(start), price=price)] * (kind == "ssh"))
-    return instance
-
-
-def job(instance, blocks, user, start, end=None):
-    rows = past_run(instance, blocks, user, f"r{Run.objects.count()}", at(start), at(end))
-    save(*rows)
-    return rows[0]
-
-
-def volume(account, start, end=None, *, price):
-    project, name = account.project, f"v{Volume.objects.count()}"
-    fields = {"price": price, "created_at": at(start), "deleted_at": at(end), "spec": {}}
-    return Volume.objects.create(project=project, account=account, user=project.owner, name=name, **fields)
 
 
 def test_the_first_sweep_counts_what_was_stored_before_it_and_splits_the_months(project, admin, account):
@@ -146,15 +115,11 @@ def test_two_sweeps_that_loaded_the_same_time_add_it_once(project):
             both_have_loaded.wait()
         return execute(sql, *rest)
 
-    def sweep(_):
-        try:
-            with connection.execute_wrapper(meet_before_writing):
-                record(3)
-        finally:
-            connection.close()
+    def sweep():
+        with connection.execute_wrapper(meet_before_writing):
+            record(3)
 
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(sweep, range(2)))
+    at_once([sweep, sweep])
 
     assert total_of(Entry.objects.all()).cost == pytest.approx(3)
 

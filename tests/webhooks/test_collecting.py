@@ -10,12 +10,7 @@ from dstackd.core.models import Event, EventTarget
 from dstackd.webhooks import collecting
 from dstackd.webhooks.models import Bookmark, Delivery, Webhook
 from dstackd.webhooks.tasks import process_webhooks
-
-
-def record(subject, *messages):
-    with atomic_changes() as changes:
-        for message in messages:
-            changes.record(message, subject)
+from tests.webhooks.messages import record
 
 
 def test_a_failed_run_is_one_setting_and_its_facts_are_fields(hooks, api, estate):

@@ -9,8 +9,7 @@ from tests.core.api.rows import everything_stored
 from tests.support.browser import MARKUP, Console, list_url, row_url, text_of
 from tests.support.deployments import Deployment
 from tests.support.waiting import wait_until
-from tests.webhooks.test_collecting import record
-from tests.webhooks.test_sending import is_signed
+from tests.webhooks.messages import is_signed, record
 
 REFUSALS = [
     ({"name": "a b"}, "name of a webhook"),

@@ -1,5 +1,3 @@
-import base64
-import hmac
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from datetime import timedelta
 
@@ -11,15 +9,7 @@ from dstackd.webhooks.collecting import collect_events
 from dstackd.webhooks.models import Webhook
 from tests.support.receivers import Receiver, answer, hang
 from tests.support.waiting import wait_until
-from tests.webhooks.test_collecting import record
-
-
-def is_signed(posted, secret):
-    """As a receiver checks it."""
-    key = base64.b64decode(secret.removeprefix("whsec_"))
-    signed = f"{posted.headers['webhook-id']}.{posted.headers['webhook-timestamp']}.".encode() + posted.body
-    expected = "v1," + base64.b64encode(hmac.digest(key, signed, "sha256")).decode()
-    return expected in posted.headers["webhook-signature"].split()
+from tests.webhooks.messages import is_signed, record
 
 
 def states(hooks, name="hook"):

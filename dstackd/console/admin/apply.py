@@ -15,7 +15,7 @@ from django.utils.crypto import salted_hmac
 from dstackd.console.admin.pasting import key_files, read_pasted, with_keys
 from dstackd.console.admin.plans import Fields, Plan, make_plan
 from dstackd.console.admin.project_choice import project_field
-from dstackd.core.admin.pages import actor_of, has_role, page, render
+from dstackd.core.admin.pages import actor_of, has_role, page, posted, render
 from dstackd.core.admin.sections import Section, page_url, spec_section
 from dstackd.core.errors import Forbidden, Refused
 from dstackd.core.models import ProjectRole, User
@@ -84,7 +84,7 @@ def apply(request: HttpRequest) -> HttpResponse:
     if not has_role(request, ProjectRole.USER):
         raise Forbidden(f"Applying takes the role '{ProjectRole.USER}' in a project.")
     user = actor_of(request)
-    form = ApplyForm(request.POST if request.method == "POST" else None, user)
+    form = ApplyForm(posted(request), user)
     if (configuration := form.configuration()) is None:
         return render(request, "admin/apply.html", "Apply", form=form)
     project, notice = form.cleaned_data["project"], ""

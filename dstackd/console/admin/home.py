@@ -19,10 +19,11 @@ from dstackd.core.admin.cells import Tone, dollars
 from dstackd.core.admin.pages import actor_of, page, render
 from dstackd.core.admin.sections import Chart, Columns, Section, Series, Tile, Tiles, link
 from dstackd.core.models import Project, User
+from dstackd.core.specs.sharing import month_of
 from dstackd.monitoring.health import Check, check_loops, check_parts
+from dstackd.usage.overview import Level, Overview, load_overview
 from dstackd.usage.readings import PERIODS, Period, load_history
 from dstackd.usage.reports import entries_for, total_of
-from dstackd.usage.standing import Level, Standing, load_standing
 from fleets.models import Instance
 
 MAX_DOWN_HOSTS = 4
@@ -65,24 +66,24 @@ def home(request: HttpRequest) -> HttpResponse:
     user, now = actor_of(request), timezone.now()
     period = chosen if (chosen := request.GET.get("period", "")) in PERIODS else "day"
     projects = visible_projects(user)
-    standing = load_standing(projects)
-    sections: list[Section] = list(first_steps(request, projects, has_machines=bool(standing.levels)))
+    overview = load_overview(projects)
+    sections: list[Section] = list(first_steps(request, projects, has_machines=bool(overview.levels)))
     health = [ServerHealth(check_parts(), check_loops())] if user.is_global_admin else []
-    has_figures = bool(standing.levels) or not sections
+    has_figures = bool(overview.levels) or not sections
     if health and not (has_figures and health[0].is_ok):  # While a part is down, the figures may be stale.
         sections.append(health.pop())
     if has_figures:
         sections += [
-            _tiles(user, standing.total, now),
+            _tiles(user, overview.total, now),
             Columns(_charts(projects, PERIODS[period], now)),
-            Columns([_gpu_types(standing), queue_table(projects, int(standing.total.queued), now)]),
+            Columns([_gpu_types(overview), queue_table(projects, int(overview.total.queued), now)]),
             Columns([failures_table(projects, now), *health]),
         ]
     return render(request, "admin/home.html", "Home", sections=sections, periods=list(PERIODS), period=period)
 
 
 def _tiles(user: User, level: Level, now: datetime) -> Tiles:
-    month = now.date().replace(day=1)
+    month = month_of(now)
     spent = total_of(entries_for(user, month, month))
     gpus = level.busy + level.idle + level.changing + level.cordoned + level.down
     usage_url = (
@@ -120,13 +121,13 @@ def _charts(projects: QuerySet[Project], period: Period, now: datetime) -> list[
     ]
 
 
-def _gpu_types(standing: Standing) -> GpuTypes:
-    by_type: Mapping[str, Counter[str]] = standing.gpus_by_type
+def _gpu_types(overview: Overview) -> GpuTypes:
+    by_type: Mapping[str, Counter[str]] = overview.gpus_by_type
     bars = [
         (name, states.total(), [(states[it], _LABELS[it], tone) for it, tone in _TONES.items() if states[it]])
         for name, states in sorted(by_type.items(), key=lambda item: (-item[1].total(), item[0]))
     ]
-    hosts = {"down": standing.down_hosts, "cordoned": standing.cordoned_hosts}
+    hosts = {"down": overview.down_hosts, "cordoned": overview.cordoned_hosts}
     down = [(host, _TONES[state]) for state in hosts for host in sorted(hosts[state], key=str)]
     shown = [(link(Instance, host.id, host), host.trouble, tone) for host, tone in down[:MAX_DOWN_HOSTS]]
     return GpuTypes(bars, shown, len(down) - len(shown))

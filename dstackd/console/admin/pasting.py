@@ -12,7 +12,7 @@ from dstackd.core.specs.problems import describe_problems
 from dstackd.core.text import as_sentences
 from fleets.specs.fleet import FleetConfiguration
 from fleets.specs.ssh import SshKey
-from runs.interpolation import fill, references
+from runs.probes.env_references import with_probes_filled
 from runs.specs.base import BaseRunConfiguration
 from runs.specs.files import AnyConfiguration, parse_configuration
 from runs.specs.service import ServiceConfiguration
@@ -25,11 +25,12 @@ def read_pasted(text: str) -> AnyConfiguration:
     """Raises `Refused`, with a line for each problem."""
     try:
         configuration = parse_configuration(text.encode())
+        if not (problems := list(_needs_of_the_client(configuration))):
+            if isinstance(configuration, ServiceConfiguration):
+                return with_probes_filled(configuration)
+            return configuration
     except ValidationError as error:
         problems = [(problem["loc"], problem["msg"]) for problem in describe_problems(error)]
-    else:
-        if not (problems := list(_needs_of_the_client(configuration))):
-            return _with_probes_filled(configuration)
     root = yaml.compose(text.removeprefix("\ufeff"), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     raise Refused("\n".join(_locate(root, path, message) for path, message in problems[:MAX_PROBLEMS]))
 
@@ -70,36 +71,12 @@ def _needs_of_the_client(configuration: AnyConfiguration) -> Iterator[tuple[Sequ
     if isinstance(configuration, BaseRunConfiguration):
         for name in filter(configuration.uses, ("repos", "files")):
             yield [name], "Only the client can upload code. Use `dstack apply`, or fetch it in `commands`"
-    env = getattr(configuration, "env", {})
-    for name, value in env.items():
+    for name, value in getattr(configuration, "env", {}).items():
         if isinstance(value, EnvSentinel):
             yield (
                 ["env", name],
                 f"It has no value. Write `{name}=value`, or `{name}=${{{{ secrets.{name} }}}}`",
             )
-    if isinstance(configuration, ServiceConfiguration):
-        for position, probe in enumerate(configuration.probes or ()):
-            for text in (probe.url or "", probe.body or "", *(header.value for header in probe.headers)):
-                for reference in references(text):
-                    if reference.startswith("env.") and reference.removeprefix("env.") not in env:
-                        yield ["probes", position], f"`{reference}` is not in `env`. Add it there"
-
-
-def _with_probes_filled(configuration: AnyConfiguration) -> AnyConfiguration:
-    if not isinstance(configuration, ServiceConfiguration) or not configuration.probes:
-        return configuration
-    values = {f"env.{name}": str(value) for name, value in configuration.env.items()}
-    probes = [
-        probe.model_copy(
-            update={
-                "url": probe.url and fill(probe.url, values),
-                "body": probe.body and fill(probe.body, values),
-                "headers": [it.model_copy(update={"value": fill(it.value, values)}) for it in probe.headers],
-            }
-        )
-        for probe in configuration.probes
-    ]
-    return configuration.model_copy(update={"probes": probes})
 
 
 def _locate(node: yaml.Node | None, path: Sequence[str | int], message: str) -> str:

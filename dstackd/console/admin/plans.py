@@ -17,12 +17,12 @@ from fleets.cloud.clusters import load_cluster
 from fleets.cloud.market import load_market
 from fleets.decisions.requisitions import Terms
 from fleets.gateways import actions as gateway_actions
-from fleets.hosts import is_same_key
 from fleets.models import Fleet, FleetKind
 from fleets.specs.fleet import FleetConfiguration, FleetSpec
 from fleets.specs.gateway import GatewayConfiguration, GatewaySpec
 from fleets.specs.profile import Profile
 from fleets.specs.volume import VolumeConfiguration
+from fleets.ssh.keys import is_same_key
 from fleets.volumes.actions import create_volume, plan_volume
 from runs.actions import apply_run
 from runs.decisions.updates import frozen_changes

@@ -10,7 +10,7 @@ from django.utils.text import Truncator
 from dstackd.core.admin.cells import duration
 from dstackd.core.admin.sections import Table, link, list_url
 from dstackd.core.models import Project
-from dstackd.usage.standing import queued_runs, within
+from dstackd.usage.overview import queued_runs, within
 from runs.admin.explanations import BACK_TO_THE_QUEUE, EXPLAINING_COLUMNS, explain_run
 from runs.models import Job, Run
 from runs.statuses import JobStatus, RunStatus
@@ -23,11 +23,10 @@ RECENT = timedelta(days=7)
 def queue_table(projects: QuerySet[Project], count: int, now: datetime) -> Table:
     """By priority and age."""
     waiting = Job.objects.filter(run=OuterRef("id"), status=JobStatus.SUBMITTED)
-    runs = queued_runs(projects).order_by("-priority", "triggered_at", "id")
+    runs = _named(queued_runs(projects)).order_by("-priority", "triggered_at", "id")
+    reason = Subquery(waiting.order_by("-waits_for").values("waits_for")[:1])
     rows = []
-    for run in _named(runs).annotate(why=Subquery(waiting.order_by("-waits_for").values("waits_for")[:1]))[
-        :MAX_ROWS
-    ]:
+    for run in runs.annotate(why=reason)[:MAX_ROWS]:
         why = run.why or "The scheduler has not seen it yet"
         if run.status == RunStatus.PENDING and run.resume_at:
             pause = run.resume_at - now

@@ -1,6 +1,8 @@
 from collections.abc import Collection
+from uuid import UUID
 
 from django.db import IntegrityError
+from django.db.models import QuerySet
 from django.dispatch import Signal
 from django.utils import timezone
 
@@ -8,6 +10,7 @@ from dstackd.core.changes import atomic_changes
 from dstackd.core.errors import AlreadyExists, NotFound, Refused
 from dstackd.core.models import Member, Project, ProjectRole, User
 from dstackd.core.names import PROJECT_NAME
+from dstackd.core.prepared import prepared
 
 MAX_PROJECTS_PER_USER = 10
 
@@ -50,8 +53,13 @@ def delete_projects(projects: Collection[Project], *, actor: User) -> None:
 
 def lock_project(project: Project) -> None:
     """Until this transaction ends, nobody else deletes the project, changes its members or names a run."""
-    if not Project.objects.existing().filter(id=project.id).select_for_update(no_key=True).values_list("id"):
+    if not _lock_existing(project.id):
         raise NotFound(f"Project '{project}' does not exist.")
+
+
+@prepared
+def _lock_existing(project_id: UUID) -> QuerySet[Project, tuple[UUID]]:
+    return Project.objects.existing().filter(id=project_id).select_for_update(no_key=True).values_list("id")
 
 
 def _keep_within_limit(owner: User) -> None:

@@ -1,5 +1,6 @@
 from collections.abc import Collection
 
+from dstackd.core.actions.projects import lock_project
 from dstackd.core.changes import atomic_changes
 from dstackd.core.encryption import encrypt
 from dstackd.core.errors import NotFound, Refused
@@ -21,6 +22,7 @@ def set_secret(project: Project, name: str, value: str, *, actor: User) -> Secre
     if len(value.encode()) > MAX_SECRET_BYTES:
         raise Refused(f"The value of secret '{name}' is over the limit of {MAX_SECRET_BYTES} bytes.")
     with atomic_changes(actor) as changes:
+        lock_project(project)  # Else the secret could outlive the project's deletion.
         secret, created = Secret.objects.update_or_create(
             project=project, name=name, defaults={"encrypted_value": encrypt(value)}
         )

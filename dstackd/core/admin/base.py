@@ -19,19 +19,18 @@ from dstackd.core.admin.sections import Facts, Section, Table, link, list_url
 from dstackd.core.models import Event, ProjectRole
 from dstackd.core.text import storable
 
-__all__ = ["ProjectFilter", "ReadOnlyAdmin", "Row", "actor_of"]
-
 MAX_SEARCH_LENGTH = 200  # Each word adds conditions, and SQLite takes only so many.
 MAX_TABLE_ROWS = 50
 
-_FILTER_TESTS = (
-    "",
-    "__exact",
-    "__id__exact",
-    "__isnull",
-    "__gte",
-    "__lt",
-)  # All that the filters' links use.
+# All that the filters' links use.
+_FILTER_TESTS = ("", "__exact", "__id__exact", "__isnull", "__gte", "__lt")
+
+
+def as_id(text: str) -> UUID | None:
+    try:
+        return UUID(text.strip())
+    except ValueError:
+        return None
 
 
 class ProjectFilter(admin.RelatedFieldListFilter):
@@ -68,7 +67,10 @@ class ReadOnlyAdmin(DialogAdmin[Row]):
 
     def facts(self, request: HttpRequest, row: Row) -> list[Section]:
         """What stands above the sections, unless a form does."""
-        return [Facts({self._header(name): self._cell(request, row, name) for name in self.fields})]
+        return [Facts(self.cells_by_header(request, row, self.fields))]
+
+    def cells_by_header(self, request: HttpRequest, row: Row, columns: Sequence[str]) -> dict[str, object]:
+        return {self._header(column): self._cell(request, row, column) for column in columns}
 
     def with_id(self, rows: QuerySet[Row], wanted: UUID) -> QuerySet[Row]:
         if not self.id_fields:
@@ -114,12 +116,10 @@ class ReadOnlyAdmin(DialogAdmin[Row]):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Row], search_term: str
     ) -> tuple[QuerySet[Row], bool]:
-        try:
-            wanted = UUID(search_term.strip())
-        except ValueError:
-            words = storable(search_term[:MAX_SEARCH_LENGTH])
-            return cast(tuple[QuerySet[Row], bool], super().get_search_results(request, queryset, words))
-        return self.with_id(queryset, wanted), False
+        if wanted := as_id(search_term):
+            return self.with_id(queryset, wanted), False
+        words = storable(search_term[:MAX_SEARCH_LENGTH])
+        return cast(tuple[QuerySet[Row], bool], super().get_search_results(request, queryset, words))
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         """Django lets a URL filter on any column, which would give away hidden ones letter by letter."""

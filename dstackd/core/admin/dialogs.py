@@ -23,6 +23,11 @@ Form = TypeVar("Form", bound=BaseForm)
 
 
 class DialogAdmin(ScopedAdmin[Row]):
+    def only_one(self, selected: QuerySet[Row]) -> Row:
+        if len(rows := list(selected[:2])) != 1:
+            raise Refused(f"Select one {self.opts.verbose_name}.")
+        return rows[0]
+
     def ask_first(self, request: HttpRequest, rows: QuerySet[Row], warning: str) -> HttpResponse | None:
         """Return a page that asks, unless this request is its answer."""
         if "confirmed" in request.POST:
@@ -64,18 +69,25 @@ class DialogAdmin(ScopedAdmin[Row]):
             sections=sections(),
         )
 
-    def add_by(self, request: HttpRequest, form: Form, add: Callable[[Form], Row]) -> HttpResponse:
-        """In place of Django's form for a new row, which is tied to the model and saves in a transaction."""
+    def add_by(
+        self, request: HttpRequest, form: Form, add: Callable[[Form], Row | HttpResponse]
+    ) -> HttpResponse:
+        """In place of Django's form for a new row, which is tied to the model and saves in a transaction.
+
+        `add` returns the row, or a page that shows what cannot be shown later.
+        """
         if not self.has_add_permission(request):
             raise PermissionDenied
         if form.is_valid():
             try:
-                row = add(form)
+                added = add(form)
             except Refused as refusal:
                 form.add_error(None, str(refusal))
             else:
-                self.message_user(request, f"Added '{row}'.")
-                return HttpResponseRedirect(page_url(self.model, row.pk))
+                if isinstance(added, HttpResponse):
+                    return added
+                self.message_user(request, f"Added '{added}'.")
+                return HttpResponseRedirect(page_url(self.model, added.pk))
         return self.render(
             request, "admin/form.html", f"Add {self.opts.verbose_name}", label="Add", form=form
         )

@@ -5,8 +5,9 @@ from typing import Any, ClassVar, cast
 from django import forms
 from django.http import HttpRequest, HttpResponse
 
-from dstackd.core.admin.base import ReadOnlyAdmin, Row
+from dstackd.core.admin.base import ReadOnlyAdmin
 from dstackd.core.admin.pages import has_role
+from dstackd.core.admin.scoping import Row
 from dstackd.core.errors import Refused
 
 _REFUSAL = "dstackd.refusal"

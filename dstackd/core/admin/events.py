@@ -1,4 +1,3 @@
-import re
 from functools import cached_property
 from typing import Any
 from uuid import UUID
@@ -12,8 +11,8 @@ from django.utils.html import format_html_join
 from django.utils.text import smart_split
 from unfold.paginator import InfinitePaginator
 
-from dstackd.core.access import visible_projects
-from dstackd.core.admin.base import MAX_SEARCH_LENGTH, ProjectFilter, ReadOnlyAdmin
+from dstackd.core.access import visible_targets
+from dstackd.core.admin.base import MAX_SEARCH_LENGTH, ProjectFilter, ReadOnlyAdmin, as_id
 from dstackd.core.admin.pages import actor_of
 from dstackd.core.admin.sections import Section, link
 from dstackd.core.models import Event, EventTarget, ProjectRole, Subject, TargetKind
@@ -23,7 +22,6 @@ MAX_SEARCHED = 10_000
 MAX_NAMESAKES = 500
 
 _NAMED_KINDS = (TargetKind.RUN, TargetKind.FLEET, TargetKind.INSTANCE, TargetKind.VOLUME, TargetKind.GATEWAY)
-_ID = re.compile(r"[0-9a-fA-F-]{32,36}")
 
 
 def _mentioning(term: str) -> Q:
@@ -46,10 +44,8 @@ class EventAdmin(ReadOnlyAdmin[Event]):
     paginator = InfinitePaginator  # Counting millions of them would take longer than all the rest.
 
     def scope(self, request: HttpRequest, role: ProjectRole | None) -> Q:
-        if (user := actor_of(request)).is_global_admin:
-            return Q()
-        own = Q(project__in=visible_projects(user).values("id")) | Q(subject_id=user.id)
-        return Q(Exists(EventTarget.objects.filter(own, event=OuterRef("id"))))
+        conditions = visible_targets(actor_of(request))
+        return Q(Exists(EventTarget.objects.filter(*conditions, event=OuterRef("id")))) if conditions else Q()
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Event]:
         return super().get_queryset(request).prefetch_related("targets")
@@ -62,12 +58,14 @@ class EventAdmin(ReadOnlyAdmin[Event]):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Event], search_term: str
     ) -> tuple[QuerySet[Event], bool]:
-        """No index finds words, so they are looked for among the events of a name, or else the latest."""
+        """No index finds words, so they are looked for in the events of an id or name, or the latest."""
         words = storable(search_term[:MAX_SEARCH_LENGTH]).strip()
         first, _, rest = words.partition(" ")
-        if not first or _ID.fullmatch(first):
-            return super().get_search_results(request, queryset, search_term)
-        if ids := self._ids_named(request, first):
+        if not first:
+            return queryset, False
+        if wanted := as_id(first):
+            queryset, words = self.with_id(queryset, wanted), rest
+        elif ids := self._ids_named(request, first):
             targets = EventTarget.objects.filter(Q(subject_id__in=ids) | Q(parent_id__in=ids))
             queryset, words = queryset.filter(id__in=targets.values("event_id")), rest
         else:

@@ -15,8 +15,8 @@ from django.views.decorators.http import require_GET
 
 from dstackd.core.actions.sign_ins import Throttled, sign_in_with_token
 from dstackd.core.admin.pages import page, render
+from dstackd.core.client_addresses import client_address, network_of
 from dstackd.core.errors import Refused
-from dstackd.core.sign_in import client_address, network_of
 from dstackd.core.sso.calls import ProviderError, error_code
 from dstackd.core.sso.flow import COOKIE_NAME, Flow, provider_host, redirect_uri, waiting_client_url
 

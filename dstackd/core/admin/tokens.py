@@ -13,7 +13,7 @@ from django.utils import timezone
 from dstackd.core.actions import tokens
 from dstackd.core.admin.base import ReadOnlyAdmin
 from dstackd.core.admin.cells import badge, moment
-from dstackd.core.admin.pages import actor_of, render
+from dstackd.core.admin.pages import actor_of, posted, render
 from dstackd.core.admin.sections import Section, list_url
 from dstackd.core.errors import Refused
 from dstackd.core.models import ProjectRole, Token, User
@@ -32,7 +32,7 @@ class TokenForm(forms.Form):
 
     def __init__(self, request: HttpRequest) -> None:
         actor = actor_of(request)
-        super().__init__(request.POST if request.method == "POST" else None, initial={"user": actor.id})
+        super().__init__(posted(request), initial={"user": actor.id})
         if not actor.is_global_admin:
             del self.fields["user"]
         latest = actor.presented_token.expires_at if actor.presented_token else None

@@ -7,8 +7,8 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html_join
 
 from dstackd.core.actions import identities, tokens, users
-from dstackd.core.admin.base import actor_of
 from dstackd.core.admin.editing import EditableAdmin, RefusableForm
+from dstackd.core.admin.pages import actor_of
 from dstackd.core.admin.sections import Section, page_url
 from dstackd.core.admin.tokens import show_once
 from dstackd.core.models import GlobalRole, Project, Token, User

@@ -7,11 +7,11 @@ from django.db.models import Prefetch, Q
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from dstackd.core.access import visible_projects
+from dstackd.core.access import visible_targets
 from dstackd.core.api.paging import Moment, page_of
 from dstackd.core.api.routes import Call, Routes
 from dstackd.core.api.wire import Body
-from dstackd.core.models import Event, EventTarget, TargetKind, User
+from dstackd.core.models import Event, EventTarget, TargetKind
 from dstackd.core.specs.schemas import holding
 
 MAX_FILTER_ITEMS = 16
@@ -84,7 +84,7 @@ def list_events(call: Call, body: ListEventsBody) -> list[EventReply]:
     """List a page of the events that the caller may see. One target must meet all the filters."""
     targets = EventTarget.objects.select_related("project").order_by("id")
     events = Event.objects.select_related("actor").prefetch_related(Prefetch("targets", targets))
-    if conditions := [*body.target_conditions(), *_visibility(call.user)]:
+    if conditions := [*body.target_conditions(), *visible_targets(call.user)]:
         events = events.filter(id__in=EventTarget.objects.filter(*conditions).values("event_id"))
     if body.actors is not None:
         by_users = Q(actor__in=filter(None, body.actors))
@@ -98,10 +98,6 @@ def list_events(call: Call, body: ListEventsBody) -> list[EventReply]:
         limit=body.limit,
     )
     return [_present_event(event) for event in page]
-
-
-def _visibility(user: User) -> list[Q]:
-    return [] if user.is_global_admin else [Q(project__in=visible_projects(user)) | Q(subject_id=user.id)]
 
 
 def _present_event(event: Event) -> EventReply:

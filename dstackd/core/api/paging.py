@@ -1,14 +1,14 @@
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 from uuid import UUID
 
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Q, QuerySet
 from pydantic import AfterValidator, Field
 
 from dstackd.core.api.wire import Body, Json, SearchText
 
-Row = TypeVar("Row", bound=Model)
+Row = TypeVar("Row")
 
 
 def _in_utc(moment: datetime) -> datetime:
@@ -22,7 +22,7 @@ Moment = Annotated[datetime, AfterValidator(_in_utc)]
 
 
 def page_of(
-    rows: QuerySet[Row],
+    rows: QuerySet[Any, Row],
     by: str,
     *,
     after: datetime | None,
@@ -46,7 +46,7 @@ class PageByCreation(Body):
     prev_id: UUID | None = None
     ascending: bool = False
 
-    def of(self, rows: QuerySet[Row], limit: int) -> list[Row]:
+    def of(self, rows: QuerySet[Any, Row], limit: int) -> list[Row]:
         after, after_id = self.prev_created_at, self.prev_id
         return page_of(
             rows, "created_at", after=after, after_id=after_id, ascending=self.ascending, limit=limit
@@ -60,7 +60,7 @@ class NamedPage(PageByCreation):
     return_total_count: bool = False
     limit: Annotated[int, Field(ge=0, le=2000)] = 2000
 
-    def answer(self, key: str, rows: QuerySet[Row], present: Callable[[Row], Json]) -> Json | list[Json]:
+    def answer(self, key: str, rows: QuerySet[Any, Row], present: Callable[[Row], Json]) -> Json | list[Json]:
         rows = rows.filter(name__icontains=self.name_pattern or "")
         page = [present(row) for row in self.of(rows, self.limit)]
         return {"total_count": rows.count(), key: page} if self.return_total_count else page

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from dstackd.core.access import Access, find_access, require_global_admin, visible_projects
 from dstackd.core.actions import members, projects, users
 from dstackd.core.api.paging import NamedPage
-from dstackd.core.api.routes import READERS, Call, ProjectCall, Routes, at_least
+from dstackd.core.api.routes import ADMINS, READERS, Call, ProjectCall, Routes, at_least
 from dstackd.core.api.users import UserReply, present_user
 from dstackd.core.api.wire import MAX_LIST_ITEMS, Body, Names, SearchText
 from dstackd.core.errors import NotFound
@@ -145,7 +145,7 @@ def get_project(call: ProjectCall) -> ProjectReply:
     return presented
 
 
-@routes.project("update", at_least(ProjectRole.ADMIN), under="projects")
+@routes.project("update", ADMINS, under="projects")
 def update_project(call: ProjectCall, body: UpdateProjectBody) -> ProjectReply:
     """Make a project public or private."""
     if body.is_public is not None:

@@ -26,6 +26,11 @@ Guard = Callable[[Access], None]  # Its docstring says whom it lets in.
 _PATH_PART = re.compile(r"<(?:\w+:)?(\w+)>")
 
 
+def path_of(pattern: str) -> str:
+    """Django's pattern, as in `/api/project/{project_name}/runs/get`."""
+    return "/" + _PATH_PART.sub(r"{\1}", pattern)
+
+
 @dataclass(frozen=True)
 class Call:
     request: Request
@@ -64,6 +69,9 @@ def at_least(role: ProjectRole) -> Guard:
     return RoleGuard(role)
 
 
+ADMINS = at_least(ProjectRole.ADMIN)
+
+
 READERS = at_least(ProjectRole.VIEWER)
 MEMBERS = at_least(ProjectRole.USER)
 
@@ -89,8 +97,7 @@ class Route:
 
     @property
     def path(self) -> str:
-        """Like `/api/project/{project_name}/runs/get`."""
-        return "/" + _PATH_PART.sub(r"{\1}", self.pattern)
+        return path_of(self.pattern)
 
     @property
     def path_parts(self) -> list[str]:

@@ -1,9 +1,10 @@
 from collections.abc import Collection, Iterable, Mapping
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 from uuid import UUID, uuid4
 
 from django.db import models
+from django.db.models.base import ModelState
 
 
 class TargetKind(models.TextChoices):
@@ -32,6 +33,15 @@ class Subject(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    @classmethod
+    def from_db(cls, db: str | None, field_names: Collection[str], values: Collection[Any]) -> Self:
+        """Several times as fast as Django's, which sets each field by itself and sends `post_init`."""
+        row = cls.__new__(cls)
+        row._state = ModelState()
+        row._state.adding, row._state.db = False, db
+        row.__dict__.update(zip(field_names, values, strict=True))
+        return row
 
     @property
     def event_project_id(self) -> UUID | None:

@@ -7,6 +7,7 @@ import threading
 import urllib.error
 import urllib.request
 from concurrent.futures import Future
+from functools import cache
 from typing import Any
 from urllib.parse import urlencode
 
@@ -17,7 +18,10 @@ from dstackd.core.errors import Refused
 TIME_LIMIT_SECONDS = 10.0
 MAX_ANSWER_BYTES = 2**20
 
-_turns = threading.BoundedSemaphore(max(settings.WEB_THREADS // 2, 1))
+
+@cache
+def _turns() -> threading.BoundedSemaphore:
+    return threading.BoundedSemaphore(max(settings.WEB_THREADS // 2, 1))
 
 
 class ProviderError(Refused):
@@ -34,7 +38,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 def fetch(url: str, *, form: dict[str, str] | None = None, authorization: str = "") -> dict[str, Any]:
     """GET a JSON object, or POST `form` for one."""
-    if not _turns.acquire(blocking=False):
+    turns = _turns()
+    if not turns.acquire(blocking=False):
         raise ProviderError("is still busy with other sign-ins. Try again")
     answer: Future[dict[str, Any]] = Future()
 
@@ -44,7 +49,7 @@ def fetch(url: str, *, form: dict[str, str] | None = None, authorization: str = 
         except ProviderError as error:
             answer.set_exception(error)
         finally:
-            _turns.release()
+            turns.release()
 
     # A socket's own limit covers neither the name's look-up nor an answer that trickles.
     caller = threading.Thread(target=call, name="sso", daemon=True)

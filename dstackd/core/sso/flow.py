@@ -19,9 +19,9 @@ from django.urls import reverse
 from django.utils.crypto import constant_time_compare, salted_hmac
 
 from dstackd.core.actions.identities import sign_in_as
+from dstackd.core.client_addresses import client_address
 from dstackd.core.errors import Refused
 from dstackd.core.models import User
-from dstackd.core.sign_in import client_address
 
 if TYPE_CHECKING:
     from dstackd.core.sso.provider import Provider
@@ -76,9 +76,8 @@ class Flow:
         try:
             return sign_in_as(_provider().identify(code, **self._proofs()), address=address, to=to)
         except Refused as refusal:
-            logger.warning(
-                "A single sign-on from %s failed: %s", address, refusal
-            )  # The client shows no reason.
+            # The client shows no reason.
+            logger.warning("A single sign-on from %s failed: %s", address, refusal)
             raise
 
     def _proofs(self) -> dict[str, str]:

@@ -92,9 +92,8 @@ def check_id_token(id_token: object, keys: dict[str, Any], *, issuer: str, nonce
         exp={"essential": True},
         iat={"essential": True},
     )
-    registry = JWSRegistry(
-        algorithms=_ALGORITHMS, strict_check_header=False
-    )  # Providers add their own fields.
+    # Providers add their own fields to the header.
+    registry = JWSRegistry(algorithms=_ALGORITHMS, strict_check_header=False)
     try:
         claims = jwt.decode(id_token, KeySet.import_key_set(cast(Any, keys)), registry=registry).claims
         expected.validate(claims)

@@ -24,6 +24,8 @@ def check_ciphertexts() -> Iterator[Check]:
         yield Check("key", False, f"No key fits some values: {census.losses}. Add their key after the first.")
     elif census.old:
         yield Check("key", False, f"Values that need an old key: {census.old}. Run `dstackd rotate-key`.")
+    elif not keys:
+        yield Check("key", True, "None is needed yet. The first start makes one.")
     else:
         others = " None needs the other keys." * (len(keys) > 1)
         yield Check("key", True, f"Every value is encrypted with the key {key_id(keys[0])}.{others}")

@@ -12,7 +12,7 @@ from dstackd.core.admin.base import ProjectFilter, ReadOnlyAdmin
 from dstackd.core.admin.cells import badge, dollars, duration
 from dstackd.core.admin.pages import access_to, actor_of, has_role
 from dstackd.core.admin.sections import Facts, Section
-from dstackd.core.errors import AlreadyExists, Refused
+from dstackd.core.errors import AlreadyExists
 from dstackd.core.models import Allowance, ProjectRole
 from dstackd.core.specs.sharing import month_of
 from dstackd.usage.allowances.actions import delete_allowance, set_allowance
@@ -48,8 +48,7 @@ class AllowanceAdmin(ReadOnlyAdmin[Allowance]):
         sections: list[Section] = [Facts({"spent": dollars(spent)}, "This month")]
         if row.user_id is None:
             wait = row.project.queue_duration
-            names = ("discipline", "shares_fairly", "may_borrow")
-            queue = {self._header(name): self._cell(request, row, name) for name in names}
+            queue = self.cells_by_header(request, row, ("discipline", "shares_fairly", "may_borrow"))
             sections.append(Facts(queue | {"queue duration": duration(wait) if wait else "-"}, "Queue"))
         return sections
 
@@ -86,9 +85,7 @@ class AllowanceAdmin(ReadOnlyAdmin[Allowance]):
 
     @admin.action(description="Edit")
     def edit(self, request: HttpRequest, selected: QuerySet[Allowance]) -> HttpResponse | None:
-        allowance, *others = selected[:2]
-        if others:
-            raise Refused("Select one allowance to edit.")
+        allowance = self.only_one(selected)
 
         def change(form: TermsForm) -> str:
             set_allowance(access_to(request, allowance.project), allowance.user, form.changed_terms())

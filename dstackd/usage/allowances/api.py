@@ -6,9 +6,9 @@ from django.utils import timezone
 from typing_extensions import TypedDict
 
 from dstackd.core.actions.members import find_user
-from dstackd.core.api.routes import READERS, ProjectCall, Routes, at_least
+from dstackd.core.api.routes import ADMINS, READERS, ProjectCall, Routes
 from dstackd.core.api.wire import Body
-from dstackd.core.models import Allowance, ProjectRole, User
+from dstackd.core.models import Allowance, User
 from dstackd.core.specs.sharing import Discipline, month_of
 from dstackd.usage.allowances import actions
 from dstackd.usage.allowances.terms import AllowanceTerms
@@ -53,7 +53,7 @@ def list_allowances(call: ProjectCall) -> list[AllowanceReply]:
     return _present(list(rows.order_by(F("user__name").asc(nulls_first=True))))
 
 
-@routes.project("allowances/set", at_least(ProjectRole.ADMIN))
+@routes.project("allowances/set", ADMINS)
 def set_allowance(call: ProjectCall, body: SetAllowanceBody) -> AllowanceReply:
     """Change the given fields of a user's allowance, or without `username` of the project's own.
 
@@ -62,7 +62,7 @@ def set_allowance(call: ProjectCall, body: SetAllowanceBody) -> AllowanceReply:
     return _present([actions.set_allowance(call.access, _user(body.username), body)])[0]
 
 
-@routes.project("allowances/delete", at_least(ProjectRole.ADMIN))
+@routes.project("allowances/delete", ADMINS)
 def delete_allowance(call: ProjectCall, body: DeleteAllowanceBody) -> None:
     """Delete a user's allowance. With a `username` of null, a global admin deletes the project's own."""
     actions.delete_allowance(call.access, _user(body.username))

@@ -28,9 +28,8 @@ def check_out(git: Git, clone: Clone, target: Path, await_diff: Callable[[], Pat
     diff = await_diff() if await_diff else None
     moves_submodules = diff is not None and _moves_submodules(diff)
     if diff:
-        _apply_diff(
-            git, diff, target, to_index=moves_submodules
-        )  # Only the index holds a submodule's commit.
+        # Only the index holds a submodule's commit.
+        _apply_diff(git, diff, target, to_index=moves_submodules)
     with _explaining("Cannot clone the repo's submodules", _SAME_CREDENTIALS):
         if (target / ".gitmodules").exists():
             git.run(target, "submodule", "update", "--init", "--recursive", "--progress")

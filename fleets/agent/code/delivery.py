@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import posixpath
 import shutil
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Iterator, NamedTuple, Protocol
 
 from ..control import Switchboard
 from ..folder import WorkloadFolder
-from ..polling import deadline_in
 from ..protocol import Blob, Code, Repo
-from ..runtime import StartFailed, explaining, pause_unless_told, quote
+from ..runtime import StartFailed, explaining, lock_unless_told, pause_unless_told, quote
 from .archives import BadArchive, unpack_archive
 from .checkout import check_out
 from .git import Git
 from .uploads import AwaitedUpload
-
-_LOCK_RETRY_SECONDS = 0.05
 
 
 class Layout(NamedTuple):
@@ -97,11 +93,8 @@ def _taking_turns(folder: WorkloadFolder, switchboard: Switchboard, is_shared: b
     """So that no job takes another's half-placed code for the whole."""
     fd = os.open(folder.path.parent, os.O_RDONLY)
     try:
-        while is_shared:
-            with suppress(BlockingIOError):
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            pause_unless_told(switchboard, deadline_in(_LOCK_RETRY_SECONDS))
+        if is_shared:
+            lock_unless_told(switchboard, fd)
         yield
     finally:
         os.close(fd)

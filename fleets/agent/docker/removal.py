@@ -11,7 +11,7 @@ from ..control import Switchboard
 from ..detach import run_detached
 from ..folder import WorkloadFolder
 from ..polling import deadline_in, is_due
-from ..state import StateDir, is_allocation_id
+from ..state import StateDir, is_uuid
 from ..volumes.mounts import unmount_volumes
 from .engine import Engine, EngineError, EngineRefused
 from .naming import ALLOCATION_LABEL, STATE_LABEL, container_path
@@ -61,7 +61,7 @@ def sweep(engine: Engine, state_path: Path) -> None:
     for container in engine.call("GET", "/containers/json", query) or ():
         allocation_id = container["Labels"].get(ALLOCATION_LABEL, "")
         folder = StateDir(state_path).folder(allocation_id)
-        if is_allocation_id(allocation_id) and (not folder.path.exists() or folder.read_outcome()):
+        if is_uuid(allocation_id) and (not folder.path.exists() or folder.read_outcome()):
             with suppress(EngineRefused):  # One that is stuck must not keep the others, or new jobs, waiting.
                 remove_container(engine, allocation_id)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import subprocess
 
+from ..environment import DEFAULT_PATH
 from ..tools import Reply, describe_failure
 
-_ENVIRONMENT = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
+_ENVIRONMENT = {"PATH": DEFAULT_PATH, "LC_ALL": "C"}
 _PATIENCE_SECONDS = 300  # To format a large disk, replay its journal or flush it.
 
 

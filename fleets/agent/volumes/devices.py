@@ -10,7 +10,7 @@ from ..protocol import Device
 from ..runtime import pause_unless_told
 from .as_root import VolumeError
 
-LOOK_SECONDS = 0.1
+_LOOK_SECONDS = 0.1
 
 _BLOCK_DEVICES = Path("/sys/class/block")
 
@@ -29,7 +29,7 @@ def await_disk(device: Device, switchboard: Switchboard) -> Path:
         if is_due(give_up_at):
             places = " or ".join(device["paths"])
             raise VolumeError(f"its disk has not shown up as {places} in {device['wait_seconds']:g} s")
-        pause_unless_told(switchboard, deadline_in(LOOK_SECONDS))
+        pause_unless_told(switchboard, deadline_in(_LOOK_SECONDS))
 
 
 def partitions_of(disk: Path) -> list[Path]:

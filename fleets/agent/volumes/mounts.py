@@ -6,21 +6,18 @@ with the last, so nobody counts users. They are far from the agent's folder, and
 
 from __future__ import annotations
 
-import fcntl
 import os
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Iterator
 
 from ..control import Switchboard
 from ..folder import WorkloadFolder
-from ..polling import deadline_in
 from ..protocol import Container, Device, Workload
-from ..runtime import StartFailed, pause_unless_told, quote
-from ..state import is_allocation_id
+from ..runtime import StartFailed, lock_unless_told, quote
+from ..state import is_uuid
 from . import as_root
 from .as_root import VolumeError
-from .devices import LOOK_SECONDS, await_disk
+from .devices import await_disk
 from .file_systems import provide_file_system
 
 _ROOT = Path("/run/dstackd-volumes")
@@ -38,7 +35,7 @@ def mount_volumes(
     for volume_id, target in targets.items():
         try:
             device = workload.get("devices", {}).get(volume_id)
-            if device is None or not is_allocation_id(volume_id):
+            if device is None or not is_uuid(volume_id):
                 raise VolumeError("the server has named no disk for it")
             _mount(volume_id, device, folder, switchboard)
         except VolumeError as error:
@@ -70,25 +67,15 @@ def _mount_points(folder: WorkloadFolder) -> list[Path]:
 
 def _mount(volume_id: str, device: Device, folder: WorkloadFolder, switchboard: Switchboard) -> None:
     disk, point = await_disk(device, switchboard), mount_point(folder, volume_id)
-    with _alone_with(folder.state_path / f"volume-{volume_id}.lock", switchboard):
+    with (folder.state_path / f"volume-{volume_id}.lock").open("a") as lock:
+        # Of two jobs that find a disk blank, the second would format it under the first.
+        lock_unless_told(switchboard, lock.fileno())
         found = provide_file_system(disk, switchboard, is_new=device["is_new"])
         as_root.run("install", "-d", "-m", "755", str(_ROOT), str(point))
         as_root.run("mount", "-t", found.kind, str(found.device), str(point))
         # Told by its content, since whoever formatted it may not have got this far.
         if found.is_ours and _is_empty(point):
             as_root.run("chmod", "777", str(point))
-
-
-@contextmanager
-def _alone_with(lock: Path, switchboard: Switchboard) -> Iterator[None]:
-    """Of two jobs that find a disk blank, the second would format it under the first."""
-    with lock.open("a") as file:
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            pause_unless_told(switchboard, deadline_in(LOOK_SECONDS))
-        yield
 
 
 def _is_empty(point: Path) -> bool:

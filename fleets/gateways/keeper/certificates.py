@@ -38,9 +38,8 @@ class Certificates:
 
     async def _obtain(self, host: str, acme: Acme) -> None:
         folder = self._folder
-        if not folder.certificate(
-            host
-        ).exists():  # Beside the remains of one, certbot would use another name.
+        if not folder.certificate(host).exists():
+            # Beside the remains of one, certbot would use another name.
             (folder.acme / "renewal" / f"{host}.conf").unlink(missing_ok=True)
             for kind in ("live", "archive"):
                 shutil.rmtree(folder.acme / kind / host, ignore_errors=True)

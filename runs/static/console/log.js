@@ -85,7 +85,10 @@
 
     async #addLater() {
       const reply = await get(this.dataset.read, { from: this.#windows.at(-1).end });
-      if (reply.text) this.#windows.push({ ...reply, node: this.lines.appendChild(element("span", reply.text)) });
+      // Also one with no text, as of control characters alone: the next starts at its end.
+      if (reply.end > reply.start) {
+        this.#windows.push({ ...reply, node: this.lines.appendChild(element("span", reply.text)) });
+      }
       while (this.#heldBytes() > MOST_BYTES) this.#windows.shift().node.remove();
       this.#show(reply);
     }

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.backends.aws.accounts import make_backend
+from tests.backends.aws.support import make_backend
 
 
 @pytest.fixture

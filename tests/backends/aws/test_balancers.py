@@ -7,8 +7,9 @@ import pytest
 from backends.capabilities import BalancerOrder
 from backends.errors import Fatal, NotAllowed, OutOfTurn, OverQuota, Throttled, Unsure
 from backends.protocol import SERVER_TAG, ResourceKind
-from tests.backends.aws.accounts import KEY, OTHER_REGION, OTHER_ZONE, REGION, ZONE, add_vpc, make_backend
+from tests.backends.aws.support import OTHER_REGION, OTHER_ZONE, REGION, ZONE, add_vpc, make_backend
 from tests.backends.aws.test_permissions import ALLOWED
+from tests.backends.support import KEY
 
 LISTING = "elasticloadbalancing:DescribeLoadBalancers"
 

@@ -1,17 +1,14 @@
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
-from datetime import timedelta
 
 import pytest
 from botocore import exceptions
 
 from backends.aws.failures import translate
 from backends.errors import Fatal, NoCapacity, NotAllowed, OverQuota, Throttled, Unsure
-from backends.memo import Memo
-from tests.backends.aws.accounts import OTHER_REGION, ROWS, calls, launch, make_backend, order
+from tests.backends.aws.support import OTHER_REGION, ROWS, calls, launch, make_backend, order
 
 
 def answer(code, status, message="Words."):
@@ -112,11 +109,3 @@ def test_launches_side_by_side_share_one_look_up_of_each_thing(cloud, backend):
     before = len(cloud.calls)
     backend.prepare(order(cloud.BIG, is_clustered=True))
     assert len(cloud.calls) == before
-
-
-def test_a_memo_keeps_neither_a_failure_nor_an_old_value():
-    lasting, fleeting = Memo(timedelta(hours=1)), Memo(timedelta())
-    with suppress(ZeroDivisionError):
-        lasting.get("key", lambda: 1 / 0)
-    assert [lasting.get("key", lambda: 1), lasting.get("key", lambda: 2)] == [1, 1]
-    assert [fleeting.get("key", lambda: 1), fleeting.get("key", lambda: 2)] == [1, 2]

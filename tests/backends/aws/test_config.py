@@ -4,7 +4,7 @@ from pydantic import ValidationError
 from backends.aws.config import AwsConfig
 from backends.errors import Fatal, NotAllowed
 from backends.protocol import SERVER_TAG
-from tests.backends.aws.accounts import (
+from tests.backends.aws.support import (
     OTHER_REGION,
     OTHER_ZONE,
     REGION,
@@ -61,7 +61,7 @@ BAD_FIELDS = {
     "two ways to name a VPC": ({"vpc_name": "ml"}, "`vpc_name` cannot be used with `vpc_ids`"),
     "no VPC": ({"vpc_ids": None, "default_vpcs": False}, "leaves no VPC"),
     "no image": ({"os_images": {}}, "names no image"),
-    "a broken key": ({"creds": KEYS | {"secret_key": "hunter2\nmore"}}, "characters that no AWS key has"),
+    "a broken key": ({"creds": KEYS | {"secret_key": "hunter2\nmore"}}, "characters that no key has"),
     "a missing key": ({"creds": {"type": "access_key", "secret_key": "hunter2"}}, "access_key"),
 }
 
@@ -84,7 +84,7 @@ def test_tags_that_aws_forbids_name_the_cause(cloud):
         ({"note": "v" * 257}, "'note'.*at most 256"),
         ({"note": "a,b"}, "'note'.*only letters"),
         ({"note": "a\n"}, "only letters"),
-        ({SERVER_TAG: "x"}, "marks what it owns"),
+        ({SERVER_TAG: "x"}, "the server's own"),
         ({f"key{number}": "" for number in range(47)}, "allows 50 tags"),
     ):
         with pytest.raises(Fatal, match=cause):

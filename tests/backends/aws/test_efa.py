@@ -5,7 +5,7 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from backends.errors import NotAllowed, OverQuota, Unsure
 from backends.protocol import MachineState, ResourceKind
-from tests.backends.aws.accounts import REGION, ZONE, add_vpc, calls, launch, make_backend, order
+from tests.backends.aws.support import REGION, ZONE, add_vpc, calls, launch, make_backend, order
 
 
 def test_a_clustered_machine_gets_every_efa_interface_that_its_type_has(cloud, backend):

@@ -3,7 +3,8 @@ from uuid import uuid4
 import pytest
 
 from backends.errors import Fatal
-from tests.backends.aws.accounts import KEY, OTHER_ZONE, REGION, ZONE, add_vpc, launch, make_backend
+from tests.backends.aws.support import OTHER_ZONE, REGION, ZONE, add_vpc, launch, make_backend
+from tests.backends.support import KEY
 
 
 def door(cloud, backend, **fields):

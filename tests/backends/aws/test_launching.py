@@ -5,8 +5,7 @@ import pytest
 
 from backends.errors import Fatal, NoCapacity, NotAllowed, Throttled
 from backends.protocol import TOKEN_TAG, Loss, MachineState
-from tests.backends.aws.accounts import (
-    KEY,
+from tests.backends.aws.support import (
     OTHER_REGION,
     OTHER_ZONE,
     REGION,
@@ -17,8 +16,8 @@ from tests.backends.aws.accounts import (
     line,
     make_backend,
     order,
-    rows,
 )
+from tests.backends.support import KEY, rows
 
 
 def image_of(cloud, vm):

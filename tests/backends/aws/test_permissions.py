@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import backends.aws
-from tests.backends.aws.accounts import REGION, ZONE, add_vpc, calls, launch, make_backend
+from tests.backends.aws.support import REGION, ZONE, add_vpc, calls, launch, make_backend
 
 DOCS = Path(__file__).parents[3] / "docs" / "aws.md"
 POLICY = json.loads(re.search(r"```json\n(.*?)```", DOCS.read_text(), re.DOTALL)[1])

@@ -4,7 +4,7 @@ import pytest
 
 from backends.capabilities import DiskOrder
 from backends.errors import Fatal, Throttled
-from tests.backends.aws.accounts import OTHER_REGION, OTHER_ZONE, REGION, ZONE, calls, launch, make_backend
+from tests.backends.aws.support import OTHER_REGION, OTHER_ZONE, REGION, ZONE, calls, launch, make_backend
 
 
 def new_disk(backend, zone=ZONE):

@@ -6,8 +6,9 @@ import pytest
 from django.utils import timezone
 
 from backends import actions, asking, inquiries, packing, stock
+from backends.admission import check_tags
 from backends.models import Stock
-from backends.stock import check_tags, load_stalls
+from backends.stock import load_stalls
 from backends.surveys import due_account_ids, reconcile_stock, survey_account
 from backends.tasks import refresh_backend, refresh_backends
 from dstackd import celery
@@ -58,7 +59,7 @@ def test_the_sweep_surveys_what_is_due_and_only_news_wakes_the_scheduler(
         return take_messages(celery.app, "fast") + take_messages(celery.app, "slow")
 
     shelf = stall_of(account).shelf
-    with django_assert_num_queries(4):
+    with django_assert_num_queries(5):
         assert messages_of(refresh_backends.run) == []
         refresh_backend.run(str(account.id))
         assert stall_of(account).shelf is shelf

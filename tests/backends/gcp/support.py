@@ -1,19 +1,14 @@
 from uuid import uuid4
 
-from backends.gcp.backend import GcpBackend
 from backends.offers import Gpu, Hardware, Offer
 from backends.protocol import Order
 from backends.resources import GpuVendor
 from backends.types import BackendType
+from tests.backends.support import KEY
 from tests.standins.clouds.gcp import GcpCloud
 
 REGION, FAR_REGION = GcpCloud.REGIONS
 ZONE, SECOND_ZONE = GcpCloud.zones(REGION)
-KEY = "ssh-ed25519 AAAA dstackd"
-
-
-def make_backend(cloud, **fields):
-    return GcpBackend(GcpBackend.CONFIG.model_validate(cloud.config | fields), uuid4())
 
 
 def order(

@@ -10,7 +10,8 @@ import pytest
 
 from backends.errors import Fatal, Throttled, Unsure
 from backends.pacing import RateLimit
-from tests.backends.gcp.support import launched, make_backend, order
+from tests.backends.gcp.support import launched, order
+from tests.backends.support import make_backend
 from tests.standins.clouds.base import Request, Response
 
 

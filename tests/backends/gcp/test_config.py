@@ -10,7 +10,7 @@ from backends.errors import Fatal, NotAllowed
 from backends.gcp.backend import GcpBackend
 from backends.gcp.config import GcpConfig
 from dstackd.core.errors import Refused
-from tests.backends.gcp.support import make_backend
+from tests.backends.support import make_backend
 
 ENTRY = {"type": "gcp", "project_id": "lab", "creds": {"type": "default"}}
 ELLIPTIC_KEY = ec.generate_private_key(ec.SECP256R1()).private_bytes(

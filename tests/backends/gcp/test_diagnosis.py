@@ -7,7 +7,8 @@ import pytest
 from backends.capabilities import DiskOrder
 from backends.errors import Fatal
 from backends.gcp.permissions import needed_permissions
-from tests.backends.gcp.support import FAR_REGION, KEY, REGION, ZONE, launched, make_backend
+from tests.backends.gcp.support import FAR_REGION, REGION, ZONE, launched
+from tests.backends.support import KEY, make_backend
 
 
 def troubles(backend):

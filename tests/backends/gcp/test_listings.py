@@ -1,10 +1,9 @@
 import pytest
 
-from backends.catalogue import read_rows
 from backends.errors import Fatal
 from backends.offers import Availability
-from tests.backends.gcp.support import FAR_REGION, REGION, SECOND_ZONE, ZONE, make_backend
-from tests.support.clouds import CATALOGUE_HEADER
+from tests.backends.gcp.support import FAR_REGION, REGION, SECOND_ZONE, ZONE
+from tests.backends.support import make_backend, rows
 
 
 def row(name, zone=ZONE, *, price=1, gpus="0,,", spot=False, vendor="", flags=""):
@@ -12,7 +11,7 @@ def row(name, zone=ZONE, *, price=1, gpus="0,,", spot=False, vendor="", flags=""
 
 
 def survey(backend, *lines):
-    return backend.survey(read_rows("\n".join([CATALOGUE_HEADER, *lines])))
+    return backend.survey(rows(*lines))
 
 
 def test_zones_share_a_listing_only_if_all_else_is_the_same(backend):

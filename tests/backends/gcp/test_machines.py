@@ -5,7 +5,8 @@ import pytest
 
 from backends.errors import BackendError, Fatal, OverQuota
 from backends.protocol import SERVER_TAG, TOKEN_TAG, Loss, MachineState, ResourceKind
-from tests.backends.gcp.support import FAR_REGION, REGION, ZONE, launched, make_backend, order
+from tests.backends.gcp.support import FAR_REGION, REGION, ZONE, launched, order
+from tests.backends.support import make_backend
 from tests.standins.clouds.gcp.operations import INTERNAL_ERROR, OVER_QUOTA
 
 

@@ -3,7 +3,8 @@ from uuid import uuid4
 import pytest
 
 from backends.errors import Fatal, NotAllowed, OverQuota
-from tests.backends.gcp.support import FAR_REGION, KEY, REGION, launched, make_backend, order, sent
+from tests.backends.gcp.support import FAR_REGION, REGION, launched, order, sent
+from tests.backends.support import KEY, make_backend
 from tests.standins.clouds.gcp.operations import OVER_QUOTA
 from tests.standins.clouds.gcp.wire import last
 

@@ -3,7 +3,8 @@ import pytest
 from backends.errors import Fatal
 from backends.protocol import SERVER_TAG
 from backends.resources import CpuArch
-from tests.backends.gcp.support import REGION, ZONE, make_backend, order, sent
+from tests.backends.gcp.support import REGION, ZONE, order, sent
+from tests.backends.support import make_backend
 from tests.standins.clouds.gcp.wire import ROOT
 
 

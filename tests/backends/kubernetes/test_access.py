@@ -16,7 +16,7 @@ from backends.models import Account
 from backends.stock import load_stalls
 from dstackd.core.errors import Refused
 from dstackd.core.models import ProjectRole
-from tests.backends.test_contract import make_backend
+from tests.backends.support import make_backend
 from tests.standins.clouds.base import Response
 from tests.standins.clouds.kubernetes.certificates import SERVER_NAME, Authority
 from tests.standins.clouds.kubernetes.control_plane import ACCOUNT, documented_manifests
@@ -190,6 +190,12 @@ def test_a_file_is_stored_with_its_certificates_and_without_its_other_contexts(c
     assert not backend.inventory().unseen
     with pytest.raises(Refused, match=r"ca.pem cannot be read: No such file"):
         named.with_files_read(tmp_path)
+
+
+def test_a_name_that_no_file_can_have_is_refused(tmp_path):
+    for named in ({"kubeconfig": {"filename": "a\0b"}}, entry(cluster={"certificate-authority": "a\0b"})):
+        with pytest.raises(Refused):
+            parse_config({"type": "kubernetes"} | named).with_files_read(tmp_path)
 
 
 def test_a_plugin_runs_until_it_has_given_credentials_that_last(cloud, tmp_path, monkeypatch):

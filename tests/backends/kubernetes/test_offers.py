@@ -5,7 +5,7 @@ from backends.market import Market, Shelf, Stall, Wish
 from backends.offers import Availability, Feature
 from backends.protocol import Container, Loss, MachineState, Order
 from backends.resources import ResourcesSpec
-from tests.backends.test_contract import IMAGE, KEY, end, make_backend
+from tests.backends.support import IMAGE, KEY, end, make_backend
 from tests.standins.clouds.kubernetes.nodes import NVIDIA, TYPE_LABEL
 
 
@@ -97,7 +97,7 @@ def test_a_context_that_fails_is_unseen_and_a_guarded_namespace_lacks_features(c
     assert backend.find(start(backend, next(iter(search(offers(backend)))))).state is MachineState.RUNNING
 
     broken = make_backend(cloud)
-    broken.clusters[1] = replace(broken.clusters[1], namespace="kube-system")
+    broken.clusters["west"] = replace(broken.clusters["west"], namespace="kube-system")
     for answer in (broken.survey([]), broken.inventory()):
         assert list(answer.unseen) == ["west"]
         assert "cannot" in answer.unseen["west"]

@@ -6,7 +6,7 @@ from backends.boot import container_script
 from backends.capabilities import DiskOrder, DiskState
 from backends.errors import Fatal, OverQuota, Unsure
 from backends.protocol import Container, Limits, Loss, MachineState
-from tests.backends.test_contract import IMAGE, KEY, LOGIN, billed, end, make_backend, prepare
+from tests.backends.support import IMAGE, KEY, LOGIN, billed, end, make_backend, prepare
 from tests.support.waiting import wait_until
 
 

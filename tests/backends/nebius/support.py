@@ -3,22 +3,20 @@
 from dataclasses import replace
 from uuid import uuid4
 
-from backends.catalogue import read_rows
-from backends.nebius.backend import NebiusBackend
 from backends.protocol import Order
-from tests.support.clouds import CATALOGUE_HEADER
+from tests.backends import support
+from tests.backends.support import KEY, rows
 
 REGION, FAR_REGION = "eu-north1", "us-central1"
-KEY = "ssh-ed25519 AAAA dstackd"
 SERVER_ID = uuid4()
 
 
 def make_backend(cloud, **fields):
-    return NebiusBackend(NebiusBackend.CONFIG.model_validate(cloud.config | fields), SERVER_ID)
+    return support.make_backend(cloud, server_id=SERVER_ID, **fields)
 
 
 def survey(backend, lines):
-    return backend.survey(read_rows("\n".join([CATALOGUE_HEADER, *lines])))
+    return backend.survey(rows(*lines))
 
 
 def listings(backend, lines):

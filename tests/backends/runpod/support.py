@@ -1,24 +1,17 @@
 from dataclasses import replace
 from uuid import uuid4
 
-from backends.catalogue import read_rows
-from backends.protocol import Container, Order, RegistryLogin
-from backends.runpod.backend import RunpodBackend
+from backends.protocol import Container, Order
+from tests.backends.support import KEY, rows
 from tests.standins.clouds.runpod import RunpodCloud
-from tests.support.clouds import CATALOGUE_HEADER
 
 REGION, FAR_REGION = RunpodCloud.REGIONS
 SMALL, GPU, BIG, AMD = RunpodCloud.SMALL, RunpodCloud.GPU, RunpodCloud.BIG, RunpodCloud.AMD
-LOGIN = RegistryLogin("robot", "pull-s3cret")
-
-
-def make_backend(cloud, **fields):
-    return RunpodBackend(RunpodBackend.CONFIG.model_validate(cloud.config | fields), uuid4())
 
 
 def listings(backend, *more_rows):
     """By type, region, and whether it is a cluster."""
-    found = backend.survey(read_rows("\n".join([CATALOGUE_HEADER, *RunpodCloud.catalogue(), *more_rows])))
+    found = backend.survey(rows(*RunpodCloud.catalogue(), *more_rows))
     return {
         (it.offer.instance_type, it.offer.region, bool(it.traits.group_sizes)): it for it in found.listings
     }
@@ -28,7 +21,7 @@ def order(backend, instance_type=SMALL, region=REGION, *, is_cluster=False, **co
     offer = listings(backend)[instance_type, region, is_cluster].offer
     offer = replace(offer, hardware=replace(offer.hardware, disk_mib=100 * 1024))
     container = Container(**{"image": "team/trainer:1", **container})
-    return Order(uuid4(), "pool-0", offer, "ssh-ed25519 AAAA dstackd", container=container)
+    return Order(uuid4(), "pool-0", offer, KEY, container=container)
 
 
 def launched(backend, *arguments, size=None, **container):

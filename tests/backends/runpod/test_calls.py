@@ -8,7 +8,8 @@ from backends.errors import Fatal, OutOfTurn, OverQuota, Throttled, Unsure
 from backends.pacing import RateLimit
 from backends.protocol import Loss
 from backends.runpod.api import LAST_LOOKS
-from tests.backends.runpod.support import BIG, launched, listings, make_backend, order
+from tests.backends.runpod.support import BIG, launched, listings, order
+from tests.backends.support import make_backend
 from tests.standins.clouds.base import Response
 
 

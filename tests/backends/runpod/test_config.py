@@ -4,7 +4,8 @@ from pydantic import ValidationError
 
 from backends.errors import NotAllowed
 from backends.runpod.config import RunpodConfig
-from tests.backends.runpod.support import launched, make_backend
+from tests.backends.runpod.support import launched
+from tests.backends.support import make_backend
 
 CREDS = {"creds": {"api_key": "rpa_s3cret"}}
 

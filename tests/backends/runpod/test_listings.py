@@ -1,5 +1,6 @@
 from backends.offers import Availability, Feature
-from tests.backends.runpod.support import AMD, BIG, FAR_REGION, GPU, REGION, SMALL, listings, make_backend
+from tests.backends.runpod.support import AMD, BIG, FAR_REGION, GPU, REGION, SMALL, listings
+from tests.backends.support import make_backend
 
 
 def lacking(backend):

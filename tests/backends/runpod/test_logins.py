@@ -8,7 +8,8 @@ import pytest
 
 from backends.errors import BackendError, Fatal
 from backends.protocol import MachineState, RegistryLogin, ResourceKind
-from tests.backends.runpod.support import BIG, LOGIN, REGION, launched, make_backend, order
+from tests.backends.runpod.support import BIG, REGION, launched, order
+from tests.backends.support import LOGIN, make_backend
 from tests.standins.clouds.base import Response
 
 

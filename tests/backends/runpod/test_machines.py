@@ -6,17 +6,8 @@ import pytest
 from backends.capabilities import DiskOrder
 from backends.errors import Fatal, NoBalance, NoCapacity, NotAllowed, OverQuota
 from backends.protocol import Loss, MachineState
-from tests.backends.runpod.support import (
-    AMD,
-    BIG,
-    FAR_REGION,
-    GPU,
-    REGION,
-    SMALL,
-    launched,
-    make_backend,
-    order,
-)
+from tests.backends.runpod.support import AMD, BIG, FAR_REGION, GPU, REGION, SMALL, launched, order
+from tests.backends.support import make_backend
 
 STARTING, RUNNING, STOPPED = MachineState.STARTING, MachineState.RUNNING, MachineState.STOPPED
 

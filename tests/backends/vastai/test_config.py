@@ -2,7 +2,7 @@ import pytest
 
 from backends.configs import InvalidConfig, parse_config
 from backends.errors import Fatal, NotAllowed
-from tests.backends.test_contract import make_backend
+from tests.backends.support import make_backend
 
 ENTRY = {"type": "vastai", "creds": {"type": "api_key", "api_key": "s3cret"}}
 

@@ -19,7 +19,7 @@ from backends.errors import (
 from backends.pacing import RateLimit
 from backends.protocol import Container, Loss, MachineState, Order, RegistryLogin
 from backends.vastai.api import LIMITS, Endpoint
-from tests.backends.test_contract import IMAGE, KEY, LOGIN, listing_of, prepare
+from tests.backends.support import IMAGE, KEY, LOGIN, listing_of, prepare
 from tests.standins.clouds.base import Response
 from tests.standins.clouds.vastai.cloud import STOPPED
 

@@ -12,7 +12,7 @@ from backends.vastai import sampling, searching
 from backends.vastai.api import LIMITS, Ration
 from backends.vastai.names import gpu_name, spellings_of
 from backends.vastai.sampling import ENOUGH_OF_A_MODEL
-from tests.backends.test_contract import make_backend
+from tests.backends.support import make_backend
 
 RATIONS = {it: LIMITS[it] for it in Ration}  # The stand-in lifts them.
 

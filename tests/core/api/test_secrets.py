@@ -3,8 +3,9 @@ from functools import partial
 import pytest
 from cryptography.fernet import InvalidToken
 
-from dstackd.core.actions.secrets import MAX_SECRET_BYTES
-from dstackd.core.models import Secret
+from dstackd.core.actions.secrets import MAX_SECRET_BYTES, set_secret
+from dstackd.core.errors import NotFound
+from dstackd.core.models import Project, Secret
 from tests.core.api.rows import everything_stored
 from tests.core.racing import at_once
 
@@ -58,6 +59,14 @@ def test_another_project_has_its_own_secrets(api):
     lab.refused("secrets/get", {"name": "key"})
     lab.post(SET, {"name": "key", "value": "theirs"})
     assert value_of(api) == VALUE
+
+
+def test_a_secret_that_arrives_as_its_project_is_deleted_is_not_kept(api, admin):
+    seen = Project.objects.get(name="main")
+    api.post("/api/projects/delete", {"projects_names": ["main"]})
+    with pytest.raises(NotFound):
+        set_secret(seen, "key", VALUE, actor=admin)
+    assert not Secret.objects.exists()
 
 
 def test_a_plain_member_may_use_a_secret_in_a_run_without_seeing_it(api_as):

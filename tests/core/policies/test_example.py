@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.core.policies.test_rulings import refusal
+from tests.core.policies.refusals import refusal
 from tests.support.clients import REPOSITORY
 from tests.support.command import only_line, up_and_exit
 from tests.support.migrated import add_sqlite_database

@@ -9,7 +9,7 @@ from fleets.models import Fleet
 from fleets.models.gateways import Gateway
 from fleets.models.volumes import Volume
 from runs.models import Run
-from tests.core.policies.test_rulings import refusal
+from tests.core.policies.refusals import refusal
 from tests.support.clients import Client, client_python
 from tests.support.receivers import Receiver, answer, hang, stream
 

@@ -10,6 +10,7 @@ from fleets.hosts import add_hosts
 from runs.models import Run
 from runs.priorities import change_priority
 from runs.reruns import run_again
+from tests.core.policies.refusals import refusal
 from tests.fleets.test_apply import fleet_spec
 from tests.support.api import task
 from tests.support.cloud_estate import cloud_fleet
@@ -37,10 +38,6 @@ def setting(**fields):
 
 def commands(spec):
     return spec["configuration"]["commands"]
-
-
-def refusal(api, **fields):
-    return api.refused("runs/apply", {"plan": {"run_spec": task(**fields)}}).message
 
 
 @pytest.mark.django_db(transaction=True)

@@ -18,6 +18,7 @@ import psutil
 
 from fleets.agent.protocol import PIECE_BYTES, Assignment, Blob, Desired, FrameDecoder, Workload, encode_frame
 from fleets.link.bundle import agent_bundle
+from tests.support.waiting import wait_until
 
 AGENT_PYTHON = os.environ.get("DSTACKD_TEST_AGENT_PYTHON", sys.executable)
 PATIENCE_SECONDS = 60
@@ -45,14 +46,6 @@ def workload(script: str = "true", **fields: Any) -> Workload:
     }
     result: Workload = defaults | fields
     return result
-
-
-def wait_until(condition: Callable[[], object]) -> None:
-    """Wait for something that no frame tells of."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        select.select([], [], [], 0.005)
 
 
 def is_gone(process: psutil.Process) -> bool:

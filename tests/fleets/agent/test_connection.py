@@ -6,7 +6,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from .driver import FOREVER, PATIENCE_SECONDS, Host, Link, is_gone, wait_until, workload
+from tests.support.waiting import wait_until
+
+from .driver import FOREVER, PATIENCE_SECONDS, Host, Link, is_gone, workload
 
 
 def test_unknown_messages_are_ignored_and_pings_answered(link: Link) -> None:

@@ -3,7 +3,9 @@ import sys
 import psutil
 import pytest
 
-from .driver import FOREVER, PATIENCE_SECONDS, TIME_TO_SET_A_TRAP, Host, Link, is_gone, wait_until
+from tests.support.waiting import wait_until
+
+from .driver import FOREVER, PATIENCE_SECONDS, TIME_TO_SET_A_TRAP, Host, Link, is_gone
 
 # Prints a line for each SIGTERM, and carries on.
 STUBBORN = f"trap 'echo term' TERM; echo $$; while true; do (trap '' TERM; exec {FOREVER}) & wait; done"

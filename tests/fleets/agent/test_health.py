@@ -7,9 +7,9 @@ from typing import Any
 import psutil
 import pytest
 
-from tests.support.waiting import freeze
+from tests.support.waiting import freeze, wait_until
 
-from .driver import FOREVER, PATIENCE_SECONDS, Host, Link, is_gone, wait_until, workload
+from .driver import FOREVER, PATIENCE_SECONDS, Host, Link, is_gone, workload
 from .machine import BRISK_SECONDS, Machine, next_message
 
 FAULTS = {

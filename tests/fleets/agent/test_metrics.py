@@ -5,7 +5,9 @@ from typing import Any
 
 import pytest
 
-from .driver import FOREVER, Host, Link, Message, wait_until, workload
+from tests.support.waiting import wait_until
+
+from .driver import FOREVER, Host, Link, Message, workload
 from .machine import BRISK_SECONDS, Machine, next_message
 
 MIB = 1 << 20

@@ -6,8 +6,9 @@ import psutil
 
 from fleets.agent.protocol import MAX_CHUNK_BYTES, OUTPUT_WINDOW_BYTES
 from fleets.agent.recorder import Quota
+from tests.support.waiting import wait_until
 
-from .driver import FOREVER, Host, Link, wait_until
+from .driver import FOREVER, Host, Link
 
 UNLIMITED = (resource.RLIM_INFINITY, resource.RLIM_INFINITY)
 

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from fleets.agent.protocol import Desired
-from tests.support.waiting import freeze
+from tests.support.waiting import freeze, wait_until
 
-from .driver import FOREVER, Host, Link, is_gone, wait_until, workload
+from .driver import FOREVER, Host, Link, is_gone, workload
 
 # Prints the ids of its supervisor, itself, and a daemon that has dropped every tie to it.
 SCATTERED = f"echo $PPID; echo $$; (env -i setsid sh -c 'echo $$; exec {FOREVER}' &); {FOREVER}"

@@ -2,6 +2,9 @@ from itertools import pairwise
 
 import pytest
 
+from backends.calls import backend_of
+from backends.errors import Fatal
+from fleets.cloud.placement_groups import reconcile_placement_group
 from fleets.models import PlacementGroup
 from tests.support.cloud_estate import cloud_fleet
 from tests.support.clouds import on_every_cloud
@@ -165,3 +168,16 @@ def test_an_instance_that_is_starting_does_not_let_the_last_ready_one_retire(sky
     api.submit(resources={"gpu": 1})
     sky.work(seconds=10)
     assert sky.statuses() == ["idle", "provisioning"]
+
+
+def test_any_words_of_a_provider_that_keeps_a_placement_group_are_stored_and_told_once(sky, monkeypatch):
+    def refuse(*_):
+        raise Fatal("In use\0.")
+
+    monkeypatch.setattr(backend_of(sky.account), "delete_placement_group", refuse)
+    place = {"fleet_id": sky.apply()["id"], "account": sky.account, "region": sky.cloud.REGIONS[0]}
+    group = PlacementGroup.objects.create(**place, due_at=sky.now)
+    for _ in range(2):
+        reconcile_placement_group(group.id, now=sky.now)
+    assert PlacementGroup.objects.get().failure == "In use\\0."
+    assert sum("is not deleted yet" in message for message in sky.api.events()) == 1

@@ -9,6 +9,7 @@ from django.utils.html import escape
 from backends.calls import backend_of, calling
 from backends.errors import OutOfTurn
 from dstackd.core.changes import Conflict
+from fleets.cloud.failures import MAX_THROTTLED_CALLS
 from fleets.cloud.machines import reconcile_machine
 from fleets.models import Launch
 from tests.fleets.cloud.orders import fresh, launch_one, outlast_read_lag
@@ -253,6 +254,24 @@ def test_a_backend_that_keeps_failing_does_not_use_up_the_tries(sky, cloud, star
     backends = [launch.offer.backend for launch in instance.launches.order_by("created_at")]
     assert (backends[:-1], fresh(instance).status) == ([broken] * tries, "provisioning")
     assert backends[-1] != broken
+
+
+def test_a_long_throttle_is_no_reason_for_a_dearer_offer(sky, cloud):
+    instance = launch_one(sky, regions=["us-east-1"], availability_zones=["us-east-1a"])
+    cheapest = instance.offer.price
+    cloud.fail("launch", "throttled", times=MAX_THROTTLED_CALLS)
+    sky.work(seconds=150)
+    assert fresh(instance).status == "provisioning"
+    assert [launch.offer.price for launch in instance.launches.all()] == [cheapest, cheapest]
+
+
+def test_a_throttle_that_never_ends_is_tried_in_another_region_and_then_given_up(sky, cloud, settings):
+    settings.MAX_OFFERS_TRIED = 2
+    instance = launch_one(sky)
+    cloud.fail("launch", "throttled", times=1000)
+    sky.work(seconds=400)
+    assert len({launch.offer.region for launch in instance.launches.all()}) == instance.launches.count() == 2
+    assert fresh(instance).termination_reason == "no_offers"
 
 
 def test_a_provider_that_hangs_gets_only_half_of_the_threads(sky, settings):

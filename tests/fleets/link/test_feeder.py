@@ -1,6 +1,7 @@
 import asyncio
 import io
 import socket
+import zlib
 from contextlib import closing
 from queue import SimpleQueue
 from uuid import uuid4
@@ -8,7 +9,13 @@ from uuid import uuid4
 import pytest
 from django.utils import timezone
 
-from fleets.agent.protocol import PIECE_WINDOW, FrameDecoder, encode_frame
+from fleets.agent.protocol import (
+    MAX_CHUNK_BYTES,
+    OUTPUT_WINDOW_BYTES,
+    PIECE_WINDOW,
+    FrameDecoder,
+    encode_frame,
+)
 from fleets.blobs import store_blob
 from fleets.link.channel import HostError
 from fleets.link.feeder import Feeder
@@ -73,3 +80,20 @@ def test_an_agent_that_asks_beyond_its_window_is_hung_up_on():
 
     *_, last = (news.get(timeout=30) for _ in range(PIECE_WINDOW + 1))
     assert "more pieces than its window" in last.why
+
+
+def test_an_agent_that_prints_beyond_its_window_is_hung_up_on():
+    channel, news = PairedChannel(), SimpleQueue()
+    session = Session(uuid4(), channel, lambda _, report: news.put(report))
+
+    def print_bytes(size):
+        message = {"type": "output", "id": str(uuid4()), "offset": 0, "size": size}
+        channel.agent.sendall(encode_frame(message, zlib.compress(bytes(size))))
+        return news.get(timeout=30)
+
+    for _ in range(OUTPUT_WINDOW_BYTES // MAX_CHUNK_BYTES):
+        assert print_bytes(MAX_CHUNK_BYTES).size == MAX_CHUNK_BYTES
+    session.send({"type": "ack", "size": 1})
+    channel.agent.recv(65536)
+    assert print_bytes(1).size == 1
+    assert "more output than its window" in print_bytes(1).why

@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 
 from fleets.link import peer as peer_module
-from fleets.link.peer import HANDSHAKE_SECONDS, SET_UP_SECONDS, Peer
+from fleets.link.peer import HANDSHAKE_SECONDS, MAX_HANDSHAKES, SET_UP_SECONDS, Peer, next_to_dial
 
 PATIENCE = 20
 
@@ -94,19 +94,26 @@ def test_a_host_that_never_greets_is_given_up_without_a_ping(dialled, clock):
     assert (seconds_until_given_up(dialled, clock), dialled.session.sent) == (SET_UP_SECONDS + 1, [])
 
 
-def test_a_handshake_lasts_until_the_agent_has_obeyed_a_sync(dialled):
-    assert dialled.is_in_handshake
+def test_a_handshake_lasts_until_the_agent_has_obeyed_a_sync(dialled, clock):
+    assert dialled.is_in_handshake(clock.now)
     dialled.has_greeted, dialled.hello = True, object()
-    assert dialled.is_in_handshake
+    assert dialled.is_in_handshake(clock.now)
     dialled.hello = None
-    assert not dialled.is_in_handshake
+    assert not dialled.is_in_handshake(clock.now)
 
 
-def test_a_failed_handshake_gives_its_turn_back(dialled):
+def test_a_failed_handshake_gives_its_turn_back(dialled, clock):
     dialled.hang_up()
-    assert not dialled.is_in_handshake
+    assert not dialled.is_in_handshake(clock.now)
 
 
 def test_a_host_that_hangs_gives_its_turn_back_and_keeps_its_session(dialled, clock):
     clock.now += HANDSHAKE_SECONDS
-    assert (dialled.is_in_handshake, dialled.check_pulse()) == (False, None)
+    assert (dialled.is_in_handshake(clock.now), dialled.check_pulse()) == (False, None)
+
+
+def test_only_so_many_are_dialled_at_once_and_those_that_have_failed_come_last(dialled, clock):
+    failed, pausing = (Peer(uuid4(), epoch=1, connect_at=clock.now + delay) for delay in (-1, 1))
+    new = [Peer(uuid4(), epoch=1) for _ in range(MAX_HANDSHAKES)]
+    assert next_to_dial([failed, dialled, *new], now=clock.now) == new[:-1]
+    assert next_to_dial([pausing, failed, dialled, new[0]], now=clock.now) == [new[0], failed]

@@ -3,10 +3,13 @@ from datetime import timedelta
 import pytest
 
 from backends.calls import calling
+from dstackd.core.changes import atomic_changes
 from fleets.models.volumes import Volume
+from fleets.volumes.claims import keep_volumes
+from fleets.volumes.reconciler import due_volume_ids, reconcile_volume
 from tests.fleets.volumes.yard import nudges
 from tests.standins.clouds.base import AFTERTHOUGHTS
-from tests.support.clouds import on_every_cloud
+from tests.support.clouds import on_clouds, on_every_cloud
 
 
 @on_every_cloud
@@ -183,3 +186,20 @@ def test_auto_clean_up_counts_from_the_last_use(yard, cloud):
     assert "data" in yard.names()
     yard.wait(minutes=3)
     assert (yard.names(), len(cloud.disks())) == (["zero", "off"], 2)
+
+
+def test_a_clean_up_that_a_launch_has_put_off_is_not_due_until_its_new_time(yard, project):
+    yard.create(auto_cleanup_duration="1h")
+    with atomic_changes() as changes:
+        keep_volumes(changes, project.id, ["data"], now=yard.now + timedelta(minutes=30))
+    yard.sweep(minutes=61)
+    assert (yard.facts().trouble, due_volume_ids(yard.now)) == (None, [])
+    yard.sweep(minutes=30)
+    assert yard.facts().trouble == "is being deleted"
+
+
+@on_clouds("runpod")
+def test_a_pass_for_nothing_starts_no_clean_up_of_a_failed_volume(yard):
+    failed = yard.create(volume_id="absent")
+    reconcile_volume(failed["id"], now=yard.now)
+    assert Volume.objects.values_list("status", "idle_since").get() == ("failed", None)

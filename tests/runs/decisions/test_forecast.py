@@ -8,8 +8,21 @@ from fleets.decisions.capacity import imagined_fleet
 from fleets.decisions.volumes import VolumeFacts
 from runs.decisions.forecast import MAX_STARTS, decide_starts
 from tests.backends.test_market import STALLS
-from tests.runs.decisions.test_placement import fleet, host, waiting
-from tests.runs.decisions.test_rounds import ANN, BOB, CAT, HOUR, LAB, NOW, Rack, at_quota, behind_big, used
+from tests.runs.decisions.racks import (
+    ANN,
+    BOB,
+    CAT,
+    HOUR,
+    LAB,
+    NOW,
+    Rack,
+    at_quota,
+    behind_big,
+    fleet,
+    host,
+    used,
+    waiting,
+)
 
 
 def full(hours_left=2, **fields):

@@ -1,35 +1,12 @@
-from uuid import uuid4
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.matching import hardware_mismatch
-from backends.offers import Offer
-from fleets.decisions.capacity import FleetCapacity, Host
 from runs.decisions.candidates import Supply
-from runs.decisions.demand import Asker, Demand
 from runs.decisions.placement import decide_placements
-from runs.decisions.seats import NoRoom, Placed, Waiting
-from tests.support.estate import hardware
-
-
-def host(name, *, blocks=1, free=None, price=0.0, cpus=16, memory_gb=128, disk_gb=500, gpus=0, **flags):
-    offer = Offer(
-        "remote", "lab", "ssh", hardware(cpus=cpus, memory_gb=memory_gb, disk_gb=disk_gb, gpus=gpus), price
-    )
-    free_blocks = tuple(range(blocks if free is None else free))
-    return Host(uuid4(), name, int(name[-1]), f"{name}.lab", offer, blocks, free_blocks, **flags)
-
-
-def fleet(*hosts, name=None, **flags):
-    name = name or hosts[0].name[:-2]
-    return FleetCapacity(uuid4(), name, hosts, is_local=name == "local", **flags)
-
-
-def waiting(*, admin=True, **fields):
-    demand = Demand.model_validate({"resources": {}, **fields})
-    return Waiting(uuid4(), (demand.shape, Asker("main", admin)), demand)
+from runs.decisions.seats import NoRoom, Placed
+from tests.runs.decisions.racks import fleet, host, waiting
 
 
 def decide(fleets, *queue):

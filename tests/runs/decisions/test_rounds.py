@@ -1,88 +1,15 @@
 """The pass on hosts of 8 GPUs, one for each block."""
 
-from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
 import pytest
 
 from dstackd.core.specs.sharing import Discipline
 from fleets.decisions.capacity import DETACHING
-from runs.decisions.candidates import Supply
-from runs.decisions.rounds import MAX_PREEMPTING, decide_round
-from runs.decisions.seats import NoRoom, Outlook
-from runs.decisions.standing import Limits, Owner, Rank, Standing, Tenant
-from tests.runs.decisions.test_placement import fleet, host, waiting
-
-NOW = datetime(2026, 3, 10, 12, tzinfo=UTC)
-HOUR = timedelta(hours=1)
-LAB, WEB = Owner(uuid4()), Owner(uuid4())
-ANN, BOB, CAT = LAB._replace(user_id=uuid4()), LAB._replace(user_id=uuid4()), WEB._replace(user_id=uuid4())
-
-
-class Rack:
-    def __init__(self, hosts=1, **traits):
-        self.hosts = [host(f"a-{n}", blocks=8, gpus=8, **traits) for n in range(hosts)]
-        self.fleet_size = hosts
-        self.tenants, self.queue, self.limits, self.gpu_hours, self.names = [], [], {}, {}, {}
-
-    def hold(self, gpus, *, on=0, name="", owner=ANN, hours_left=None, age=1, priority=0, firm=True, **flags):
-        it = self.hosts[on]
-        run_id = next((known for known, its in self.names.items() if name and its == name), uuid4())
-        self.names[run_id] = name
-        blocks, self.hosts[on] = it.free_blocks[:gpus], replace(it, free_blocks=it.free_blocks[gpus:])
-        ends_by = None if hours_left is None else NOW + hours_left * HOUR
-        held = (it.id, blocks, "h100", gpus, it.price_of(blocks), NOW - age * HOUR, ends_by)
-        self.tenants.append(Tenant(run_id, owner, Rank(priority, firm), *held, **flags))
-        return self
-
-    def ask(self, name, gpus, *, owner=ANN, hours=None, priority=0, firm=True, nodes=1, only=None, **flags):
-        bare = waiting(resources={"gpu": gpus}, nodes=nodes, instances=only)
-        fields = {"owner": owner, "rank": Rank(priority, firm), "time_limit": hours and hours * HOUR}
-        self.queue.append(replace(bare, name=name, run_id=uuid4(), **fields, **{"may_wait": True} | flags))
-        return self
-
-    def serve(self, *replicas):
-        """One service, with each replica's demand."""
-        run_id = uuid4()
-        for number, fields in enumerate(replicas):
-            bare = waiting(**{"resources": {"gpu": 8}, "port": 80} | fields)
-            self.queue.append(replace(bare, name=f"web-{number}", run_id=run_id, owner=ANN, may_wait=True))
-        return self
-
-    def in_fleets_of(self, size):
-        self.fleet_size = size
-        return self
-
-    def trouble(self, trouble, *, on=0):
-        self.hosts[on] = replace(self.hosts[on], trouble=trouble)
-        return self
-
-    def limit(self, owner, **limits):
-        self.limits[owner] = Limits("them", **limits)
-        return self
-
-    def ask_of(self, decide):
-        starts = range(0, len(self.hosts), self.fleet_size)
-        supply = Supply([fleet(*self.hosts[it : it + self.fleet_size], is_cluster=True) for it in starts])
-        standing = Standing(NOW, self.limits, self.tenants, self.gpu_hours)
-        decisions = decide(self.queue, {LAB.project_id: supply, WEB.project_id: supply}, standing)
-        names = {it.job_id: it.name for it in self.queue}
-        return {names[job_id]: decision for job_id, decision in decisions.items()}
-
-    def decide(self):
-        return self.ask_of(decide_round)
-
-    def placed(self):
-        return " ".join(name for name, it in self.decide().items() if not isinstance(it, NoRoom))
-
-    def victims(self):
-        refusals = (it for it in self.decide().values() if isinstance(it, NoRoom))
-        return " ".join(sorted(self.names[run_id] for it in refusals for run_id in it.victims))
-
-
-def behind_big(hours_left=2, **big):
-    return Rack().hold(4, hours_left=hours_left).ask("big", 8, **big)
+from runs.decisions.rounds import MAX_PREEMPTING
+from runs.decisions.seats import Outlook
+from runs.decisions.standing import Owner
+from tests.runs.decisions.racks import ANN, BOB, CAT, LAB, WEB, Rack, at_quota, behind_big, used
 
 
 def contest(**second):
@@ -91,16 +18,6 @@ def contest(**second):
     for name, fields in ("a", {}), ("b", second):
         for _ in range(4):
             rack.ask(name + str(len(rack.queue)), 1, **fields)
-    return rack
-
-
-def at_quota(owner=ANN, hours_left=2, **limits):
-    """The hosts have room for the big run, and its quota has not."""
-    return Rack(3).hold(4, hours_left=hours_left).ask("big", 8).limit(owner, max_gpus={"h100": 8}, **limits)
-
-
-def used(rack, hours):
-    rack.gpu_hours = hours
     return rack
 
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from dstackd.core.changes import Conflict
+from fleets.instance_reconciler import due_instance_ids, reconcile_instance
 from fleets.models import Allocation, Instance, Link
-from fleets.reconcilers import due_instance_ids, reconcile_instance
 from runs.models import Job, Run
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids, reconcile_run

@@ -9,7 +9,7 @@ from select import POLLIN, poll
 
 import psutil
 
-from runs.proxy.demand import MAX_WAITING
+from runs.proxy.traffic import MAX_WAITING
 from tests.runs.proxy.marks import shares_server
 from tests.support.proxied import SERVE, connect, fetch, is_running
 from tests.support.waiting import freeze, wait_until
@@ -65,7 +65,6 @@ def test_a_service_without_a_ready_replica_says_why(launch):
 
 
 def test_a_replica_stops_only_once_both_web_processes_have_let_go(server, launch, tmp_path):
-    """Fault 24."""
     service = launch(replicas=2).ready(2).ready(2, url=server.hasty_url)
     with ExitStack() as stack:
         streams = {
@@ -98,7 +97,6 @@ def test_a_replica_stops_only_once_both_web_processes_have_let_go(server, launch
 def test_only_admitted_requests_wake_a_service_and_both_web_processes_count(
     server, service, launch, tmp_path
 ):
-    """Fault 25."""
     limits = [{"prefix": "/once", "rps": 1 / 60}]
     hold = f"until [ -e {tmp_path}/gate ]; do sleep 0.05; done"
     sleeper = launch(hold, SERVE, replicas="0..2", scaling=SCALING, rate_limits=limits)

@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from tests.fleets.agent.driver import is_gone, wait_until
+from tests.fleets.agent.driver import is_gone
 from tests.support.code import (
     AWKWARD_FILES,
     TOKEN,
@@ -15,6 +15,7 @@ from tests.support.code import (
     wrap_git,
     write_files,
 )
+from tests.support.waiting import wait_until
 
 from .driver import clone, code, failure, output
 

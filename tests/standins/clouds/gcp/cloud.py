@@ -108,9 +108,6 @@ class GcpCloud(Instances, Disks, Networks, Images, Capacity, Operations, HttpClo
     def zones(region):
         return [f"{region}-a", f"{region}-b"]
 
-    def addresses(self):
-        return []
-
     def catch_up(self):
         with self.lock:
             self.finish_detaching()

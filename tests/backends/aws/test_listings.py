@@ -2,7 +2,8 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from backends.aws.instance_types import FAMILIES, can_be_clustered
 from backends.offers import Availability
-from tests.backends.aws.accounts import OTHER_REGION, OTHER_ZONE, REGION, ROWS, ZONE, line, make_backend, rows
+from tests.backends.aws.support import OTHER_REGION, OTHER_ZONE, REGION, ROWS, ZONE, line, make_backend
+from tests.backends.support import rows
 
 
 def test_only_what_can_be_launched_is_listed(cloud):

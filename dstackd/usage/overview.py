@@ -40,7 +40,7 @@ class Level(NamedTuple):
 
 
 @dataclass
-class Standing:
+class Overview:
     levels: defaultdict[UUID, defaultdict[str, float]] = field(
         default_factory=lambda: defaultdict(lambda: defaultdict(int))
     )
@@ -57,19 +57,19 @@ class Standing:
         return Level(*map(sum, zip(*self.by_project.values(), strict=True)))
 
 
-def load_standing(projects: QuerySet[Project]) -> Standing:
-    standing = Standing()
+def load_overview(projects: QuerySet[Project]) -> Overview:
+    overview = Overview()
     taken = taken_blocks(BlockClaim.objects.filter(within(projects, "instance__project_id")))
     # A pending cloud instance has no machine yet.
     machines = Instance.objects.existing().exclude(status=InstanceStatus.PENDING, requisition__isnull=False)
     for instance in machines.filter(within(projects), offer_data__isnull=False).only(*_READ):
-        _count_machine(standing, instance, taken[instance.id])
+        _count_machine(overview, instance, taken[instance.id])
     volumes = Volume.objects.existing().filter(within(projects), price__isnull=False)
     for project_id, price in volumes.values_list("project_id").annotate(Sum("price")):
-        standing.levels[project_id]["spend"] += price
+        overview.levels[project_id]["spend"] += price
     for project_id, count in queued_runs(projects).values_list("project_id").annotate(Count("id")):
-        standing.levels[project_id]["queued"] = count
-    return standing
+        overview.levels[project_id]["queued"] = count
+    return overview
 
 
 def queued_runs(projects: QuerySet[Project]) -> QuerySet[Run]:
@@ -84,18 +84,18 @@ def within(projects: QuerySet[Project], column: str = "project_id") -> Exists:
     return Exists(projects.filter(id=OuterRef(column)))
 
 
-def _count_machine(standing: Standing, instance: Instance, taken: Collection[int]) -> None:
+def _count_machine(overview: Overview, instance: Instance, taken: Collection[int]) -> None:
     gpus = instance.offer_data["hardware"]["gpus"]
     states = _gpu_states(instance, len(gpus), taken)
-    level, kind = standing.levels[instance.project_id], gpu_type(gpus) or UNKNOWN_GPU
+    level, kind = overview.levels[instance.project_id], gpu_type(gpus) or UNKNOWN_GPU
     level["spend"] += instance.hourly_price
     for state, count in states.items():
         level[state] += count
-        standing.gpus_by_type[kind][state] += count
+        overview.gpus_by_type[kind][state] += count
     if _is_down(instance):
-        standing.down_hosts.append(instance)
+        overview.down_hosts.append(instance)
     elif instance.cordon_state:
-        standing.cordoned_hosts.append(instance)
+        overview.cordoned_hosts.append(instance)
 
 
 def _gpu_states(instance: Instance, gpus: int, taken: Collection[int]) -> Counter[str]:

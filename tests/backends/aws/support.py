@@ -3,22 +3,15 @@
 from dataclasses import replace
 from uuid import uuid4
 
-from backends.aws.backend import AwsBackend
-from backends.aws.config import AwsConfig
-from backends.catalogue import read_rows
 from backends.offers import Offer
 from backends.protocol import Order
 from backends.types import BackendType
+from tests.backends import support
+from tests.backends.support import KEY, rows
 from tests.standins.clouds.aws import AwsCloud
-from tests.support.clouds import CATALOGUE_HEADER
 
 REGION, OTHER_REGION = AwsCloud.REGIONS
 ZONE, OTHER_ZONE = f"{REGION}a", f"{REGION}b"
-KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5 dstackd"
-
-
-def rows(*lines):
-    return list(read_rows("\n".join([CATALOGUE_HEADER, *lines])))
 
 
 def line(instance_type, *, gpu="", arch="x86", flags="", region=REGION):
@@ -26,13 +19,12 @@ def line(instance_type, *, gpu="", arch="x86", flags="", region=REGION):
     return f"{instance_type},{region},1.0,4,16.0,{gpus},{flags},{arch},{{}}"
 
 
-ROWS = rows(*AwsCloud.catalogue())
+ROWS = list(rows(*AwsCloud.catalogue()))
 
 
 def make_backend(cloud, server_id=None, **fields):
     """For one region, unless `regions` says otherwise."""
-    config = AwsConfig.model_validate(cloud.config | {"regions": [REGION]} | fields)
-    return AwsBackend(config, server_id or uuid4())
+    return support.make_backend(cloud, server_id=server_id, **{"regions": [REGION]} | fields)
 
 
 def order(instance_type=AwsCloud.SMALL, *, zone=ZONE, disk_gb=100, spot=False, row=None, **fields):

@@ -10,9 +10,10 @@ from backends.aws.images import find_image, source_for
 from backends.aws.instance_types import offered_zones
 from backends.aws.network import find_network
 from backends.aws.quotas import known_quotas, quota_code
-from backends.aws.regions import ask_each, used_regions
+from backends.aws.regions import used_regions
 from backends.offers import Availability, Hardware, Listing, Offer, PriceRow
 from backends.protocol import Survey
+from backends.side_by_side import ask_each
 from backends.types import BackendType
 
 LARGEST_BOOT_DISK_GB = 16_384

@@ -6,15 +6,16 @@ from django.contrib import admin
 from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from dstackd.core.admin.base import ProjectFilter, actor_of
-from dstackd.core.admin.pages import has_role
+from dstackd.core.admin.base import ProjectFilter
+from dstackd.core.admin.pages import actor_of, has_role
 from dstackd.core.admin.sections import Columns, Section, spec_section
 from dstackd.core.errors import Refused
 from dstackd.core.models import ProjectRole
 from dstackd.core.text import quoted
 from fleets.actions import delete_fleets
 from fleets.admin.host_forms import AddHostsForm, ChooseHostsForm, FleetPriceForm
-from fleets.admin.host_map import load_hosts, load_troubled, map_sections, problems_table, summary_tiles
+from fleets.admin.host_map import map_sections
+from fleets.admin.host_summary import load_hosts, load_troubled, problems_table, summary_tiles
 from fleets.admin.instances import remove_instances, set_price
 from fleets.admin.live import LiveAdmin
 from fleets.hosts import add_hosts

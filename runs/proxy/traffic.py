@@ -17,7 +17,7 @@ FLUSH_SECONDS = 1.0
 MAX_WAITING = 1000  # For one service.
 
 
-class Demand:
+class Traffic:
     def __init__(self) -> None:
         self._counts, self._waiting = Counter[UUID](), Counter[UUID]()
         self._has_news, self._is_urgent = asyncio.Event(), asyncio.Event()
