@@ -4,19 +4,27 @@ import logging
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
+from uuid import UUID
 from weakref import WeakSet
 
 from cryptography.fernet import InvalidToken
+from django.db.models import QuerySet
 
 from backends.calls import backend_of
 from backends.errors import BackendError
 from backends.models import Account
 from backends.protocol import Backend
 from backends.side_by_side import start
+from dstackd.core.prepared import prepared
 
 logger = logging.getLogger(__name__)
 
 _warmed: WeakSet[Backend[Any]] = WeakSet()
+
+
+@prepared
+def configured_account_ids() -> QuerySet[Account, UUID]:
+    return Account.objects.existing().values_list("id", flat=True)
 
 
 def warm_up_backends(**filters: object) -> Future[None] | None:

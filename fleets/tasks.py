@@ -2,7 +2,7 @@ from celery import shared_task
 from django.utils import timezone
 
 from dstackd.core.locks import exclusively
-from dstackd.core.loops import answer_nudge, fan_out
+from dstackd.core.loops import answer_nudge, fan_out, sweep
 from dstackd.core.nudges import Task
 from fleets.cloud.machines import due_machine_ids, reconcile_machine
 from fleets.cloud.placement_groups import due_group_ids, reconcile_placement_group
@@ -12,7 +12,7 @@ from fleets.traffic import prune_request_counts
 from fleets.usage import prune_samples
 
 
-@shared_task(name="process_fleets")
+@sweep("process_fleets", finds=[due_fleet_ids, due_group_ids])
 def process_fleets() -> None:
     fan_out(Task.PROCESS_FLEET, due_fleet_ids(timezone.now()))
     fan_out(Task.PROCESS_PLACEMENT_GROUP, due_group_ids(timezone.now()))
@@ -23,7 +23,7 @@ def process_fleet(fleet_id: str) -> None:
     answer_nudge(Task.PROCESS_FLEET, fleet_id, reconcile_fleet)
 
 
-@shared_task(name="process_instances")
+@sweep("process_instances", finds=[due_instance_ids, due_machine_ids])
 def process_instances() -> None:
     fan_out(Task.PROCESS_INSTANCE, due_instance_ids(timezone.now()))
     fan_out(Task.PROCESS_MACHINE, due_machine_ids(timezone.now()))

@@ -25,12 +25,8 @@ MAX_ERRORS_IN_A_ROW = 3
 logger = logging.getLogger(__name__)
 
 
-def due_run_ids(now: datetime) -> set[UUID]:
-    return set(_due_run_ids(now))
-
-
 @prepared
-def _due_run_ids(now: datetime) -> QuerySet[Run, UUID]:
+def due_run_ids(now: datetime) -> QuerySet[Run, UUID]:
     """Those whose time has come, and those whose host has reported something that they do not show yet."""
     unseen = (
         ~Q(ending="")

@@ -4,11 +4,12 @@ from celery import shared_task
 from django.utils import timezone
 
 from dstackd.core.locks import exclusively
-from dstackd.core.loops import answer_nudge, fan_out
-from dstackd.core.nudges import Task, accept_nudge
+from dstackd.core.loops import answer_nudge, fan_out, sweep
+from dstackd.core.nudges import Channel, Task, accept_nudge, send_nudges
 from fleets.sharing import domain_of
 from runs.forecasts import store_forecast
 from runs.parameter_sweeps.reconciler import due_parameter_sweep_ids, reconcile_parameter_sweep
+from runs.probes.claims import overdue_job_ids
 from runs.queue import waiting_project_ids
 from runs.reconciler import due_run_ids, reconcile_run
 from runs.repos import prune_logins
@@ -16,10 +17,12 @@ from runs.scheduler import schedule_domain
 from runs.uploads import prune_uploads
 
 
-@shared_task(name="process_runs")
+@sweep("process_runs", finds=[due_run_ids, due_parameter_sweep_ids, overdue_job_ids])
 def process_runs() -> None:
     fan_out(Task.PROCESS_RUN, due_run_ids(timezone.now()))
     fan_out(Task.PROCESS_PARAMETER_SWEEP, due_parameter_sweep_ids(timezone.now()))
+    if job_ids := overdue_job_ids(timezone.now()):
+        send_nudges([], {Channel.PROBES: job_ids})
 
 
 @shared_task(name=Task.PROCESS_PARAMETER_SWEEP.value)
@@ -32,7 +35,7 @@ def process_run(run_id: str) -> None:
     answer_nudge(Task.PROCESS_RUN, run_id, reconcile_run)
 
 
-@shared_task(name="process_submitted_jobs")
+@sweep("process_submitted_jobs", finds=[waiting_project_ids])
 def process_submitted_jobs() -> None:
     fan_out(Task.PROCESS_DOMAIN, waiting_project_ids())
 
@@ -48,7 +51,7 @@ def process_domain(project_id: str) -> None:
         fan_out(Task.PROCESS_DOMAIN, domain[:1])
 
 
-@shared_task(name="forecast_starts")
+@sweep("forecast_starts", finds=[waiting_project_ids])
 def forecast_starts() -> None:
     fan_out(Task.FORECAST_DOMAIN, {domain_of(project_id)[0] for project_id in waiting_project_ids()})
 

@@ -42,7 +42,7 @@ class Channel(StrEnum):
     LINK = "link"  # Instances whose intent has changed.
     OUTPUT = "output"  # Allocations that have more output, or have ended.
     ROUTES = "routes"  # Services that have come or gone, or whose registered replicas have changed.
-    PROBES = "probes"  # Jobs whose first probes are due.
+    PROBES = "probes"  # Jobs whose probes are due.
     RUNS = "runs"  # Runs whose rows have changed.
 
 

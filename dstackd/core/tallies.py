@@ -56,6 +56,7 @@ LOCK_CONFLICTS = Counter("dstackd_lock_conflicts_total", "Passes that found thei
 VERSION_CONFLICTS = Counter(
     "dstackd_version_conflicts_total", "Passes that another writer got ahead of.", ("task",)
 )
+IDLE_SWEEPS = Counter("dstackd_idle_sweeps_total", "Sweeps that beat found no work for.", ("task",))
 TASK_TIMES = Histogram(
     "dstackd_task_duration_seconds",
     "How long Celery tasks ran.",

@@ -7,9 +7,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any
 from uuid import uuid4
 
@@ -17,19 +16,15 @@ from celery import Celery
 from django.db import Error, connection
 from django.db.models import Q
 from django.db.models.functions import Now
-from django.utils import timezone
-from django_celery_beat.models import PeriodicTasks
-from django_celery_beat.schedulers import DatabaseScheduler
 
-from dstackd.core.liveness import refresh_connection
 from dstackd.monitoring.models import SILENCE_LIMIT, BeatLease
 from dstackd.monitoring.pulse import Condition
+from dstackd.monitoring.timetable import Timetable
 
 LEASE_TTL = timedelta(seconds=7)
-RENEWAL_SECONDS = 2.0
+RENEWAL_SECONDS = 5.0
 STANDBY_SECONDS = 1.0
 RETRY_SECONDS = 2.0  # Longer than that, so that a beat that stands by gets its chance.
-EDITS_SECONDS = 4.0  # Between looks for an edit of the schedule. Celery would look before each sweep.
 
 logger = logging.getLogger(__name__)
 
@@ -108,52 +103,15 @@ class Beat:
                 return
 
     def _lead(self) -> None:
-        scheduler = Scheduler(self._app, send=self._send)
+        timetable = Timetable(self._app, send=self._send)
         tick_at = 0.0
         while self._may_send():
             if time.monotonic() >= tick_at:
-                tick_at = scheduler.tick() + time.monotonic()
+                tick_at = timetable.tick() + time.monotonic()
             wake_at = min(tick_at, self._lease.renewal_at) if self._lease else tick_at
             self._stopping.wait(wake_at - time.monotonic())
 
-    def _send(self, scheduler: DatabaseScheduler, entry: Any) -> None:
+    def _send(self, timetable: Timetable, entry: Any) -> None:
         if self._may_send():  # Asked again, as the process may have been frozen since the tick began.
-            scheduler.apply_async(entry, advance=False)
+            timetable.apply_async(entry, advance=False)
             self._trouble = ""
-
-
-class Scheduler(DatabaseScheduler):  # type: ignore[misc]  # It has no stubs.
-    producer = None  # The app's own fails at once when the broker is away. This one would wait for ever.
-
-    _last_timestamp: datetime | None
-
-    def __init__(self, app: Celery, *, send: Callable[[DatabaseScheduler, Any], None]) -> None:
-        self._looked_at = -math.inf
-        super().__init__(app)
-        self._finalize.cancel()  # It would keep the scheduler of each earlier lead in memory.
-        self._send = send
-
-    def adjust(self, seconds: float | None) -> float | None:
-        """Celery's would wake 10 ms early, and spin until the sweep is due."""
-        return seconds
-
-    def schedule_changed(self) -> bool:
-        if time.monotonic() - self._looked_at < EDITS_SECONDS:
-            return False
-        self._looked_at = time.monotonic()
-        refresh_connection()
-        seen, self._last_timestamp = self._last_timestamp, PeriodicTasks.last_change()
-        return seen != self._last_timestamp
-
-    def tick(self) -> float:
-        """A sweep that was sent by a clock that was ahead would otherwise wait until that time had come."""
-        now = timezone.now()
-        for entry in self._schedule.values():
-            if entry.model.last_run_at > now:  # The entry's own is as of its loading.
-                entry.last_run_at = entry.model.last_run_at = now
-                self._heap = None
-        pause: float = super().tick()
-        return pause
-
-    def apply_entry(self, entry: Any, producer: None = None) -> None:
-        self._send(self, entry)

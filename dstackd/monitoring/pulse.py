@@ -18,8 +18,7 @@ from dstackd.core.liveness import refresh_connection
 from dstackd.monitoring.models import Presence
 from dstackd.monitoring.totals import prune_tallies, store_tallies
 
-PULSE_SECONDS = 5.0
-LONE_PULSE_SECONDS = 10.0  # A scrape stores that process's counts itself, and an idle server should rest.
+PULSE_SECONDS = 10.0
 TROUBLED_PULSE_SECONDS = 1.0  # So that a start or a recovery shows soon.
 FORGOTTEN_AFTER = timedelta(hours=1)
 
@@ -41,7 +40,6 @@ class _Role(NamedTuple):
 class Pulse:
     def __init__(self, *, is_alone: bool) -> None:
         self._has_predecessors = is_alone  # Then every other row is of a process that has ended.
-        self._seconds = LONE_PULSE_SECONDS if is_alone else PULSE_SECONDS
         self._roles: list[_Role] = []
         self._woken = threading.Event()
         self._is_stopping = False
@@ -52,13 +50,13 @@ class Pulse:
         self._woken.set()
 
     def run(self) -> None:
-        pause, was_stored = self._seconds, True
+        pause, was_stored = PULSE_SECONDS, True
         while not self._is_stopping:
             self._woken.wait(pause)
             self._woken.clear()
             try:
                 refresh_connection()
-                pause, was_stored = self._seconds if self.report() else TROUBLED_PULSE_SECONDS, True
+                pause, was_stored = PULSE_SECONDS if self.report() else TROUBLED_PULSE_SECONDS, True
             except Error as error:
                 if was_stored:
                     logger.warning("The pulse waits for the database: %s", str(error).partition("\n")[0])

@@ -5,7 +5,7 @@ from datetime import datetime
 from django.db.models import Count
 
 from dstackd.core.queue_names import QUEUES
-from dstackd.core.tallies import LOCK_CONFLICTS, SUM, TASK_TIMES, VERSION_CONFLICTS, Counter
+from dstackd.core.tallies import IDLE_SWEEPS, LOCK_CONFLICTS, SUM, TASK_TIMES, VERSION_CONFLICTS, Counter
 from dstackd.monitoring.exposition import Metric, Page, label
 from dstackd.monitoring.health import check_redis
 from dstackd.monitoring.lag import read_loops
@@ -44,7 +44,7 @@ def _add_tallies(page: Page) -> None:
         labels: {SUM: sum(count for part, count in parts.items() if part != SUM)}
         for labels, parts in totals[REQUEST_TIMES.name].items()
     }
-    for counter in (REQUESTS, PENDING_RUNS, LOCK_CONFLICTS, VERSION_CONFLICTS):
+    for counter in (REQUESTS, PENDING_RUNS, LOCK_CONFLICTS, VERSION_CONFLICTS, IDLE_SWEEPS):
         page.add_counter(counter, totals[counter.name])
 
 

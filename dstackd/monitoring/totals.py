@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from django.db import connection
 from django.db.models import Exists, OuterRef
 
-from dstackd.core.tallies import SUM, TASK_TIMES, unstored_amounts
+from dstackd.core.tallies import IDLE_SWEEPS, SUM, TASK_TIMES, unstored_amounts
 from dstackd.monitoring.models import Tally
 from dstackd.monitoring.run_steps import tally_steps
 
@@ -50,9 +50,12 @@ def read_totals() -> defaultdict[str, Series]:
 
 
 def read_last_endings() -> dict[tuple[str, ...], datetime]:
-    """When each (task, outcome) last happened."""
-    rows = Tally.objects.filter(metric=TASK_TIMES.name, part=SUM).values_list("labels", "added_at")
-    return {tuple(json.loads(labels)): moment for labels, moment in rows}
+    """When each (task, outcome) last happened. A sweep that beat found no work for has ended well."""
+    rows = Tally.objects.filter(metric__in=[TASK_TIMES.name, IDLE_SWEEPS.name], part=SUM).order_by("added_at")
+    return {
+        (*json.loads(labels), *(["ok"] if metric == IDLE_SWEEPS.name else [])): moment
+        for metric, labels, moment in rows.values_list("metric", "labels", "added_at")
+    }
 
 
 def prune_tallies(*, now: datetime) -> None:

@@ -13,10 +13,11 @@ from typing import NamedTuple
 from uuid import UUID
 
 from django.db import transaction
-from django.db.models import F, Max, Min, Q
+from django.db.models import F, Max, Min, Q, QuerySet
 
 from dstackd.core.locks import exclusively
 from dstackd.core.models import Event, EventTarget
+from dstackd.core.prepared import prepared
 from dstackd.webhooks.models import Bookmark, Delivery, DeliveryStatus, Webhook
 from dstackd.webhooks.payloads import describe_events
 
@@ -40,9 +41,14 @@ def last_target_id() -> int:
     return EventTarget.objects.aggregate(last=Max("id"))["last"] or 0
 
 
+@prepared
+def active_webhook_ids() -> QuerySet[Webhook, UUID]:
+    return Webhook.objects.filter(is_active=True).values_list("id", flat=True)
+
+
 def collect_events(now: datetime) -> bool:
     """Return whether any webhook is active. If none is, it has made one query."""
-    if not Webhook.objects.filter(is_active=True).exists():
+    if not active_webhook_ids():
         return False
     exclusively([("bookmark", 1)], lambda: _collect(now))
     return True

@@ -4,14 +4,14 @@ from uuid import UUID
 from celery import shared_task
 from django.utils import timezone
 
-from dstackd.core.loops import answer_nudge, fan_out
+from dstackd.core.loops import answer_nudge, fan_out, sweep
 from dstackd.core.nudges import Task
 from fleets.gateways.reconciler import due_gateway_ids, reconcile_gateway
 from fleets.gateways.upstreams import due_upstream_ids, reconcile_upstream
 from fleets.models.gateways import Gateway
 
 
-@shared_task(name="process_gateways")
+@sweep("process_gateways", finds=[due_gateway_ids, due_upstream_ids])
 def process_gateways() -> None:
     fan_out(Task.PROCESS_GATEWAY, [*due_gateway_ids(timezone.now()), *due_upstream_ids(timezone.now())])
 

@@ -9,7 +9,7 @@ from django.db import DatabaseError, InterfaceError, connection
 from fleets.link.leases import Leases
 from fleets.models.machines import LEASE_TTL
 
-LATE_SECONDS = LEASE_TTL.total_seconds() / 3
+LATE_SECONDS = LEASE_TTL.total_seconds() / 2
 STUCK_SECONDS = 30  # From then on, another link is the better choice.
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -15,7 +15,7 @@ from dstackd.core.bulk import update_rows
 from dstackd.core.nudges import LEASES, Channel, send_nudges
 from dstackd.core.prepared import prepared
 from fleets.models import Instance, Link
-from fleets.models.machines import InstanceQuerySet
+from fleets.models.machines import LEASE_TTL, InstanceQuerySet
 from fleets.statuses import InstanceStatus
 
 FORGOTTEN_AFTER = timedelta(hours=1)
@@ -30,7 +30,8 @@ class Lease(NamedTuple):
 
 class Leases:
     def __init__(self, link_id: UUID, local_machine_id: UUID | None) -> None:
-        self.renewed_at = -math.inf  # On the monotonic clock.
+        self.renewed_at = -math.inf  # On the monotonic clock, as is the next.
+        self.next_lapse_at = math.inf  # When a link's leases are there to be taken, unless it renews them.
         self._link_id = link_id
         self._local_machine_id = local_machine_id
 
@@ -42,19 +43,21 @@ class Leases:
         """Say whether the link is known."""
         return bool(Link.objects.filter(id=self._link_id).update(seen_at=Now()))
 
-    @transaction.atomic
+    @transaction.atomic(savepoint=False)
     def renew(self) -> dict[UUID, Lease]:
         """Show that this link lives, move towards its share of the instances, and return its leases."""
         if not self.show_life():
             Link.objects.filter(seen_at__lt=Now() - FORGOTTEN_AFTER).delete()
             Link.objects.create(id=self._link_id, seen_at=Now())
         self.renewed_at = time.monotonic()
-        alive = set(_living_link_ids())
+        alive = dict(_living_links())
+        longest_silence = max(alive.values()) - min(alive.values()) if alive else timedelta()
+        self.next_lapse_at = self.renewed_at + (LEASE_TTL - longest_silence).total_seconds()
         rows = [row for row in _addressable_rows() if row.local_machine_id in (None, self._local_machine_id)]
 
         remote = [row for row in rows if row.local_machine_id is None]
         held = [row.id for row in remote if row.link_id == self._link_id]
-        room = math.ceil(len(remote) / len(alive | {self._link_id})) - len(held)
+        room = math.ceil(len(remote) / len({*alive, self._link_id})) - len(held)
         wanted = [row.id for row in rows if row.local_machine_id is not None and row.link_id not in alive]
         wanted += [row.id for row in remote if row.link_id not in alive][: max(room, 0)]
         if wanted:
@@ -96,8 +99,8 @@ def forget_all_links() -> None:
 
 
 @prepared
-def _living_link_ids() -> QuerySet[Link, UUID]:
-    return Link.objects.alive().values_list("id", flat=True)
+def _living_links() -> QuerySet[Link, tuple[UUID, datetime]]:
+    return Link.objects.alive().values_list("id", "seen_at")
 
 
 @prepared

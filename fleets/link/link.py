@@ -4,12 +4,13 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from uuid import UUID, uuid4
 
-from django.db import DatabaseError, InterfaceError, connection
+from django.db import DatabaseError, InterfaceError, connection, transaction
 from django.utils import timezone
 
 from dstackd.core.coordination import coordinator
@@ -19,8 +20,8 @@ from fleets.link.encounters import Encounters
 from fleets.link.feeder import Feeder
 from fleets.link.heartbeat import keep_leases
 from fleets.link.inbox import Inbox
-from fleets.link.intent import load_intent
-from fleets.link.leases import Leases
+from fleets.link.intent import Intent, load_intent
+from fleets.link.leases import Lease, Leases
 from fleets.link.observations import store_reports
 from fleets.link.peer import BOOT_PAUSE_SECONDS, Peer, next_to_dial
 from fleets.link.reports import (
@@ -40,9 +41,9 @@ from fleets.link.session import Closed, Session
 from fleets.models import Instance
 from fleets.usage import store_samples
 
-TICK_SECONDS = 2.0
+TICK_SECONDS = 3.0
 REREAD_AT_ONCE = 100  # Instances. With more, each has its turn within `REREAD_TICKS`.
-REREAD_TICKS = 4
+REREAD_TICKS = 3
 
 logger = logging.getLogger(__name__)
 
@@ -117,13 +118,14 @@ class Link:
         self._encounters.note_facts(batch.facts)
         self._store(batch)
         if LEASES in batch.stale_ids or time.monotonic() >= self._next_tick_at:
-            self._tick()
-            batch.stale_ids.update(self._longest_unread_ids())
-        ready = [
-            known for known in batch.stale_ids if known in self._peers and self._peers[known].takes_syncs
-        ]
-        for instance_id, intents in load_intent(ready).items():
-            self._peers[instance_id].sync(intents)
+            intents = self._tick(batch.stale_ids)
+        else:
+            intents = load_intent(self._taking_syncs(batch.stale_ids))
+        for instance_id in self._taking_syncs(intents):
+            self._peers[instance_id].sync(intents[instance_id])
+
+    def _taking_syncs(self, instance_ids: Iterable[UUID]) -> list[UUID]:
+        return [it for it in instance_ids if it in self._peers and self._peers[it].takes_syncs]
 
     def _longest_unread_ids(self) -> list[UUID]:
         """In case that a wake-up was lost."""
@@ -152,10 +154,18 @@ class Link:
             case Closed():
                 self._lose(peer, report.why)
 
-    def _tick(self) -> None:
-        """Follow the leases, check on the quiet agents, and connect where there is no session."""
-        self._next_tick_at = time.monotonic() + TICK_SECONDS
-        leases = self._leases.renew()
+    def _tick(self, stale_ids: set[UUID]) -> dict[UUID, dict[UUID, Intent]]:
+        """Renew the leases and reread intent, in one transaction."""
+        began_at = time.monotonic()
+        with transaction.atomic():
+            leases = self._leases.renew()
+            intents = load_intent(self._taking_syncs({*stale_ids, *self._longest_unread_ids()}))
+        self._next_tick_at = min(began_at + TICK_SECONDS, self._leases.next_lapse_at)
+        self._follow(leases)
+        return intents
+
+    def _follow(self, leases: Mapping[UUID, Lease]) -> None:
+        """Let go of lost leases, check on the quiet agents, and connect where there is no session."""
         for peer in list(self._peers.values()):
             if peer.id not in leases or leases[peer.id].epoch != peer.epoch:
                 self._peers.pop(peer.id).hang_up()

@@ -51,6 +51,11 @@ def _first_due_at(machine_id: UUID) -> QuerySet[Job, datetime | None]:
     return jobs.order_by("probe_due_at").values_list("probe_due_at", flat=True)[:1]
 
 
+@prepared
+def overdue_job_ids(now: datetime) -> QuerySet[Job, UUID]:
+    return Job.objects.filter(probe_due_at__lte=now).values_list("id", flat=True)
+
+
 def probed_job_ids() -> list[UUID]:
     return list(_probed().values_list("id", flat=True))
 

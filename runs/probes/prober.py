@@ -19,7 +19,8 @@ from runs.probes.claims import LEASE, Claim, claim_due, next_due_at, probed_job_
 if TYPE_CHECKING:
     from fleets.doors import Doors
 
-SWEEP_SECONDS = 5  # What a lost wake-up can cost.
+REREAD_SECONDS = 5
+IDLE_SECONDS = 60  # With nothing to probe. The sweep of the runs makes up for a lost wake-up.
 BREATH_SECONDS = 0.02  # Between rounds, so that wake-ups merge, and a locked row is not asked for in a spin.
 TIDYING_SECONDS = 30
 RENEWAL_SECONDS = LEASE.total_seconds() / 4
@@ -50,7 +51,7 @@ class Prober:
         try:
             while True:
                 self._woken.clear()
-                pause: float = SWEEP_SECONDS
+                pause: float = REREAD_SECONDS
                 with _surviving():
                     pause = await self._start_due()
                     await self._tidy()
@@ -64,9 +65,9 @@ class Prober:
     async def _start_due(self) -> float:
         """Return the seconds until it should look again."""
         if (due_at := await in_database(next_due_at, self._machine_id)) is None:
-            return SWEEP_SECONDS
+            return IDLE_SECONDS
         if (left := (due_at - timezone.now()).total_seconds()) > 0:
-            return min(left, SWEEP_SECONDS)
+            return min(left, REREAD_SECONDS)
         for claim in await in_database(lambda: claim_due(timezone.now(), self._machine_id)):
             task = asyncio.create_task(self._try(claim))
             self._tries.add(task)

@@ -48,7 +48,9 @@ def locked(server, tables):
 def test_one_beat_sends_and_the_other_takes_over(server, postgres, redis):
     server.commands["beat-2"] = ["beat"]
     server.start("beat", "beat-2")
-    every_second = "UPDATE django_celery_beat_intervalschedule SET every = 1 WHERE every = 5"
+    # A sweep that is sent even while there is no work.
+    interval = "SELECT interval_id FROM django_celery_beat_periodictask WHERE name = 'prune_code'"
+    every_second = f"UPDATE django_celery_beat_intervalschedule SET every = 1 WHERE id IN ({interval})"
     postgres.query(every_second, url=server.database_url)
     postgres.query("UPDATE django_celery_beat_periodictasks SET last_update = now()", url=server.database_url)
     names = {f"gen{process.pid}": name for name, process in server.processes.items()}
@@ -57,8 +59,8 @@ def test_one_beat_sends_and_the_other_takes_over(server, postgres, redis):
         """Of three sweeps in a row. Two beats that both sent would take turns."""
 
         def find():
-            headers = [json.loads(message)["headers"] for message in broker.lrange("dstackd:fast", 0, -1)]
-            origins = [one["origin"].partition("@")[0] for one in headers if one["task"] == "process_runs"]
+            headers = [json.loads(message)["headers"] for message in broker.lrange("dstackd:slow", 0, -1)]
+            origins = [one["origin"].partition("@")[0] for one in headers if one["task"] == "prune_code"]
             return len(origins) >= 3 and len(set(origins[:3])) == 1 and names[origins[0]]
 
         with Redis.from_url(redis.url) as broker:

@@ -39,7 +39,7 @@ def test_a_worker_finds_a_broker_that_has_been_away_for_long_within_a_second(mon
 @pytest.mark.parametrize("whose", ["another beat's", "its own"])
 def test_sweeps_go_on_after_a_clock_that_was_ahead_has_sent_them(admin, monkeypatch, whose):
     add_missing_sweeps()
-    PeriodicTask.objects.exclude(task="process_runs").delete()
+    PeriodicTask.objects.exclude(task="record_usage").delete()
     set_interval(PeriodicTask.objects.all(), 1, actor=admin)
     beat, sent, hour = Beat(app, is_alone=True), [], timedelta(hours=1)
     PeriodicTask.objects.update(last_run_at=timezone.now() + (-hour if whose == "its own" else hour))
@@ -63,4 +63,4 @@ def test_sweeps_go_on_after_a_clock_that_was_ahead_has_sent_them(admin, monkeypa
     beat.run()
     give_up.cancel()
 
-    assert sent == ["process_runs"] * 2
+    assert sent == ["record_usage"] * 2

@@ -59,7 +59,7 @@ def test_a_run_says_what_it_waits_for_and_starts_with_the_end_of_the_last(admin,
     estate.end(prepare)
     assert shown(api, train) == ("pending", "waiting: run 'fetch' is not done yet")
     assert "Run 'fetch' is not done yet." in Console(admin).read(Run.objects.get(name="train"))
-    assert due_run_ids(estate.now + timedelta(days=1)) == set()
+    assert due_run_ids(estate.now + timedelta(days=1)) == []
 
     api.post("runs/delete", {"runs_names": ["prepare"]})
     estate.end(fetch)
@@ -120,7 +120,7 @@ def test_a_failure_goes_down_the_chain_whatever_retry_says(admin, api, estate, p
     assert "Run 'train', which it waited for, has failed." in Console(admin).read(
         Run.objects.get(name="serve")
     )
-    assert (Job.objects.count(), due_run_ids(estate.now)) == (1, set())
+    assert (Job.objects.count(), due_run_ids(estate.now)) == (1, [])
 
 
 def test_a_held_run_can_be_stopped_and_stays_so(api, estate, prepare):
@@ -153,7 +153,7 @@ def test_a_service_stays_held_through_an_update_and_keeps_no_tie_to_the_name(api
     serve = update("first")
     update("second")
     estate.settle()
-    assert (api.get(serve)["jobs"], due_run_ids(estate.now)) == ([], set())
+    assert (api.get(serve)["jobs"], due_run_ids(estate.now)) == ([], [])
 
     estate.end(prepare)
     assert "second" in api.get(serve)["jobs"][0]["job_spec"]["commands"][-1]

@@ -160,7 +160,7 @@ def test_the_server_enforces_max_duration_if_the_host_does_not(api, estate):
     estate.skip(seconds=110)
     assert estate.allocation(run).desired == "run"
     estate.skip(seconds=10)
-    assert (estate.allocation(run).desired, due_run_ids(estate.now)) == ("stop", set())
+    assert (estate.allocation(run).desired, due_run_ids(estate.now)) == ("stop", [])
     estate.end(run, ending="stopped")
     assert state(api, run)[3] == "max_duration_exceeded"
 
@@ -332,4 +332,4 @@ def test_an_error_that_does_not_pass_ends_that_run_alone(api, estate):
 def test_running_and_finished_runs_cost_the_sweep_nothing(api, estate):
     estate.end(api.submit())
     estate.start(api.submit())
-    assert due_run_ids(estate.now + timedelta(days=365)) == set()
+    assert due_run_ids(estate.now + timedelta(days=365)) == []

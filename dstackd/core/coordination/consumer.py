@@ -6,6 +6,7 @@ from typing import Any
 from celery.worker import consumer
 
 RETRY_SECONDS = 1
+BLOCKING_SECONDS = 5  # Of one call that waits for a message in Redis. kombu would call every second.
 
 logger = logging.getLogger(__name__)
 
@@ -19,5 +20,6 @@ class Consumer(consumer.Consumer):
                 causes.add(str(error))
                 logger.warning("The worker waits for the broker: %s", error)
 
+        conn.transport.brpop_timeout = BLOCKING_SECONDS  # Its option for this also adds a sleep.
         conn.ensure_connection(warn_once, interval_start=RETRY_SECONDS, interval_step=0)
         return super().ensure_connected(conn)

@@ -68,3 +68,14 @@ def test_links_share_the_hosts_evenly_also_when_one_comes_late(estate):
 
     assert (list(map(len, shares)), shares[0].keys() | shares[1].keys()) == ([5, 4], hosts)
     assert [first.renew(), second.renew()] == shares
+
+
+def test_a_link_knows_when_the_leases_of_a_silent_one_lapse(instance, monkeypatch):
+    monkeypatch.setattr("fleets.link.leases.LEASE_TTL", LEASE_TTL)
+    Leases(uuid4(), MACHINE).renew()
+    Link.objects.update(seen_at=F("seen_at") - LEASE_TTL / 2)
+    second = Leases(uuid4(), MACHINE)
+
+    second.renew()
+
+    assert 0 < second.next_lapse_at - second.renewed_at <= LEASE_TTL.total_seconds() / 2

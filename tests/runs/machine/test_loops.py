@@ -308,7 +308,7 @@ class Loops(RuleBasedStateMachine):
         )
         assert not Allocation.objects.filter(released_at=None).exists()
         assert not Instance.objects.exclude(held_for=None).exists()
-        assert (due_run_ids(self.moment + timedelta(days=1)), list(waiting_project_ids())) == (set(), [])
+        assert (due_run_ids(self.moment + timedelta(days=1)), list(waiting_project_ids())) == ([], [])
         for name, status in Run.objects.values_list("name", "status"):
             configuration = self.configurations[name]
             if name in self.stopped:

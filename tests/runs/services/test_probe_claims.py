@@ -4,10 +4,12 @@ from datetime import timedelta
 from uuid import uuid4
 
 import pytest
+from django.utils import timezone
 
 from dstackd.core import changes
-from dstackd.core.nudges import Task
+from dstackd.core.nudges import Channel, Task
 from fleets.models import Instance
+from runs import tasks
 from runs.probes.claims import LEASE, claim_due, next_due_at, renew, settle
 from runs.probes.schedule import Finding, Verdict
 
@@ -149,3 +151,14 @@ def test_the_run_is_nudged_only_when_it_has_something_to_do(web, nudges_of):
     assert nudges_of(lambda: probing.find(FAILED, FAILED, PASSED, FAILED, REFUSED)) == []
     assert nudges_of(lambda: probing.find(FAILED)) == [Task.PROCESS_RUN]
     assert web.api.events().count("Replica's probe GET / got status 500") == 2
+
+
+def test_the_sweep_wakes_the_probers_for_a_probe_that_nobody_has_claimed(web, monkeypatch):
+    woken = []
+    monkeypatch.setattr(tasks, "send_nudges", lambda _, calls: woken.extend(calls[Channel.PROBES]))
+    Probing(web, {})
+    web.jobs().update(probe_due_at=timezone.now())
+    tasks.process_runs.run()
+    claim_due(timezone.now() + LEASE)
+    tasks.process_runs.run()
+    assert woken == [web.jobs().get().id]
