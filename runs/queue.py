@@ -8,10 +8,11 @@ from typing import Any
 from uuid import UUID
 
 from django.db import connection
-from django.db.models import QuerySet
+from django.db.models import OuterRef, QuerySet, Subquery
 from django.utils import timezone
 from pydantic import ValidationError
 
+from dstackd.core.models import Project
 from dstackd.core.prepared import prepared
 from runs.decisions.advice import expected_start
 from runs.decisions.demand import Asker, Demand
@@ -19,6 +20,7 @@ from runs.decisions.seats import Shape, Waiting
 from runs.decisions.standing import Owner, Rank
 from runs.lanes import IS_QUEUED, as_literals, front_job_ids
 from runs.models import Job
+from runs.models.runs import JobQuerySet
 from runs.statuses import JobStatus
 
 MAX_HEAD = 200  # Of each lane in one pass. It bounds the pass's transaction.
@@ -96,8 +98,9 @@ class Entry:
 
 
 @prepared
-def waiting_project_ids() -> QuerySet[Job, UUID]:
-    return Job.objects.waiting().values_list("project_id", flat=True).distinct()
+def waiting_project_ids() -> QuerySet[Project, UUID]:
+    first = _first_of(Job.objects.filter(project=OuterRef("id")))
+    return Project.objects.filter(id=Subquery(first)).values_list("id", flat=True)
 
 
 def has_waiting_jobs(project_ids: Collection[UUID]) -> bool:
@@ -106,9 +109,12 @@ def has_waiting_jobs(project_ids: Collection[UUID]) -> bool:
 
 @prepared
 def _first_waiting(project_ids: Collection[UUID]) -> QuerySet[Job, UUID]:
+    return _first_of(Job.objects.filter(project__in=project_ids))
+
+
+def _first_of(jobs: JobQuerySet) -> QuerySet[Job, UUID]:
     """In the order of an index. With none, PostgreSQL would hope for a match early in the table."""
-    waiting = Job.objects.waiting().filter(project__in=project_ids)
-    return waiting.order_by("project_id", "wait_until").values_list("project_id", flat=True)[:1]
+    return jobs.waiting().order_by("project_id", "wait_until").values_list("project_id", flat=True)[:1]
 
 
 def load_head(*project_ids: UUID, room: int, now: datetime) -> list[Entry]:
