@@ -19,7 +19,8 @@ from fleets.decisions.capacity import FleetCapacity
 from runs.decisions.candidates import Supply, wishes_of
 from runs.decisions.rounds import by_project, decide_round
 from runs.decisions.seats import SOON_WITHIN, Decision, Launching, NoRoom, Outlook, Placed, Waiting
-from runs.decisions.standing import Standing
+from runs.decisions.standing import Limits, Owner, Standing
+from runs.decisions.undisputed import decide_undisputed
 from runs.launches import start_launches
 from runs.models import Job
 from runs.queue import MAX_HEAD, Entry, as_queue, has_waiting_jobs, load_head
@@ -44,7 +45,15 @@ def schedule_domain(project_ids: Sequence[UUID], *, now: datetime) -> None:
         return
     queue = as_queue(head, now=now)
     supplies = load_supplies(queue, fleets, now=now)
-    decisions = _decide(project_ids, queue, supplies, room, now)
+    limits = load_limits(project_ids, now=now)
+    has_policy = bool(limits) or len(project_ids) > 1
+    decisions = None if has_policy or len(queue) > room else _decide_alone(queue, supplies, now)
+    if decisions is None:
+        if room and not has_policy:
+            seated_ids = _seat_undisputed(project_ids[0], head, queue, supplies[project_ids[0]], now)
+            head = [it for it in head if it.job_id not in seated_ids]
+            queue = [it for it in queue if it.job_id not in seated_ids]
+        decisions = _decide_among_tenants(project_ids, queue, supplies, limits, now)
     searching = {
         it for it, own in by_project(queue).items() if _keep_searching(own, decisions, supplies[it], now)
     }
@@ -63,19 +72,32 @@ def schedule_domain(project_ids: Sequence[UUID], *, now: datetime) -> None:
     explain_waits(waits, now=now)
 
 
-def _decide(
+def _seat_undisputed(
+    project_id: UUID, head: Sequence[Entry], queue: Sequence[Waiting], supply: Supply, now: datetime
+) -> Collection[UUID]:
+    """So that a run for a fleet with room is not held up by the queue for a full one."""
+    if len(supply.fleets) < 2 or not (placed := decide_undisputed(queue, supply)):
+        return ()
+    _settle(project_id, {it: placed[it.job_id] for it in head if it.job_id in placed}, {}, now)
+    return placed.keys()
+
+
+def _decide_alone(
+    queue: Sequence[Waiting], supplies: Mapping[UUID, Supply], now: datetime
+) -> dict[UUID, Decision] | None:
+    """With no policy and room for all, it does not matter who holds the rest. None: some have no room."""
+    decisions = decide_round(queue, supplies, Standing(now))
+    is_full = any(isinstance(it, NoRoom) and it.outlook is Outlook.BUSY for it in decisions.values())
+    return None if is_full else decisions
+
+
+def _decide_among_tenants(
     project_ids: Sequence[UUID],
     queue: Sequence[Waiting],
     supplies: Mapping[UUID, Supply],
-    room: int,
+    limits: Mapping[Owner, Limits],
     now: datetime,
 ) -> dict[UUID, Decision]:
-    """With no policy and room for all, it does not matter who holds the rest, so that is not loaded."""
-    limits = load_limits(project_ids, now=now)
-    if not limits and len(project_ids) == 1 and len(queue) <= room:
-        decisions = decide_round(queue, supplies, Standing(now))
-        if not any(isinstance(it, NoRoom) and it.outlook is Outlook.BUSY for it in decisions.values()):
-            return decisions
     standing = load_standing(project_ids, limits, now=now)
     # Else a run would preempt again, or fail, as its victim has just gone.
     if _have_left(supplies, standing):

@@ -130,6 +130,23 @@ def test_a_pass_makes_as_many_queries_for_forty_jobs_as_for_four(api, estate):
     assert queries_for(4) == queries_for(40)
 
 
+def test_a_run_for_a_fleet_with_room_is_seated_before_the_tenants_of_a_full_one_are_read(api, estate):
+    estate.add_host("full")
+    estate.add_host("spare")
+    api.submit(fleets=["full"])
+    estate.settle()
+    queued, apart = api.submit(fleets=["full"], retry=QUEUED), api.submit(fleets=["spare"])
+    with CaptureQueriesContext(connection) as queries:
+        schedule_project(estate.project.id, now=estate.now)
+
+    def position(words):
+        return next(index for index, query in enumerate(queries) if words in query["sql"])
+
+    assert position('INSERT INTO "fleets_blockclaim"') < position('"goes_on"')
+    assert latest(api.get(apart))["status"] == "provisioning"
+    assert api.get(queued)["status_message"] == "waiting: all matching instances are busy"
+
+
 def test_only_global_admins_use_the_local_fleet_and_only_from_its_project(api, api_as, estate):
     estate.add_host("local", blocks=4)
     api.post("/api/projects/create", {"project_name": "other"})
