@@ -12,7 +12,7 @@ from fleets.gateways.keeper.protocol import Hop
 from fleets.link import wire
 from fleets.link.channel import HostError
 from fleets.models import Instance
-from fleets.ssh.connection import SshConnection, as_host_error
+from fleets.ssh.connection import SshConnection, as_host_error, opening_channel
 from fleets.ssh.hosts import Login, Route
 from fleets.ssh.keys import public_key_of
 
@@ -112,7 +112,8 @@ async def _edit(route: Route, pins: dict[str, str], mark: str, line: str) -> Hop
     async with _signed_in(connection := SshConnection(route, pins)) as opened:
         connection.step = f"Editing ~/.ssh/authorized_keys on {route.host}"
         script = f"mark={quote(mark)}\nline={quote(line)}\n{_EDIT}".encode()
-        shell = await opened.create_process("exec sh -s", stderr=asyncssh.STDOUT, encoding=None)
+        with opening_channel():
+            shell = await opened.create_process("exec sh -s", stderr=asyncssh.STDOUT, encoding=None)
         with suppress(BrokenPipeError):  # What it has said tells more.
             shell.stdin.write(script)
             shell.stdin.write_eof()

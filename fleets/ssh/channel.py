@@ -14,7 +14,7 @@ import asyncssh
 
 from fleets.link.bundle import bundle_of
 from fleets.link.channel import HostError
-from fleets.ssh.connection import SshConnection, as_host_error
+from fleets.ssh.connection import SshConnection, as_host_error, opening_channel
 from fleets.ssh.hosts import Route
 
 MAX_NOISE_BYTES = 1024 * 1024
@@ -89,7 +89,10 @@ class SshChannel:
             self._connection.step = "Starting Python through the user's shell profile"
             self._streams = _Streams()
             command = f"{_bootstrap_command()} {arguments} {' '.join(self._errand)}"
-            self._session, _ = await connection.create_session(lambda: self._streams, command, encoding=None)
+            with opening_channel():
+                self._session, _ = await connection.create_session(
+                    lambda: self._streams, command, encoding=None
+                )
         while (said := await self._read_marked_line()) != "running":
             self._connection.step = "Installing the agent"
             if said != "send":

@@ -135,6 +135,15 @@ class _Handshake(asyncssh.SSHClient):
 
 
 @contextmanager
+def opening_channel() -> Iterator[None]:
+    """asyncssh fails an assertion if the connection ends just as the host grants the channel."""
+    try:
+        yield
+    except AssertionError:
+        raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, "SSH connection closed") from None
+
+
+@contextmanager
 def as_host_error() -> Iterator[None]:
     try:
         yield

@@ -11,7 +11,7 @@ from django.conf import settings
 
 from dstackd.core.async_database import in_database
 from fleets.models import Instance
-from fleets.ssh.connection import SshConnection
+from fleets.ssh.connection import SshConnection, opening_channel
 from fleets.ssh.hosts import Route
 
 SIGN_IN_SECONDS = 15
@@ -36,12 +36,15 @@ class HostConnections:
         """Open a channel. Raises `OSError` or `asyncssh.Error`."""
         connection = await self._to(instance_id)
         try:
-            return await opener(connection)
+            with opening_channel():
+                return await opener(connection)
         except asyncssh.ChannelOpenError:
             await asyncio.sleep(0)  # A connection that has just been lost says so one turn later.
             if not connection.is_closed():
                 raise
-        return await opener(await self._to(instance_id))  # It had died unnoticed, as in an outage.
+        connection = await self._to(instance_id)  # It had died unnoticed, as in an outage.
+        with opening_channel():
+            return await opener(connection)
 
     def close_all_but(self, instance_ids: Container[UUID]) -> None:
         self._learnt = {known: instance for known, instance in self._learnt.items() if known in instance_ids}

@@ -1,8 +1,6 @@
 from uuid import uuid4
 
 import pytest
-from django.db import connection
-from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from dstackd.core.actions.projects import create_project
@@ -164,9 +162,7 @@ def test_a_fleets_page_makes_as_many_queries_for_many_busy_hosts_as_for_one(cons
             fleet = estate.add_host().fleet
             api.submit()
         estate.settle()
-        with CaptureQueriesContext(connection) as queries:
-            console.read(fleet)
-        return len(queries)
+        return len(console.queries_of(row_url(fleet)))
 
     assert queries_with_more(1) == queries_with_more(5)
 

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import asynccontextmanager
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -17,25 +18,52 @@ class Forwarding(asyncssh.SSHServer):
         return dest_port == 80 and (lambda reader, writer: writer.write(b"hello\n"))
 
 
+@asynccontextmanager
+async def reachable():
+    """Connections that know the way to a server, and its id."""
+    key = asyncssh.generate_private_key("ssh-ed25519")
+    async with await asyncssh.create_server(Forwarding, "127.0.0.1", 0, server_host_keys=[key]) as server:
+        own = SimpleNamespace(openssh=key.export_private_key())
+        login = SimpleNamespace(hostname="127.0.0.1", port=server.get_port(), user="ann", key=own)
+        pins = {"host": f"ssh-ed25519 {key.get_fingerprint()}"}
+        route = SimpleNamespace(host=login, jump=None)
+        host = SimpleNamespace(id=uuid4(), route=route, encrypted_route="sealed", host_keys=pins)
+        hosts = HostConnections()
+        hosts.learn(host)
+        yield hosts, host.id
+
+
+def test_a_connection_that_ends_as_a_channel_is_granted_fails_as_any_other_does():
+    def opener(connection):
+        receive = connection.data_received
+
+        def end_and_receive(data):
+            connection.abort()
+            receive(data)
+
+        connection.data_received = end_and_receive
+        return connection.open_connection("127.0.0.1", 80)
+
+    async def scenario():
+        async with reachable() as (hosts, host_id):
+            with pytest.raises(asyncssh.ChannelOpenError, match="SSH connection closed"):
+                await hosts.open(host_id, opener)
+
+    asyncio.run(scenario())
+
+
 @pytest.mark.parametrize("turns", range(4))
 def test_a_lost_connection_is_made_again_however_lately_it_was_lost_and_a_refusal_keeps_it(turns):
     async def scenario():
-        key = asyncssh.generate_private_key("ssh-ed25519")
-        async with await asyncssh.create_server(Forwarding, "127.0.0.1", 0, server_host_keys=[key]) as server:
-            own = SimpleNamespace(openssh=key.export_private_key())
-            login = SimpleNamespace(hostname="127.0.0.1", port=server.get_port(), user="ann", key=own)
-            pins = {"host": f"ssh-ed25519 {key.get_fingerprint()}"}
-            route = SimpleNamespace(host=login, jump=None)
-            host = SimpleNamespace(id=uuid4(), route=route, encrypted_route="sealed", host_keys=pins)
-            hosts, used = HostConnections(), []
-            hosts.learn(host)
+        async with reachable() as (hosts, host_id):
+            used = []
 
             async def greeting(port=80):
                 def opener(connection):
                     used.append(connection)
                     return connection.open_connection("127.0.0.1", port)
 
-                reader, _ = await hosts.open(host.id, opener)
+                reader, _ = await hosts.open(host_id, opener)
                 return await reader.readline()
 
             await greeting()

@@ -81,8 +81,12 @@ class Console(Client):
         return self.post(list_url(rows[0]), form | ({"confirmed": ""} if confirmed else {}), follow=True)
 
     def list_queries(self, model):
+        return self.queries_of(list_url(model))
+
+    def queries_of(self, url):
+        self.get(url)  # The first look may fill Django's cache of content types.
         with CaptureQueriesContext(connection) as queries:
-            assert self.get(list_url(model)).status_code == 200
+            assert self.get(url).status_code == 200
         return [query["sql"] for query in queries]
 
     def shows_markup_as_text(self, url):

@@ -1,8 +1,6 @@
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from django.db import connection
-from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from dstackd.core.models import Project, User
@@ -161,9 +159,7 @@ def test_both_pages_show_the_showcase_in_as_many_queries_as_one_host(api, admin,
     console = Console(admin)
 
     def count_queries(url):
-        with CaptureQueriesContext(connection) as queries:
-            assert console.get(url).status_code == 200
-        return len(queries)
+        return len(console.queries_of(url))
 
     urls = ("/admin/", "/admin/usage/?group_by=user&group_by=project")
     few = list(map(count_queries, urls))
