@@ -16,7 +16,7 @@ from fleets.decisions.capacity import imagined_fleet
 from runs.actions import runs_named
 from runs.admission import admit, admit_as_given
 from runs.code import check_login
-from runs.decisions.candidates import Candidate, Candidates, Supply, find_candidates
+from runs.decisions.candidates import Candidate, Supply, find_candidates
 from runs.decisions.demand import Asker, Demand
 from runs.decisions.updates import frozen_changes
 from runs.job_specs import JobSpec, build_demand, build_job_specs
@@ -113,21 +113,18 @@ def _plan_part(
 ) -> PartPlan:
     if offers_only and not demand.fleets:
         as_they_are = [replace(fleet, growth=None) for fleet in supply.fleets]
-        candidates = _candidates(demand, asker, replace(supply, fleets=as_they_are, may_create_fleets=False))
+        candidates = find_candidates(
+            demand, asker, replace(supply, fleets=as_they_are, may_create_fleets=False)
+        )
         supply = Supply([imagined_fleet()], supply.market, supply.volumes)
-        launchers = _candidates(demand, asker, supply)
+        launchers = find_candidates(demand, asker, supply)
     else:
-        launchers = candidates = _candidates(demand, asker, supply)
+        launchers = candidates = find_candidates(demand, asker, supply)
     existing = [offer for candidate in candidates.fleets for offer in _existing_offers(candidate)]
     existing.sort(key=lambda each: (_BEST_FIRST.index(each.availability), each.offer.price))
     offers = PlanOffers(existing, _cloud_offers(launchers.fleets))
     why_none = (launchers if supply.market.stalls else candidates).why_none
     return PartPlan(job_specs, offers, "" if offers else why_none, supply.market.troubles)
-
-
-def _candidates(demand: Demand, asker: Asker, supply: Supply) -> Candidates:
-    why = demand.mounts.why_impossible(supply.volumes) or demand.mounts.why_not_ready(supply.volumes)
-    return Candidates((), why) if why else find_candidates(demand, asker, supply)
 
 
 def _existing_offers(candidate: Candidate) -> Iterator[PlanOffer]:

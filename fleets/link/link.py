@@ -117,10 +117,9 @@ class Link:
         self._encounters.greet(batch.hellos)
         self._encounters.note_facts(batch.facts)
         self._store(batch)
-        if LEASES in batch.stale_ids or time.monotonic() >= self._next_tick_at:
-            intents = self._tick(batch.stale_ids)
-        else:
-            intents = load_intent(self._taking_syncs(batch.stale_ids))
+        is_due = LEASES in batch.stale_ids or time.monotonic() >= self._next_tick_at
+        intents = self._tick() if is_due else {}
+        intents |= load_intent(self._taking_syncs(batch.stale_ids - intents.keys()))
         for instance_id in self._taking_syncs(intents):
             self._peers[instance_id].sync(intents[instance_id])
 
@@ -154,12 +153,12 @@ class Link:
             case Closed():
                 self._lose(peer, report.why)
 
-    def _tick(self, stale_ids: set[UUID]) -> dict[UUID, dict[UUID, Intent]]:
-        """Renew the leases and reread intent, in one transaction."""
-        began_at = time.monotonic()
+    def _tick(self) -> dict[UUID, dict[UUID, Intent]]:
+        """Reread intent and renew the leases, in one transaction."""
         with transaction.atomic():
-            leases = self._leases.renew()
-            intents = load_intent(self._taking_syncs({*stale_ids, *self._longest_unread_ids()}))
+            intents = load_intent(self._longest_unread_ids())
+            began_at = time.monotonic()
+            leases = self._leases.renew()  # Last, since the heartbeat has to wait from here on.
         self._next_tick_at = min(began_at + TICK_SECONDS, self._leases.next_lapse_at)
         self._follow(leases)
         return intents

@@ -58,7 +58,8 @@ class SshConnection:
         self.step = f"Connecting to the jump host {jump}"
         tunnel = await self._sign_in(jump, "jump", None)
         self.step = f"Connecting to {host} from the jump host {jump}"
-        return await self._sign_in(host, "host", tunnel)
+        with opening_channel():
+            return await self._sign_in(host, "host", tunnel)
 
     def close(self) -> None:
         for connection in reversed(self._opened):

@@ -186,6 +186,8 @@ class Candidates:
 
 def find_candidates(demand: Demand, asker: Asker, supply: Supply) -> Candidates:
     """Busy and unreachable hosts count, and offers that are sold out: they are worth waiting for."""
+    if why := demand.mounts.why_impossible(supply.volumes) or demand.mounts.why_not_ready(supply.volumes):
+        return Candidates((), why)
     places, disk_kinds = demand.mounts.places(supply.volumes), demand.mounts.disk_kinds(supply.volumes)
     if asker.fleet_id and all(fleet.id != asker.fleet_id for fleet in supply.fleets):
         asker = asker._replace(fleet_id=None)  # Its other replicas are on a fleet that is no longer shared.

@@ -19,29 +19,50 @@ class Forwarding(asyncssh.SSHServer):
 
 
 @asynccontextmanager
-async def reachable():
+async def reachable(*, by_jump=False):
     """Connections that know the way to a server, and its id."""
     key = asyncssh.generate_private_key("ssh-ed25519")
     async with await asyncssh.create_server(Forwarding, "127.0.0.1", 0, server_host_keys=[key]) as server:
         own = SimpleNamespace(openssh=key.export_private_key())
         login = SimpleNamespace(hostname="127.0.0.1", port=server.get_port(), user="ann", key=own)
-        pins = {"host": f"ssh-ed25519 {key.get_fingerprint()}"}
-        route = SimpleNamespace(host=login, jump=None)
+        pins = dict.fromkeys(("host", "jump"), f"ssh-ed25519 {key.get_fingerprint()}")
+        route = SimpleNamespace(host=login, jump=login if by_jump else None)
         host = SimpleNamespace(id=uuid4(), route=route, encrypted_route="sealed", host_keys=pins)
         hosts = HostConnections()
         hosts.learn(host)
         yield hosts, host.id
 
 
+def end_with_next_packet(connection):
+    receive = connection.data_received
+
+    def end_and_receive(data):
+        connection.abort()
+        receive(data)
+
+    connection.data_received = end_and_receive
+
+
+def test_a_jump_host_that_ends_as_it_grants_the_way_fails_as_any_other_does(monkeypatch):
+    create = asyncssh.SSHClientConnection.create_connection
+
+    def create_and_end(connection, factory, *_, **__):
+        end_with_next_packet(connection)
+        return create(connection, factory, "127.0.0.1", 80)
+
+    monkeypatch.setattr(asyncssh.SSHClientConnection, "create_connection", create_and_end)
+
+    async def scenario():
+        async with reachable(by_jump=True) as (hosts, host_id):
+            with pytest.raises(asyncssh.ChannelOpenError, match="SSH connection closed"):
+                await hosts.open(host_id, None)
+
+    asyncio.run(scenario())
+
+
 def test_a_connection_that_ends_as_a_channel_is_granted_fails_as_any_other_does():
     def opener(connection):
-        receive = connection.data_received
-
-        def end_and_receive(data):
-            connection.abort()
-            receive(data)
-
-        connection.data_received = end_and_receive
+        end_with_next_packet(connection)
         return connection.open_connection("127.0.0.1", 80)
 
     async def scenario():

@@ -6,6 +6,7 @@ import pytest
 
 from backends.actions import request_survey
 from backends.surveys import survey_account
+from dstackd.core.models import Allowance
 from fleets.models.volumes import Volume
 from tests.support.api import latest, task
 from tests.support.clouds import on_every_cloud, publish_catalogue
@@ -99,7 +100,15 @@ def test_an_abort_forces_a_detach_that_hangs(sky, api, cloud):
     assert (api.get(run)["status"], cloud.vms[0].volumes) == ("terminated", {})
 
 
-def test_a_waiting_run_fails_when_its_volume_is_deleted(sky, api):
+@pytest.mark.parametrize("beside", ["nothing", "a quota", "a queue for another fleet"])
+def test_a_waiting_run_fails_when_its_volume_is_deleted(sky, api, beside):
+    if beside == "a quota":
+        Allowance.objects.create(project=sky.project, max_active_runs=5)
+    elif beside == "a queue for another fleet":
+        sky.add_host("full")
+        sky.add_host("spare")
+        for _ in range(2):
+            api.submit(fleets=["full"], retry={"on_events": ["no-capacity"]})
     add_volumes(sky, "data")
     run = api.submit(volumes=["data:/data"], retry={"on_events": ["no-capacity"]})
     sky.work(seconds=10)

@@ -1,11 +1,15 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
 from uuid import uuid4
 
 import pytest
+from django.db import connections
 from django.db.models import F
 
 from fleets.link.heartbeat import STUCK_SECONDS, vouch_if_late
 from fleets.link.leases import Leases
+from fleets.link.link import Link as RunningLink
 from fleets.local import join_local_fleet
 from fleets.models import Link
 
@@ -79,3 +83,22 @@ def test_a_link_knows_when_the_leases_of_a_silent_one_lapse(instance, monkeypatc
     second.renew()
 
     assert 0 < second.next_lapse_at - second.renewed_at <= LEASE_TTL.total_seconds() / 2
+
+
+def test_a_link_that_is_slow_to_read_intent_can_still_show_life(transactional_db, monkeypatch):
+    link, answers = RunningLink(None), []
+    link._tick()
+
+    def show_life():
+        with closing(connections["default"]) as own, own.cursor() as cursor:
+            cursor.execute("SET lock_timeout = '1s'")
+            return link._leases.show_life()
+
+    def load_intent(_):
+        with ThreadPoolExecutor(1) as heartbeat:
+            answers.append(heartbeat.submit(show_life).result())
+        return {}
+
+    monkeypatch.setattr("fleets.link.link.load_intent", load_intent)
+    link._tick()
+    assert answers == [True]
