@@ -31,7 +31,7 @@ _NO_PORT = 0
 
 def decide_placements(queue: Sequence[Waiting], supply: Supply) -> dict[UUID, Decision]:
     """Go through `queue` in order, with no policy. A replica gets all of its seats or none."""
-    board = Board(supply, queue, Floor(Standing()), Quotas(Standing()))
+    board = Board.without_policy(supply, queue)
     return {waiting.job_id: board.place(board.in_its_fleet(waiting)) for waiting in queue}
 
 
@@ -89,6 +89,11 @@ class Board:
         self._options: dict[tuple[Shape, Allowed], Options] = {}
         self._takes: dict[Shape, list[Take]] = {}
         self._whys: dict[tuple[Shape, bool], NoRoom] = {}
+
+    @classmethod
+    def without_policy(cls, supply: Supply, queue: Sequence[Waiting]) -> "Board":
+        """It knows of no tenant and no limit."""
+        return cls(supply, queue, Floor(Standing()), Quotas(Standing()))
 
     def in_its_fleet(self, waiting: Waiting) -> Waiting:
         if self._fleet_ids and (fleet_id := self._fleet_ids.get(waiting.run_id)):
@@ -154,7 +159,7 @@ class Board:
         fleets, replicas = self.candidates_of(waiting).fleets, self._siblings(waiting)
         if len(fleets) < 2 or len(replicas) < 2:
             return fleets
-        for other in {each.shape: each for each in replicas if not self._check_volumes(each.demand)}.values():
+        for other in {each.shape: each for each in replicas}.values():
             ids = {candidate.fleet.id for candidate in self.candidates_of(other).fleets}
             fleets = tuple(candidate for candidate in fleets if candidate.fleet.id in ids) or fleets
         return fleets

@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from uuid import UUID
 
 from runs.decisions.candidates import Supply
-from runs.decisions.floor import Floor
 from runs.decisions.placement import Board
-from runs.decisions.quotas import Quotas
 from runs.decisions.seats import Placed, Waiting
-from runs.decisions.standing import Standing
 
 
 def decide_undisputed(queue: Sequence[Waiting], supply: Supply) -> dict[UUID, Placed]:
     """On fleets with room for all who could use them. None of the others could go there, or reserve there."""
-    board = Board(supply, queue, Floor(Standing()), Quotas(Standing()))
+    board = Board.without_policy(supply, queue)
     # A volume or a service ties together replicas that may have no fleet in common.
     loose = (it for it in queue if not it.demand.volumes and it.demand.port is None)
     placed = {it.job_id: seats for it in loose if isinstance(seats := board.place(it), Placed)}

@@ -15,22 +15,24 @@ def on(*numbers):
     return [{"name": f"a-{number}"} for number in numbers]
 
 
-def behind_big():
-    """Three fleets of one host, and the first has too little room."""
+def three_fleets():
+    """Of one host each. A big run waits for the first."""
     return Rack(3).in_fleets_of(1).hold(4).ask("big", 8, only=on(0))
 
 
 def test_a_fleet_that_the_waiting_cannot_use_is_undisputed():
-    assert list(undisputed(behind_big().ask("apart", 1, only=on(1)))) == ["apart"]
+    assert list(undisputed(three_fleets().ask("apart", 1, only=on(1)))) == ["apart"]
 
 
 def test_a_dispute_spreads_through_those_who_could_go_to_either_fleet():
-    rack = behind_big().ask("either", 1, only=on(0, 1)).ask("next", 1, only=on(1)).ask("apart", 1, only=on(2))
+    rack = (
+        three_fleets().ask("either", 1, only=on(0, 1)).ask("next", 1, only=on(1)).ask("apart", 1, only=on(2))
+    )
     assert list(undisputed(rack)) == ["apart"]
 
 
 def test_a_service_is_left_to_the_round_with_its_fleets():
-    rack = behind_big().serve({"instances": on(1), "resources": {"gpu": 1}}).ask("beside", 1, only=on(1))
+    rack = three_fleets().serve({"instances": on(1), "resources": {"gpu": 1}}).ask("beside", 1, only=on(1))
     assert undisputed(rack) == {}
 
 
